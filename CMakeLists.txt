@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.24)
+project(mc2emu LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+set(core src/mc2emu/_core)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  ${core}/module.cpp ${core}/sum.cpp ${core}/portable.cpp)
+
+# -ffp-contract=off: the NPU multiplies and then adds, so a fused multiply-add gives other bits.
+# -fno-trapping-math changes no value; it lets the compiler vectorize loops that select a float.
+target_compile_options(_native PRIVATE
+  -ffp-contract=off -fno-trapping-math -Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(_native PRIVATE ${core}/avx2.cpp)
+  set_source_files_properties(${core}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  target_compile_definitions(_native PRIVATE MC2EMU_AVX2)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION mc2emu/_core)

@@ -1,0 +1,69 @@
+"""Ascend's MC2 quantized collectives, emulated bit for bit on CPU ranks.
+
+The names here, and those in `mc2emu.reference` and `mc2emu.algorithms`, are the public API. They
+load on first use, so importing the package is quick and starts no MPI.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from mc2emu.runtime import _environment, _excepthook
+
+if _typing.TYPE_CHECKING:
+    from mc2emu import algorithms, reference
+    from mc2emu.formats._format import Format
+    from mc2emu.formats._quantize import quantize
+    from mc2emu.formats._tensor import QuantizedTensor
+    from mc2emu.npu._vector import dequant_sum
+    from mc2emu.runtime._communicator import Communicator
+    from mc2emu.runtime._errors import RankExitError, RankTimeoutError
+    from mc2emu.runtime._spawn import spawn
+    from mc2emu.study._files import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Communicator",
+    "Format",
+    "QuantizedTensor",
+    "RankExitError",
+    "RankTimeoutError",
+    "algorithms",
+    "dequant_sum",
+    "load",
+    "quantize",
+    "reference",
+    "save",
+    "spawn",
+]
+
+_HOMES = {
+    "Communicator": "runtime._communicator",
+    "Format": "formats._format",
+    "QuantizedTensor": "formats._tensor",
+    "RankExitError": "runtime._errors",
+    "RankTimeoutError": "runtime._errors",
+    "dequant_sum": "npu._vector",
+    "load": "study._files",
+    "quantize": "formats._quantize",
+    "save": "study._files",
+    "spawn": "runtime._spawn",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'mc2emu' has no attribute {name!r}")
+        module = _importlib.import_module(f"mc2emu.{_HOMES.get(name, name)}")
+        globals()[name] = getattr(module, name) if name in _HOMES else module
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+# A rank may fail before it makes its Communicator, and the others would wait for it.
+if _environment.launched():
+    _excepthook.install()

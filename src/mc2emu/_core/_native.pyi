@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Encoding:
+    @staticmethod
+    def plain(dtype: str, /) -> Encoding: ...
+    @staticmethod
+    def scaled(element: str, scale: str, group: int, limit: float, ceil: bool, /) -> Encoding: ...
+
+_Buffers = tuple[Encoding, Sequence[NDArray[np.uint8]]]
+
+def add(
+    terms: Sequence[_Buffers],
+    out: _Buffers,
+    width: int,
+    column: int,
+    count: int,
+    from_zero: bool,
+    rounding: Encoding | None,
+) -> None:
+    """Decode the terms, add them in order and encode the sum, without the GIL; see sum.h."""
+
+def paths() -> list[str]:
+    """List the kernel paths that this CPU can run, slowest first."""
+
+def path() -> str:
+    """Name the kernel path in use: the fastest, unless use_path() was called."""
+
+def use_path(name: str, /) -> None:
+    """Switch kernel path, for tests and benchmarks."""

@@ -1,0 +1,146 @@
+// The tile kernels, written once for every element type, scaling and instruction set.
+//
+// The loops have fixed lengths and are left to the compiler to vectorize. A kernel path is a class
+// that converts one run of elements: Portable, or a subclass with faster overloads.
+#pragma once
+
+#include "codec.h"
+#include "elements.h"
+#include "scalings.h"
+
+namespace mc2emu {
+namespace {
+
+struct Portable {
+  template <class E>
+  static void decode(E, const uint8_t* __restrict data, float* __restrict run) {
+    if constexpr (E::kBits == 4) {
+      for (size_t i = 0; i < kRun / 2; ++i) {
+        run[2 * i] = kValues<E>.of[data[i] & 0xF];
+        run[2 * i + 1] = kValues<E>.of[data[i] >> 4];
+      }
+    } else if constexpr (E::kBits == 8) {
+      for (size_t i = 0; i < kRun; ++i) run[i] = kValues<E>.of[data[i]];
+    } else {
+      using Code = typename E::Code;
+      for (size_t i = 0; i < kRun; ++i) run[i] = E::value(read<Code>(data + i * sizeof(Code)));
+    }
+  }
+
+  template <class E>
+  static void encode(E, const float* __restrict run, uint8_t* __restrict data) {
+    if constexpr (E::kBits == 4) {
+      uint8_t codes[kRun];
+      for (size_t i = 0; i < kRun; ++i) codes[i] = uint8_t(E::encode(bits_of(run[i])));
+      for (size_t i = 0; i < kRun / 2; ++i) data[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
+    } else if constexpr (E::kBits == 8) {
+      for (size_t i = 0; i < kRun; ++i) data[i] = uint8_t(E::encode(bits_of(run[i])));
+    } else {
+      using Code = typename E::Code;
+      for (size_t i = 0; i < kRun; ++i) write(data + i * sizeof(Code), E::encode(bits_of(run[i])));
+    }
+  }
+};
+
+template <class Path, class E>
+struct PlainKernels {
+  static constexpr size_t kScaleBytes = 0;
+
+  template <bool Add>
+  static void load(const Encoding&, const uint8_t* __restrict data, const uint8_t*,
+                   float* __restrict tile, size_t count) {
+    for (size_t at = 0; at < count; at += kRun) {
+      float run[kRun];
+      Path::decode(E{}, data + at * E::kBits / 8, run);
+      for (size_t i = 0; i < kRun; ++i) tile[at + i] = Add ? tile[at + i] + run[i] : run[i];
+    }
+  }
+
+  static void store(const Encoding&, const float* __restrict tile, size_t count,
+                    uint8_t* __restrict data, uint8_t*) {
+    for (size_t at = 0; at < count; at += kRun) {
+      Path::encode(E{}, tile + at, data + at * E::kBits / 8);
+    }
+  }
+};
+
+template <class Path, class E, class Scaling>
+struct ScaledKernels {
+  using ScaleCode = typename Scaling::Code;
+  static constexpr size_t kScaleBytes = sizeof(ScaleCode);
+
+  // VectorCompute's step: a multiply and then an add, each rounded to float32.
+  template <bool Add>
+  static void load(const Encoding& encoding, const uint8_t* __restrict data, const uint8_t* scales,
+                   float* __restrict tile, size_t count) {
+    for (size_t at = 0; at < count; at += kRun) {
+      const size_t group = at >> encoding.group_log2;
+      const float scale = Scaling::value(read<ScaleCode>(scales + group * kScaleBytes));
+      float run[kRun];
+      Path::decode(E{}, data + at * E::kBits / 8, run);
+      for (size_t i = 0; i < kRun; ++i) {
+        const float value = run[i] * scale;
+        tile[at + i] = Add ? tile[at + i] + value : value;
+      }
+    }
+  }
+
+  // All scales come first, so that no group's elements wait for its scale's latency.
+  static void store(const Encoding& encoding, const float* __restrict tile, size_t count,
+                    uint8_t* __restrict data, uint8_t* __restrict scales) {
+    const size_t group = size_t{1} << encoding.group_log2;
+    for (size_t index = 0; index * group < count; ++index) {
+      const int32_t amax = largest_magnitude(tile + index * group, group);
+      write(scales + index * kScaleBytes, Scaling::choose(encoding, amax));
+    }
+    const int32_t limit = bits_of(encoding.limit);
+    for (size_t at = 0; at < count; at += kRun) {
+      const auto scale = read<ScaleCode>(scales + (at >> encoding.group_log2) * kScaleBytes);
+      uint8_t* const codes = data + at * E::kBits / 8;
+      if (Scaling::value(scale) > 0) {
+        float run[kRun];
+        for (size_t i = 0; i < kRun; ++i) {
+          const int32_t bits = bits_of(Scaling::unscale(tile[at + i], scale));
+          run[i] = float_of(smaller(bits & kMagnitude, limit) | (bits & ~kMagnitude));
+        }
+        Path::encode(E{}, run, codes);
+      } else {  // the scale is 0 or NaN
+        std::memset(codes, 0, kRun * E::kBits / 8);
+      }
+    }
+  }
+
+  static int32_t largest_magnitude(const float* values, size_t count) {
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; ++i) largest = larger(largest, bits_of(values[i]) & kMagnitude);
+    return largest;
+  }
+};
+
+template <class Path, class E>
+Codec codec_of(Scale scale) {
+  const auto from = [](auto kernels) -> Codec {
+    using K = decltype(kernels);
+    return {E::kBits, K::kScaleBytes, K::template load<false>, K::template load<true>, K::store};
+  };
+  if constexpr (E::kBits > 8) {
+    return from(PlainKernels<Path, E>{});
+  } else {
+    return scale == Scale::E8M0 ? from(ScaledKernels<Path, E, ExponentScaling>{})
+                                : from(ScaledKernels<Path, E, FloatScaling>{});
+  }
+}
+
+template <class Path>
+Codec find_codec(const Encoding& encoding) {
+  // In the order of Element.
+  constexpr Codec (*kFinders[])(Scale) = {codec_of<Path, Float32>,  codec_of<Path, Float16>,
+                                          codec_of<Path, BFloat16>, codec_of<Path, Int8>,
+                                          codec_of<Path, E4M3>,     codec_of<Path, E5M2>,
+                                          codec_of<Path, HiF8>,     codec_of<Path, E2M1>,
+                                          codec_of<Path, E1M2>,     codec_of<Path, Int4>};
+  return kFinders[size_t(encoding.element)](encoding.scale);
+}
+
+}  // namespace
+}  // namespace mc2emu

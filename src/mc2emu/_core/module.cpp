@@ -1,0 +1,109 @@
+// The Python binding; _native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "sum.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace mc2emu {
+namespace {
+
+template <class T>
+using Named = std::vector<std::pair<std::string, T>>;
+
+template <class T>
+T look_up(const Named<T>& table, const std::string& name) {
+  for (const auto& [key, value] : table) {
+    if (key == name) return value;
+  }
+  throw std::invalid_argument("the native core has no '" + name + "' on this machine");
+}
+
+// The paths that this CPU can run, slowest first.
+Named<CodecFinder> find_paths() {
+  Named<CodecFinder> found = {{"portable", portable_codec}};
+#ifdef MC2EMU_AVX2
+  __builtin_cpu_init();
+  // Every CPU with AVX2 has F16C, for which older compilers have no test.
+  if (__builtin_cpu_supports("avx2")) found.emplace_back("avx2", avx2_codec);
+#endif
+  return found;
+}
+
+const Named<CodecFinder> paths = find_paths();
+std::pair<std::string, CodecFinder> path = paths.back();
+
+Encoding plain(const std::string& dtype) {
+  const Element element = look_up<Element>({{"float32", Element::Float32},
+                                            {"float16", Element::Float16},
+                                            {"bfloat16", Element::BFloat16}},
+                                           dtype);
+  return {element, Scale::None, unsigned(__builtin_ctzll(kRun)), 0, false};
+}
+
+Encoding scaled(const std::string& element, const std::string& scale, size_t group, float limit,
+                bool ceil) {
+  if (group < kRun || group > kTile || group & (group - 1)) {
+    throw std::invalid_argument("a group must be a power of two, from a run to a tile");
+  }
+  return {look_up<Element>({{"int8", Element::Int8},
+                            {"fp8_e4m3", Element::E4M3},
+                            {"fp8_e5m2", Element::E5M2},
+                            {"hif8", Element::HiF8},
+                            {"fp4_e2m1", Element::E2M1},
+                            {"fp4_e1m2", Element::E1M2},
+                            {"int4", Element::Int4}},
+                           element),
+          look_up<Scale>({{"float32", Scale::Float32}, {"e8m0", Scale::E8M0}}, scale),
+          unsigned(__builtin_ctzll(group)), limit, ceil};
+}
+
+// An encoding with its data and, if it has any, its scales.
+template <class Byte>
+using Buffers =
+    std::pair<Encoding, std::vector<nb::ndarray<Byte, nb::ndim<1>, nb::c_contig, nb::device::cpu>>>;
+
+template <class Byte>
+Operand<Byte> operand_of(const Buffers<Byte>& buffers) {
+  const auto& [encoding, planes] = buffers;
+  if (encoding.scale == Scale::None) {
+    return {encoding, planes.at(0).data(), planes.at(0).size(), nullptr, 0};
+  }
+  return {encoding, planes.at(0).data(), planes.at(0).size(), planes.at(1).data(),
+          planes.at(1).size()};
+}
+
+void add(const std::vector<Buffers<const uint8_t>>& terms, const Buffers<uint8_t>& out,
+         size_t width, size_t column, size_t count, bool from_zero,
+         std::optional<Encoding> rounding) {
+  Sum sum{{}, operand_of(out), {width, column, count}, from_zero, rounding};
+  for (const auto& term : terms) sum.terms.push_back(operand_of(term));
+  const CodecFinder find_codec = path.second;
+  const nb::gil_scoped_release released;
+  run(sum, find_codec);
+}
+
+}  // namespace
+}  // namespace mc2emu
+
+NB_MODULE(_native, m) {
+  using namespace mc2emu;
+  nb::class_<Encoding>(m, "Encoding").def_static("plain", plain).def_static("scaled", scaled);
+  m.def("add", add, "terms"_a.noconvert(), "out"_a.noconvert(), "width"_a, "column"_a, "count"_a,
+        "from_zero"_a, "rounding"_a.none());
+  m.def("paths", [] {
+    std::vector<std::string> names;
+    for (const auto& entry : paths) names.push_back(entry.first);
+    return names;
+  });
+  m.def("path", [] { return path.first; });
+  m.def("use_path", [](const std::string& name) { path = {name, look_up(paths, name)}; });
+}

@@ -1,0 +1,47 @@
+// The two kinds of scale: how one is read, chosen for a group, and divided out.
+#pragma once
+
+#include "codec.h"
+#include "elements.h"
+
+namespace mc2emu {
+namespace {
+
+// KG: a float32 scale.
+struct FloatScaling {
+  using Code = float;
+
+  static float value(Code code) { return code; }
+
+  static Code choose(const Encoding& encoding, int32_t amax) {
+    return amax < kInfinityBits ? float_of(amax) / encoding.limit : kNaN;
+  }
+
+  static float unscale(float x, Code code) { return x / code; }
+};
+
+// MX: a power of two.
+struct ExponentScaling {
+  using Code = uint8_t;
+
+  // The NPU shifts the code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
+  static float value(Code code) { return code == 255 ? kNaN : float_of(code << 23); }
+
+  // The bits of a positive double are an exponent with the mantissa as its fraction, even for a
+  // subnormal float32. Their difference, rounded up, is then the ceiling of log2(amax / limit).
+  static Code choose(const Encoding& encoding, int32_t amax) {
+    constexpr int64_t kMantissa = (int64_t{1} << 52) - 1;
+    const double wide[] = {float_of(amax), encoding.limit};
+    const int64_t top = read<int64_t>(wide), limit = read<int64_t>(wide + 1);
+    const int64_t gap = encoding.ceil ? top - limit + kMantissa : top - (limit & ~kMantissa);
+    return Code(amax < kInfinityBits ? smaller(larger(int32_t(gap >> 52) + 127, 0), 254) : 255);
+  }
+
+  // Every reciprocal is exact, that of code 254 as a subnormal, so this rounds as a division does.
+  static float unscale(float x, Code code) {
+    return x * float_of(larger(shifted_up(254 - code, 23), 1 << 22));
+  }
+};
+
+}  // namespace
+}  // namespace mc2emu

@@ -1,0 +1,138 @@
+// Walks the operands of a sum tile by tile, and pads the ragged ends of rows for the kernels.
+#include "sum.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <cstring>
+#include <stdexcept>
+
+namespace mc2emu {
+namespace {
+
+size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
+
+// Another library in the process may have asked the CPU to flush subnormals or round otherwise.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+// An operand's position, which moves on as tiles are read or written.
+template <class Byte>
+class Cursor {
+ public:
+  Cursor(const Operand<Byte>& operand, const Extent& extent, CodecFinder find_codec)
+      : operand_(operand), codec_(find_codec(operand.encoding)) {
+    const size_t end = extent.column + extent.count;
+    const size_t rows = end / extent.width, last = end % extent.width;
+    if (scaled() && (extent.column % group() || last % group())) {
+      throw std::invalid_argument("the extent cuts a group");
+    }
+    const auto spanned = [&](auto bytes) {
+      return rows * (this->*bytes)(extent.width) + (this->*bytes)(last) -
+             (this->*bytes)(extent.column);
+    };
+    if (operand.data_size != spanned(&Cursor::data_bytes) ||
+        operand.scales_size != spanned(&Cursor::scale_bytes)) {
+      throw std::invalid_argument("a buffer's size does not match the extent");
+    }
+  }
+
+  // Whether rows of this width can be taken as one long row.
+  bool joins(size_t width) const { return !scaled() || width % group() == 0; }
+
+  void load(float* tile, size_t count, bool add) {
+    const Load kernel = add ? codec_.add : codec_.load;
+    const size_t whole = count / kRun * kRun;
+    kernel(operand_.encoding, operand_.data, operand_.scales, tile, whole);
+    if (whole < count) {
+      uint8_t padded[kRun * sizeof(float)] = {};
+      std::memcpy(padded, operand_.data + data_bytes(whole), data_bytes(count - whole));
+      const uint8_t* scale = operand_.scales + whole / group() * codec_.scale_bytes;
+      kernel(operand_.encoding, padded, scale, tile + whole, kRun);
+    }
+    advance(count);
+  }
+
+  void store(float* tile, size_t count) {
+    const size_t whole = count / group() * group();
+    codec_.store(operand_.encoding, tile, whole, operand_.data, operand_.scales);
+    if (whole < count) {
+      uint8_t padded[kTile];
+      std::fill(tile + count, tile + whole + group(), 0.0f);
+      uint8_t* scale = operand_.scales + scale_bytes(whole);
+      codec_.store(operand_.encoding, tile + whole, group(), padded, scale);
+      std::memcpy(operand_.data + data_bytes(whole), padded, data_bytes(count - whole));
+    }
+    advance(count);
+  }
+
+ private:
+  bool scaled() const { return operand_.encoding.scale != Scale::None; }
+  size_t group() const { return size_t{1} << operand_.encoding.group_log2; }
+  size_t data_bytes(size_t count) const { return ceil_div(count * codec_.element_bits, 8); }
+  size_t scale_bytes(size_t count) const {
+    return ((count + group() - 1) >> operand_.encoding.group_log2) * codec_.scale_bytes;
+  }
+
+  void advance(size_t count) {
+    operand_.data += data_bytes(count);
+    operand_.scales += scale_bytes(count);
+  }
+
+  Operand<Byte> operand_;
+  Codec codec_;
+};
+
+void round_tile(const Encoding& dtype, const Codec& codec, float* tile, size_t count) {
+  alignas(64) uint8_t narrow[kTile * sizeof(float)];
+  codec.store(dtype, tile, count, narrow, nullptr);
+  codec.load(dtype, narrow, nullptr, tile, count);
+}
+
+}  // namespace
+
+void run(const Sum& sum, CodecFinder find_codec) {
+  Extent extent = sum.extent;
+  if (extent.count == 0) return;
+  if (sum.terms.empty() || extent.column >= extent.width) {
+    throw std::invalid_argument("a sum needs a term, and a column within the row");
+  }
+  if (sum.rounding && sum.rounding->scale != Scale::None) {
+    throw std::invalid_argument("only a plain dtype can round each addition");
+  }
+  const Codec rounder = sum.rounding ? find_codec(*sum.rounding) : Codec{};
+
+  Cursor<uint8_t> out(sum.out, extent, find_codec);
+  std::vector<Cursor<const uint8_t>> terms;
+  terms.reserve(sum.terms.size());
+  bool joined = out.joins(extent.width);
+  for (const auto& term : sum.terms) {
+    joined &= terms.emplace_back(term, extent, find_codec).joins(extent.width);
+  }
+  if (joined) extent = {extent.count, 0, extent.count};
+
+  const DefaultFloatMode mode;
+  alignas(64) float tile[kTile];
+  while (extent.count) {
+    const size_t count = std::min({kTile, extent.count, extent.width - extent.column});
+    const size_t padded = ceil_div(count, kRun) * kRun;
+    if (sum.from_zero) std::fill(tile, tile + padded, 0.0f);
+    for (size_t index = 0; index < terms.size(); ++index) {
+      if (index > 1 && sum.rounding) round_tile(*sum.rounding, rounder, tile, padded);
+      terms[index].load(tile, count, index > 0 || sum.from_zero);
+    }
+    out.store(tile, count);
+    extent.count -= count;
+    extent.column = (extent.column + count) % extent.width;
+  }
+}
+
+}  // namespace mc2emu

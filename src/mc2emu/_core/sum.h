@@ -1,0 +1,41 @@
+// The core's one operation: decode some tensors, add them in order, and encode the sum.
+//
+// With one term it quantizes, dequantizes or casts.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "codec.h"
+
+namespace mc2emu {
+
+// `count` consecutive elements of a row-major tensor whose rows are `width` long, from `column`
+// of some row on. Groups and packed bytes never span two rows.
+struct Extent {
+  size_t width;
+  size_t column;
+  size_t count;
+};
+
+template <class Byte>
+struct Operand {
+  Encoding encoding;
+  Byte* data;
+  size_t data_size;
+  Byte* scales;
+  size_t scales_size;
+};
+
+struct Sum {
+  std::vector<Operand<const uint8_t>> terms;
+  Operand<uint8_t> out;
+  Extent extent;
+  bool from_zero;                    // start at +0.0, not at the first term
+  std::optional<Encoding> rounding;  // a plain dtype, applied after each addition but the last
+};
+
+// Throws std::invalid_argument, before it touches memory, if an operand does not fit the extent.
+void run(const Sum& sum, CodecFinder find_codec);
+
+}  // namespace mc2emu

@@ -1,0 +1,1 @@
+"""Number formats, quantized tensors and the quantizer."""

@@ -1,0 +1,70 @@
+"""The plain dtypes, and arrays as the bytes that kernels and transports take."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+PLAIN_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+
+_SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def parse_dtype(spec: object) -> DType | None:
+    """Return the native-order dtype that a name or a type stands for, if any."""
+    if isinstance(spec, str):
+        spec = _SHORT_NAMES.get(spec.lower(), spec.lower())
+        if spec not in np.sctypeDict:
+            return None
+    if not isinstance(spec, str | type | np.dtype):
+        return None
+    return _in_native_order(np.dtype(spec))
+
+
+def plain_dtype(spec: DTypeLike, argument: str) -> DType:
+    """Return the plain dtype that `spec` names, or raise an error about `argument`."""
+    dtype = parse_dtype(spec)
+    if dtype is None or dtype not in PLAIN_DTYPES:
+        raise ValueError(f"{argument} must be float32, float16 or bfloat16, got {spec!r}")
+    return dtype
+
+
+def contiguous(x: object) -> Array:
+    """Return `x` in C order and native byte order, copying only if it is not."""
+    array = np.asarray(x)
+    return np.asarray(array, dtype=_in_native_order(array.dtype), order="C")
+
+
+def kernel_input(x: object, argument: str) -> Array:
+    """Return real numbers as a contiguous array of a plain dtype: their own, or else float32."""
+    array = contiguous(x)
+    if array.dtype in PLAIN_DTYPES:
+        return array
+    if not np.can_cast(array.dtype, FLOAT32, "same_kind"):
+        raise TypeError(f"{argument} must be an array of real numbers, got {describe(x)}")
+    with np.errstate(over="ignore", under="ignore"):
+        return array.astype(FLOAT32)
+
+
+def bytes_of(array: Array) -> Bytes:
+    """View a contiguous array as flat bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def describe(x: object) -> str:
+    """Say what kind of thing a caller passed, for an error message."""
+    return f"an array of {x.dtype}" if isinstance(x, np.ndarray) else type(x).__name__
+
+
+def _in_native_order(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

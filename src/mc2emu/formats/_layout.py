@@ -1,0 +1,82 @@
+"""Where a tensor's elements lie in memory.
+
+A tensor is stored in planes: its data and, if it is quantized, its scales. A range of elements
+that cuts no group is one range of bytes in each plane, so it can be sent or summed in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array, Bytes
+from mc2emu.formats._format import ELEMENTS, SCALES, Encoding, Format
+
+
+class Span(NamedTuple):
+    """Elements start..stop, counted in row-major order, of a tensor with rows `width` long."""
+
+    start: int
+    stop: int
+    width: int
+
+
+class Stored(NamedTuple):
+    """Some elements as flat bytes: their data, then their scales if they have any."""
+
+    encoding: Encoding
+    planes: Sequence[Bytes]
+
+    def cut(self, span: Span) -> Stored:
+        """View a span of these elements, which must begin with the tensor's first."""
+        ranges = byte_ranges(self.encoding, span)
+        return Stored(
+            self.encoding, [p[a:b] for p, (a, b) in zip(self.planes, ranges, strict=True)]
+        )
+
+
+def whole(shape: Sequence[int]) -> Span:
+    """Return the span of all the elements of a tensor."""
+    count = math.prod(shape)
+    return Span(0, count, shape[-1] if count and shape else 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Divide, rounding up."""
+    return -(-a // b)
+
+
+def data_width(format: Format, width: int) -> int:
+    """Count the bytes that hold a row's elements."""
+    return ceil_div(width * ELEMENTS[format.element].bits, 8)
+
+
+def byte_ranges(encoding: Encoding, span: Span) -> list[tuple[int, int]]:
+    """Locate a span in each plane."""
+    if not isinstance(encoding, Format):
+        return [(span.start * encoding.itemsize, span.stop * encoding.itemsize)]
+    bits, group = ELEMENTS[encoding.element].bits, encoding.group
+    scale_bytes = SCALES[encoding.scale].storage.itemsize
+    row_data, row_groups = data_width(encoding, span.width), ceil_div(span.width, group)
+    data, scales = [], []
+    for position in span.start, span.stop:
+        row, column = divmod(position, span.width)
+        data.append(row * row_data + column * bits // 8)
+        scales.append((row * row_groups + column // group) * scale_bytes)
+    return [(data[0], data[1]), (scales[0], scales[1])]
+
+
+def byte_count(encoding: Encoding, span: Span) -> int:
+    """Count the bytes of a span's data and scales."""
+    return sum(stop - start for start, stop in byte_ranges(encoding, span))
+
+
+def pack_nibbles(codes: Array) -> Bytes:
+    """Pack 4-bit codes two to a byte along the last axis: the even index low, 0 as padding."""
+    nibbles: Array = codes.view(np.uint8) & 0xF
+    packed: Bytes = nibbles[..., 0::2].copy()
+    packed[..., : codes.shape[-1] // 2] |= nibbles[..., 1::2] << 4
+    return packed

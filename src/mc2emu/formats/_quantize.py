@@ -1,0 +1,31 @@
+"""The quantizer."""
+
+from __future__ import annotations
+
+from numpy.typing import ArrayLike
+
+from mc2emu.formats import _kernel
+from mc2emu.formats._dtypes import kernel_input
+from mc2emu.formats._format import Format, parse_format
+from mc2emu.formats._layout import whole
+from mc2emu.formats._tensor import QuantizedTensor, empty_quantized, stored
+
+
+def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> QuantizedTensor:
+    """Quantize `x`, made float32 first, in groups along its last axis.
+
+    `scale_rule` chooses an MX scale: "floor" is OCP's rule, under which a group's largest values
+    may saturate, and "ceil" the smallest scale under which none does. A group that holds NaN or
+    infinity decodes to NaN throughout, and one that is too small for any scale to zeros.
+
+    >>> quantize([957.0, 1.0], "mxfp8_e4m3").dequantize()
+    array([896.,   1.], dtype=float32)
+    >>> quantize([957.0, 1.0], "mxfp8_e4m3", scale_rule="ceil").dequantize()
+    array([960.,   1.], dtype=float32)
+    """
+    array = kernel_input(x, "x")
+    if array.ndim == 0:
+        raise ValueError("x must have at least one axis to form groups along, got a scalar")
+    out = empty_quantized(array.shape, parse_format(format), scale_rule)
+    _kernel.add([stored(array)], stored(out), whole(array.shape), scale_rule=out.scale_rule)
+    return out
