@@ -1,0 +1,112 @@
+"""The record that describes an algorithm."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+
+from mc2emu.algorithms._checker import Trace, trace
+from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
+from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, SumTree
+
+OPS = ("reduce_scatter", "all_reduce", "all_gather")
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A name, and for each collective a pure function from (rank, size) to that rank's steps.
+
+    Rank b owns block b. Without its own `all_reduce`, an algorithm reduce-scatters and then
+    all-gathers. Every schedule is checked before it first runs.
+
+    Attributes:
+        lanes: How many pieces a block is cut into.
+        blocks: How many blocks its own `all_reduce` cuts the tensor into; by default one per rank.
+        gathers: False if its own `all_reduce` has no all-gather phase for a `gather_format`.
+        reorderable: True if each sum adds all contributions at once, so that `deterministic=True`
+            may choose the order.
+        comm_alg: Its code in the NPU's tiling, if it has one.
+    """
+
+    name: str
+    _: KW_ONLY
+    reduce_scatter: ScheduleFunction | None = None
+    all_gather: ScheduleFunction | None = None
+    all_reduce: ScheduleFunction | None = None
+    lanes: int = 1
+    blocks: int | None = None
+    gathers: bool = True
+    reorderable: bool = False
+    comm_alg: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise ValueError(f"an algorithm's name must be a string, got {self.name!r}")
+        for op in OPS:
+            if not callable(function := getattr(self, op)) and function is not None:
+                raise TypeError(f"{op} must be a function of (rank, size), got {function!r}")
+        if not self.ops:
+            raise ValueError(f"{self.name} needs a schedule for one of {', '.join(OPS)}")
+        for name, count in ("lanes", self.lanes), ("blocks", self.blocks):
+            if count is not None and not (isinstance(count, int) and count >= 1):
+                raise ValueError(f"{name} must be a whole number from 1, got {count!r}")
+        if self.blocks is not None and self.all_reduce is None:
+            raise ValueError(f"blocks is for an algorithm's own all_reduce; {self.name} has none")
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The collectives that it offers."""
+        return tuple(op for op in OPS if self._phases(op))
+
+    def schedule(self, op: str, rank: int, size: int) -> Iterator[Step]:
+        """Yield the steps of one rank out of `size`."""
+        if op not in self.ops:
+            raise ValueError(f"algorithm {self.name} offers {' and '.join(self.ops)}, not {op}")
+        return (step for phase in self._phases(op) for step in phase(rank, size))
+
+    def check(self, op: str, size: int) -> list[dict[tuple[int, int], int | SumTree]]:
+        """Run the schedules of `size` ranks on symbols, and return how each result came about.
+
+        For each rank, the result maps a (block, lane) to its SumTree; in all_gather, to its source.
+        Raises ScheduleError on a deadlock, or unless every contribution arrives exactly once.
+        """
+        if size < 1:
+            raise ValueError(f"size must be at least 1, got {size}")
+        results = traced(self, op, size, None).results
+        return [{(v.piece.block, v.piece.lane): v.origin for v in values} for values in results]
+
+    def _phases(self, op: str) -> tuple[ScheduleFunction, ...]:
+        if own := getattr(self, op):
+            return (own,)
+        if op == "all_reduce" and self.reduce_scatter and self.all_gather:
+            return self.reduce_scatter, self.all_gather
+        return ()
+
+
+def block_count(algorithm: Algorithm, op: str, size: int) -> int:
+    """Count the blocks that a collective cuts the tensor into."""
+    return algorithm.blocks or size if op == "all_reduce" else size
+
+
+# Thread ranks all ask for the same trace at once, and only one should make it.
+_tracing = threading.RLock()
+
+
+def traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace:
+    """Return the checker's trace of a collective, with its sums in the fixed order named."""
+    with _tracing:
+        return _traced(algorithm, op, size, order)
+
+
+@lru_cache(maxsize=32)
+def _traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace:
+    schedules = [algorithm.schedule(op, rank, size) for rank in range(size)]
+    if order:
+        terms = FIXED_ORDERS[order](size)
+        schedules = [reordered(schedule, terms) for schedule in schedules]
+    try:
+        return trace(op, schedules, block_count(algorithm, op, size), algorithm.lanes)
+    except ScheduleError as error:
+        raise ScheduleError(f"{algorithm.name} {op} on {size} ranks: {error}") from None

@@ -1,0 +1,25 @@
+"""The algorithms that have a name."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.algorithms._doublering import DOUBLERING
+from mc2emu.algorithms._fullmesh import FULLMESH
+from mc2emu.algorithms._oneshot import ONESHOT
+from mc2emu.algorithms._switchwing import SWITCHWING
+
+BUILTIN: Mapping[str, Algorithm] = MappingProxyType(
+    {algorithm.name: algorithm for algorithm in (FULLMESH, DOUBLERING, SWITCHWING, ONESHOT)}
+)
+
+
+def parse_algorithm(spec: str | Algorithm) -> Algorithm:
+    """Return the algorithm that `spec` names or is."""
+    if isinstance(spec, Algorithm):
+        return spec
+    if not isinstance(spec, str):
+        raise TypeError(f"algorithm must be a name or an Algorithm, got {spec!r}")
+    if spec.lower() not in BUILTIN:
+        raise ValueError(f"algorithm must be one of {', '.join(BUILTIN)}, got {spec!r}")
+    return BUILTIN[spec.lower()]

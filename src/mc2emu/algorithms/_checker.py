@@ -1,0 +1,235 @@
+"""Runs every rank's schedule on symbols, to prove it right and to learn what each message holds.
+
+A send completes only when its receive is posted, so a schedule that passes does not depend on a
+transport's buffering.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, SumTree, Terms
+
+
+class Piece(NamedTuple):
+    """One lane of one block."""
+
+    block: int
+    lane: int
+
+    def __str__(self) -> str:
+        return f"block {self.block} lane {self.lane}"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """What one rank holds of a piece at some point."""
+
+    piece: Piece
+    ranks: int  # a bit for each contribution in it
+    origin: int | SumTree  # a rank, for a bare contribution
+    finished: bool
+    terms: tuple[Value, ...] = ()  # if this rank added it up
+
+
+@dataclass(slots=True)
+class TracedStep:
+    """A step, with its pieces resolved to values and its trees to a run of left-to-right sums."""
+
+    sends: list[tuple[int, Value]] = field(default_factory=list)
+    receives: list[tuple[int, Value]] = field(default_factory=list)
+    sums: list[Value] = field(default_factory=list)
+
+
+class Trace:
+    """Each rank's steps, and the pieces that it ends with."""
+
+    def __init__(self, steps: list[list[TracedStep]], results: list[list[Value]]) -> None:
+        self.steps, self.results = steps, results
+        self.most_values = max(sum(len(s.receives) + len(s.sums) for s in own) for own in steps)
+        # Tells apart two schedules of one name. Python hashes whole numbers alike in every process.
+        self.fingerprint = hash(tuple(tuple(map(_hash_step, own)) for own in steps)) % 2**32
+
+
+def _hash_step(step: TracedStep) -> int:
+    transfers = [(peer, value.piece) for peer, value in (*step.sends, *step.receives)]
+    sums = [(value.piece, *(term.ranks for term in value.terms)) for value in step.sums]
+    return hash((*transfers, *sums))
+
+
+def trace(op: str, schedules: Sequence[Iterable[Step]], blocks: int, lanes: int) -> Trace:
+    """Run one schedule for each rank, and raise ScheduleError unless together they make `op`."""
+    wire = _Wire()
+    pieces = [Piece(block, lane) for block in range(blocks) for lane in range(lanes)]
+    ranks = [_Rank(op, rank, len(schedules), pieces, wire) for rank in range(len(schedules))]
+    running = {rank: rank.run(schedule) for rank, schedule in zip(ranks, schedules, strict=True)}
+    while running:
+        posts = wire.posts
+        waits = {rank: wait for rank, run in running.items() if (wait := next(run, None))}
+        if len(waits) == len(running) and wire.posts == posts:
+            stuck = [f"{rank.place()} waits on {action}" for rank, action in waits.items()]
+            raise ScheduleError("deadlock: " + "; ".join(stuck[:4]))
+        running = {rank: running[rank] for rank in waits}
+    return Trace([rank.steps for rank in ranks], [rank.results() for rank in ranks])
+
+
+@dataclass(slots=True)
+class _Message:
+    value: Value | None = None
+    matched: bool = False
+
+
+class _Wire:
+    """Pairs the sends and the receives of a piece between two ranks, in order."""
+
+    def __init__(self) -> None:
+        self.posts = 0
+        self._open: dict[tuple[int, int, Piece], list[_Message]] = {}
+
+    def post(self, route: tuple[int, int, Piece], value: Value | None) -> _Message:
+        """Post a send of `value`, or a receive if there is none."""
+        self.posts += 1
+        queue = self._open.setdefault(route, [])
+        if not queue or (queue[0].value is None) == (value is None):
+            queue.append(_Message(value))
+            return queue[-1]
+        message = queue.pop(0)
+        if not queue:
+            del self._open[route]
+        message.value, message.matched = value or message.value, True
+        return message
+
+
+class _Rank:
+    def __init__(self, op: str, rank: int, size: int, pieces: list[Piece], wire: _Wire) -> None:
+        self.steps: list[TracedStep] = []
+        self._rank, self._size, self._wire = rank, size, wire
+        # A look-up in these both checks a number and makes an int of one from NumPy.
+        self._peers = {peer: peer for peer in range(size) if peer != rank}
+        self._pieces: dict[tuple[int, int], Piece] = {piece: piece for piece in pieces}
+        own = [piece for piece in pieces if piece.block == rank]
+        self._wanted = own if op == "reduce_scatter" else pieces
+        gathers, bit = op == "all_gather", 1 << rank
+        self._held = {p: Value(p, bit, rank, gathers) for p in (own if gathers else pieces)}
+        self._inbox: defaultdict[tuple[Piece, int], list[Value]] = defaultdict(list)
+
+    def run(self, schedule: Iterable[Step]) -> Iterator[Send | Receive]:
+        """Take the steps, yielding what this rank waits on whenever it cannot go on."""
+        for step in schedule:
+            self.steps.append(TracedStep())
+            actions = self._actions(step)
+            posted = [(a, self._post(a)) for a in actions if not isinstance(a, Sum)]
+            for action, message in posted:
+                while not message.matched:
+                    yield action
+                if isinstance(action, Receive) and message.value:
+                    self._take(self._peers[action.source], message.value)
+            for addition in actions:
+                if isinstance(addition, Sum):
+                    self._hold(self._add(addition.terms, self._piece(addition)))
+
+    def results(self) -> list[Value]:
+        """Return the pieces that this rank must end with."""
+        for piece, source in self._inbox:
+            raise ScheduleError(f"rank {self._rank} never adds {piece} from rank {source}")
+        if self._size == 1:
+            # A lone rank's contribution is already the sum, but has yet to be cast.
+            lone = [v for v in self._held.values() if not v.finished]
+            sums = [Value(v.piece, v.ranks, SumTree((0,)), True, (v,)) for v in lone]
+            self.steps.append(TracedStep(sums=sums))
+            self._held.update((value.piece, value) for value in sums)
+        for piece in self._wanted:
+            value = self._held.get(piece)
+            if value is None:
+                raise ScheduleError(f"rank {self._rank} never receives {piece}")
+            if not value.finished:
+                lacking = [r for r in range(self._size) if not value.ranks >> r & 1]
+                raise ScheduleError(f"rank {self._rank} ends with {piece} lacking ranks {lacking}")
+        return [self._held[piece] for piece in self._wanted]
+
+    def _actions(self, step: Step) -> list[Send | Receive | Sum]:
+        if not isinstance(step, Iterable):
+            raise self._error(f"a step must be a list of Send, Receive and Sum, got {step!r}")
+        actions = list(step)
+        for action in actions:
+            if not isinstance(action, (Send, Receive, Sum)):
+                raise self._error(f"{action!r} is not a Send, Receive or Sum")
+        return actions
+
+    def _post(self, action: Send | Receive) -> _Message:
+        piece = self._piece(action)
+        peer = self._peers.get(action.to if isinstance(action, Send) else action.source)
+        if peer is None:
+            raise self._error(f"{action} must name another rank from 0 to {self._size - 1}")
+        if isinstance(action, Receive):
+            return self._wire.post((peer, self._rank, piece), None)
+        value = self._own(piece)
+        self.steps[-1].sends.append((peer, value))
+        return self._wire.post((self._rank, peer, piece), value)
+
+    def _take(self, source: int, sent: Value) -> None:
+        origin = sent.origin
+        if isinstance(origin, SumTree) and not sent.finished:
+            origin = SumTree(origin.terms, sent=True)
+        value = Value(sent.piece, sent.ranks, origin, sent.finished)
+        self.steps[-1].receives.append((source, value))
+        if value.finished:
+            self._hold(value)
+        else:
+            self._inbox[value.piece, source].append(value)
+
+    def _add(self, terms: int | Terms, piece: Piece) -> Value:
+        if not isinstance(terms, (tuple, list, range)):
+            return self._term(terms, piece)
+        if not terms:
+            raise self._error(f"a Sum of {piece} has no terms")
+        while isinstance(terms[0], tuple) and terms[0]:
+            terms = (*terms[0], *terms[1:])  # (a + b) + c needs no value for a + b
+        values = tuple(self._add(term, piece) for term in terms)
+        if len(values) == 1:
+            return values[0]
+        ranks = 0
+        for value in values:
+            if twice := ranks & value.ranks:
+                raise self._error(f"rank {twice.bit_length() - 1} is added twice to {piece}")
+            ranks |= value.ranks
+        origin = SumTree(tuple(value.origin for value in values))
+        total = Value(piece, ranks, origin, ranks.bit_count() == self._size, values)
+        self.steps[-1].sums.append(total)
+        return total
+
+    def _term(self, rank: int, piece: Piece) -> Value:
+        if rank == self._rank:
+            return self._own(piece)
+        waiting = self._inbox.pop((piece, rank), None)
+        if not waiting:
+            raise self._error(f"no unfinished {piece} has come from rank {rank!r} to be added")
+        if waiting[1:]:
+            self._inbox[piece, rank] = waiting[1:]
+        return waiting[0]
+
+    def _own(self, piece: Piece) -> Value:
+        if piece not in self._held:
+            raise self._error(f"{piece} is used before it has been received")
+        return self._held[piece]
+
+    def _hold(self, value: Value) -> None:
+        held = self._held.get(value.piece)
+        if held and held.finished and held is not value:
+            raise self._error(f"{value.piece} is already finished here")
+        self._held[value.piece] = value
+
+    def _piece(self, action: Send | Receive | Sum) -> Piece:
+        piece = self._pieces.get((action.block, action.lane))
+        if piece is None:
+            raise self._error(f"{action} names no piece; the last is {max(self._pieces)}")
+        return piece
+
+    def place(self) -> str:
+        return f"rank {self._rank} in step {len(self.steps)}"
+
+    def _error(self, message: str) -> ScheduleError:
+        return ScheduleError(f"{self.place()}: {message}")

@@ -1,0 +1,61 @@
+"""The words that a schedule is written in.
+
+A tensor is cut into blocks, and each block into lanes; one lane of one block is a piece. A rank
+holds one value of each piece, at first its own contribution. A schedule is one rank's steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+Terms: TypeAlias = tuple["int | Terms", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Send this rank's value of a piece, as it is when the step begins."""
+
+    to: int
+    block: int
+    lane: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Receive a piece. A finished one is the result; any other waits for a Sum to name `source`."""
+
+    source: int
+    block: int
+    lane: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """Add terms from left to right, and make the sum this rank's value of the piece.
+
+    A term is this rank's number, for its value so far; another rank's number, for what was received
+    from that rank; or a tuple of terms, which are added first.
+    """
+
+    terms: Terms
+    block: int
+    lane: int = 0
+
+
+# A step's transfers run together. Its sums follow in order, once all of those are complete.
+Step: TypeAlias = Iterable[Send | Receive | Sum]
+# Called with (rank, size).
+ScheduleFunction: TypeAlias = Callable[[int, int], Iterable[Step]]
+
+
+class SumTree(NamedTuple):
+    """How a sum came about: its terms in order, each a rank's contribution or an earlier sum."""
+
+    terms: tuple[int | SumTree, ...]
+    sent: bool = False  # whether it crossed a link before it was used
+
+
+class ScheduleError(ValueError):
+    """An algorithm's schedules do not make the collective."""
