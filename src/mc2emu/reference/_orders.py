@@ -1,0 +1,105 @@
+"""The order in which each algorithm adds the contributions to a block."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+
+class Tree(Protocol):
+    """A sum of ranks' contributions and earlier sums, from left to right."""
+
+    @property
+    def terms(self) -> Sequence[int | Tree]: ...
+
+    @property
+    def sent(self) -> bool: ...
+
+
+# For each rank, the sum that it ends with for each (block, lane).
+Orders: TypeAlias = Sequence[Mapping[tuple[int, int], int | Tree]]
+
+
+class OwnAlgorithm(Protocol):
+    """What the reference needs of a user's Algorithm: the sums that the checker saw."""
+
+    @property
+    def gathers(self) -> bool: ...
+
+    @property
+    def reorderable(self) -> bool: ...
+
+    def check(self, op: str, size: int) -> Orders: ...
+
+
+class _Sum(NamedTuple):
+    terms: Sequence[int | Tree]
+    sent: bool = False
+
+
+class _Stated(NamedTuple):
+    """A built-in algorithm, by the orders that define it."""
+
+    name: str
+
+    @property
+    def gathers(self) -> bool:
+        return self.name != "oneshot"
+
+    @property
+    def reorderable(self) -> bool:
+        return self.name in ("fullmesh", "oneshot")
+
+    def check(self, op: str, size: int) -> Orders:
+        def walk(first: int, way: int) -> list[int]:
+            return [(first + way * step) % size for step in range(size)]
+
+        if self.name == "oneshot":
+            if op != "all_reduce":
+                raise ValueError(f"algorithm oneshot offers all_reduce, not {op}")
+            return [{(0, 0): _Sum(walk(rank, +1))} for rank in range(size)]
+
+        blocks: list[dict[tuple[int, int], int | Tree]] = []
+        for b in range(size):
+            if self.name == "fullmesh":
+                blocks.append({(b, 0): _Sum(walk(b, +1))})
+            elif self.name == "switchwing":
+                blocks.append({(b, 0): _Sum(walk(b - 1, -1))})
+            else:
+                blocks.append({(b, 0): _ring(walk(b + 1, +1)), (b, 1): _ring(walk(b - 1, -1))})
+        if op == "reduce_scatter":
+            return blocks
+        return [{piece: tree for block in blocks for piece, tree in block.items()}] * size
+
+
+def _ring(ranks: list[int]) -> Tree:
+    total = _Sum(ranks[:2])
+    for rank in ranks[2:]:
+        total = _Sum([_Sum(total.terms, sent=True), rank])
+    return total
+
+
+def stated(algorithm: str | OwnAlgorithm) -> OwnAlgorithm:
+    """Return the built-in algorithm of that name, or a user's as it is."""
+    if not isinstance(algorithm, str):
+        return algorithm
+    names = "fullmesh", "doublering", "switchwing", "oneshot"
+    if algorithm.lower() not in names:
+        raise ValueError(f"algorithm must be one of {', '.join(names)}, got {algorithm!r}")
+    return _Stated(algorithm.lower())
+
+
+def deterministic_order(size: int, quantized: bool) -> Tree:
+    """Return the one order that deterministic=True gives to every block."""
+    slots: list[int | Tree] = list(range(size))
+    if quantized:
+        return _Sum(slots)
+    half = 1
+    while 2 * half <= size:
+        half *= 2
+    for i in range(size - half):
+        slots[i] = _Sum([slots[i], slots[half + i]])
+    while half := half // 2:
+        for i in range(half):
+            slots[i] = _Sum([slots[i], slots[half + i]])
+    return _Sum([0]) if isinstance(slots[0], int) else slots[0]

@@ -1,0 +1,83 @@
+"""Quantize, dequantize and VectorCompute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from mc2emu.formats._dtypes import Array, plain_dtype
+from mc2emu.formats._format import Format, parse_format, parse_scale_rule
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.reference._elements import nearest_codes, values
+
+_E8M0 = np.array([0.0, *(2.0 ** (code - 127) for code in range(1, 255)), np.nan], np.float32)
+
+
+def in_groups(x: Array, group: int) -> Array:
+    """Reshape (..., H) to (..., groups, group), padding each row's last group with zeros."""
+    groups = math.ceil(x.shape[-1] / group)
+    padded = np.zeros((*x.shape[:-1], groups * group), x.dtype)
+    padded[..., : x.shape[-1]] = x
+    return padded.reshape(*x.shape[:-1], groups, group)
+
+
+def in_rows(groups: Array, width: int) -> Array:
+    """Undo in_groups."""
+    *rows, count, group = groups.shape
+    return groups.reshape(*rows, count * group)[..., :width]
+
+
+@np.errstate(all="ignore")
+def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> QuantizedTensor:
+    """State what mc2emu.quantize returns."""
+    format, scale_rule = parse_format(format), parse_scale_rule(scale_rule)
+    x = np.asarray(x).astype(np.float32)
+    groups = in_groups(x, format.group)
+    amax = np.abs(groups).max(axis=-1)
+    limit = np.float32(format.limit)
+
+    if format.scale == "float32":
+        scales = scale = np.where(np.isfinite(amax), amax / limit, np.float32(np.nan))
+    else:
+        if scale_rule == "floor":
+            emax = math.floor(math.log2(format.limit))
+            code = np.where(amax > 0, (np.frexp(amax)[1] - 1) - emax + 127, 0)
+        else:
+            code = np.searchsorted(format.limit * 2.0 ** (np.arange(255) - 127), amax)
+        scales = np.where(np.isfinite(amax), np.clip(code, 0, 254), 255).astype(np.uint8)
+        scale = _E8M0[scales]
+
+    scale = scale[..., None]
+    scaled = np.where(scale > 0, np.clip(groups / scale, -limit, limit), np.float32(0))
+    codes = in_rows(nearest_codes(scaled, format.element), x.shape[-1])
+    if len(values(format.element)) == 16:
+        pairs = in_groups(codes, 2)
+        codes = pairs[..., 0] + 16 * pairs[..., 1]
+    return QuantizedTensor(codes, scales, format, x.shape, scale_rule)
+
+
+@np.errstate(all="ignore")
+def dequantize(q: QuantizedTensor, dtype: DTypeLike = "float32") -> Array:
+    """State what QuantizedTensor.dequantize returns."""
+    table, codes = values(q.format.element), q.data.view(np.uint8)
+    if len(table) == 16:
+        codes = in_rows(np.stack([codes % 16, codes // 16], axis=-1), q.shape[-1])
+    scale = q.scales if q.format.scale == "float32" else _E8M0[q.scales.view(np.uint8)]
+    groups = table[in_groups(codes, q.format.group)] * scale[..., None]
+    return in_rows(groups, q.shape[-1]).astype(plain_dtype(dtype, "dtype"))
+
+
+@np.errstate(all="ignore")
+def dequant_sum(
+    terms: Iterable[QuantizedTensor],
+    out_dtype: DTypeLike = "float32",
+    initial: ArrayLike | None = None,
+) -> Array:
+    """State what mc2emu.dequant_sum returns."""
+    total = np.asarray(0.0 if initial is None else initial).astype(np.float32)
+    for term in terms:
+        total = total + dequantize(term)
+    return total.astype(plain_dtype(out_dtype, "out_dtype"))
