@@ -1,0 +1,1 @@
+"""Ranks at work: transports, the executor, the Communicator and launching."""

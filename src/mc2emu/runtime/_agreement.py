@@ -1,0 +1,92 @@
+"""Before any payload moves, the ranks make sure that all of them make the same, valid call.
+
+In the usual case that costs one small message to each peer. Only after a mismatch do they exchange
+the details, so that every rank can raise the same complaint and stay in step.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._format import Format
+from mc2emu.runtime._control import exchange_records, share_object
+from mc2emu.runtime._errors import name_ranks
+from mc2emu.runtime._links import Links
+
+_RECORD = struct.Struct("<16sq")
+_REFUSAL = bytes(16)
+
+
+class Terms(NamedTuple):
+    """What the ranks must agree on, by the names that a user knows."""
+
+    fields: Mapping[str, str]
+    digest: bytes
+
+
+class _Refusal(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
+def terms_of(call: Collective) -> Terms:
+    """Spell out a call."""
+    gathers = call.op == "all_gather"
+    fields = {
+        "collective": call.op,
+        "shape after axis 0" if gathers else "shape": str(call.shape),
+        "format": str(call.payload),
+        "algorithm": call.algorithm.name,
+        "deterministic": str(call.deterministic),
+        "out_dtype": str(call.out),
+        "partial_format": str(call.partial),
+        "gather_format": str(call.gather),
+        "schedule": f"{call.algorithm.name} #{call.trace().fingerprint:08x}",
+    }
+    if isinstance(call.payload, Format):
+        fields["scale_rule"] = call.scale_rule
+    return Terms(fields, hashlib.blake2b(repr(fields).encode(), digest_size=16).digest())
+
+
+def agree(links: Links, terms: Terms, length: int = 0) -> tuple[int, ...]:
+    """Raise unless all ranks have these terms, and return each rank's `length`."""
+    records = exchange_records(links, [_RECORD.pack(terms.digest, length)] * links.size)
+    digests, lengths = zip(*map(_RECORD.unpack, records), strict=True)
+    if len(set(digests)) == 1:
+        return lengths
+    answers = share_object(links, terms.fields)
+    for refusal in answers:
+        if isinstance(refusal, _Refusal):
+            ranks = name_ranks(rank for rank, other in enumerate(answers) if other == refusal)
+            raise refusal.kind(f"the call was refused on {ranks}: {refusal.message}")
+    raise ValueError("the ranks disagree on " + "; and on ".join(_differences(answers)))
+
+
+def refuse(links: Links, error: Exception) -> None:
+    """Take part in the agreement as a rank whose arguments raised `error`."""
+    records = exchange_records(links, [_RECORD.pack(_REFUSAL, 0)] * links.size)
+    if len(set(records)) > 1:
+        kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), None)
+        share_object(links, _Refusal(kind or RuntimeError, str(error) if kind else repr(error)))
+
+
+def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:
+    found = {}
+    for name in answers[0]:
+        ranks = defaultdict(list)
+        for rank, fields in enumerate(answers):
+            ranks[fields.get(name)].append(rank)
+        if len(ranks) > 1 and None not in ranks:
+            sides = ", ".join(f"{value} on {name_ranks(ranks[value])}" for value in ranks)
+            found[name] = f"the {name}: {sides}"
+    # Leave out what merely follows from another difference.
+    if "collective" in found:
+        return [found["collective"]]
+    if "format" in found:
+        found = {name: found[name] for name in found if not name.endswith(("_dtype", "_format"))}
+    return [text for name, text in found.items() if name != "schedule" or len(found) == 1]

@@ -1,0 +1,54 @@
+"""Small exchanges between all ranks, outside any schedule."""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mc2emu.runtime._links import CONTROL, Links
+
+_LENGTH = struct.Struct("<q")
+# MPI counts are C ints.
+_LARGEST_MESSAGE = 1 << 30
+
+
+def exchange_records(links: Links, outgoing: Sequence[bytes]) -> list[bytes]:
+    """Give each rank its record, and return each rank's for this one; all have one size."""
+    incoming = _exchange(links, outgoing, [len(outgoing[links.rank])] * links.size)
+    return [bytes(record) for record in incoming]
+
+
+def exchange_objects(links: Links, outgoing: Mapping[int, object]) -> dict[int, Any]:
+    """Give the ranks named their objects, and return by rank those that came for this one."""
+    pickles = [
+        pickle.dumps(outgoing[rank]) if rank in outgoing and rank != links.rank else b""
+        for rank in range(links.size)
+    ]
+    lengths = exchange_records(links, [_LENGTH.pack(len(data)) for data in pickles])
+    incoming = _exchange(links, pickles, [_LENGTH.unpack(length)[0] for length in lengths])
+    objects = {rank: pickle.loads(data) for rank, data in enumerate(incoming) if data}
+    if links.rank in outgoing:
+        objects[links.rank] = outgoing[links.rank]
+    return dict(sorted(objects.items()))
+
+
+def share_object(links: Links, item: object) -> list[Any]:
+    """Return every rank's item."""
+    return list(exchange_objects(links, dict.fromkeys(range(links.size), item)).values())
+
+
+def _exchange(links: Links, outgoing: Sequence[bytes], sizes: Sequence[int]) -> list[bytearray]:
+    incoming = [bytearray(size) for size in sizes]
+    incoming[links.rank][:] = outgoing[links.rank]
+    with links.phase():
+        for peer in links.peers:
+            for post, data in (links.receive, incoming[peer]), (links.send, outgoing[peer]):
+                array = np.frombuffer(data, np.uint8)
+                for start in range(0, len(data), _LARGEST_MESSAGE):
+                    post(array[start : start + _LARGEST_MESSAGE], peer, CONTROL)
+        links.wait()
+    return incoming

@@ -1,0 +1,145 @@
+"""One rank's links to its peers: a transport with timeouts, pacing and a count of bytes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mc2emu.formats._dtypes import Bytes
+from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
+from mc2emu.runtime._transport import TAGS, Transport
+
+# The tag of messages that are neither counted nor paced; payloads use those below it.
+CONTROL = TAGS - 1
+
+
+@dataclass
+class Stats:
+    """What a rank has sent: data and scale bytes, once per destination, and no control messages."""
+
+    bytes_sent: int = 0
+
+
+def check_settings(timeout: float, link_gb_per_s: float | None) -> None:
+    """Raise unless these are valid arguments for Links."""
+    rate = math.inf if link_gb_per_s is None else link_gb_per_s
+    for name, value in ("timeout", timeout), ("link_gb_per_s", rate):
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        if not value > 0:
+            raise ValueError(f"{name} must be above 0, got {value!r}")
+
+
+class Links:
+    """Transfers happen in phases, which all ranks go through together.
+
+    A rank that fails within a phase leaves its messages half exchanged, so it says farewell and
+    raises again on every later use.
+    """
+
+    def __init__(
+        self, transport: Transport[Any], timeout: float, link_gb_per_s: float | None
+    ) -> None:
+        self.rank, self.size = transport.rank, transport.size
+        self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self.stats = Stats()
+        self._transport, self._timeout = transport, timeout
+        self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
+        self._busy_until: dict[tuple[int, int], float] = {}
+        self._requests: list[Any] = []
+        self._awaited: list[int] = []
+        self._failure: Exception | None = None
+        self._root_cause = ""
+        dropped = f"rank {self.rank} dropped its communicator"
+        weakref.finalize(self, transport.close, dropped).atexit = False
+
+    @property
+    def phases(self) -> int:
+        """How many phases this rank has seen through."""
+        return self._transport.phases
+
+    @property
+    def closed(self) -> bool:
+        """Whether this rank has said farewell."""
+        return self._transport.closed
+
+    @contextmanager
+    def phase(self) -> Iterator[None]:
+        """Bracket transfers that every rank takes part in."""
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
+        if self.closed:
+            raise ValueError("the communicator is closed")
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, RankTimeoutError | RankExitError):
+                self._failure = type(error)(*error.args)
+            else:
+                self._failure = RuntimeError(f"an earlier call was cut short by {error!r}")
+            self.close(error)
+            raise
+        self._transport.phases += 1
+
+    def send(self, buffer: Bytes, to: int, tag: int) -> None:
+        """Start a send, which the next wait() completes."""
+        self._requests.append(self._transport.send(buffer, to, tag))
+        self._awaited.append(to)
+        if tag != CONTROL:
+            self.stats.bytes_sent += buffer.size
+            self._occupy(self.rank, to, buffer.size)
+
+    def receive(self, buffer: Bytes, source: int, tag: int) -> None:
+        """Start a receive, which the next wait() completes."""
+        self._requests.append(self._transport.receive(buffer, source, tag))
+        self._awaited.append(source)
+        if tag != CONTROL:
+            self._occupy(source, self.rank, buffer.size)
+
+    def wait(self) -> None:
+        """Complete all transfers that were started, no sooner than their links would."""
+        progressed = time.monotonic()
+        while unfinished := self._transport.wait(self._requests, min(self._timeout / 8, 60)):
+            if len(unfinished) < len(self._requests):
+                progressed = time.monotonic()
+                self._requests = [self._requests[index] for index in unfinished]
+                self._awaited = [self._awaited[index] for index in unfinished]
+            if time.monotonic() - progressed > self._timeout:
+                raise RankTimeoutError(
+                    f"rank {self.rank} timed out after {self._timeout:g} s waiting for "
+                    + name_ranks(self._awaited)
+                )
+            self._check_farewells()
+        self._requests, self._awaited = [], []
+        if self._busy_until:
+            time.sleep(max(0.0, max(self._busy_until.values()) - time.monotonic()))
+            self._busy_until.clear()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Say farewell, with the exception that is the cause if there is one."""
+        if error is None:
+            cause = f"rank {self.rank} closed its communicator"
+        elif isinstance(error, RankTimeoutError | RankExitError):
+            cause = self._root_cause or str(error)
+        else:
+            cause = f"rank {self.rank} raised {error!r}"
+        self._transport.close(cause, isinstance(error, RankTimeoutError), self._requests)
+
+    def _occupy(self, source: int, to: int, size: int) -> None:
+        if self._seconds_per_byte:
+            free = max(self._busy_until.get((source, to), 0.0), time.monotonic())
+            self._busy_until[source, to] = free + size * self._seconds_per_byte
+
+    def _check_farewells(self) -> None:
+        for peer in dict.fromkeys(self._awaited):
+            farewell = self._transport.farewell(peer)
+            if farewell and farewell.phases <= self.phases:
+                self._root_cause = farewell.cause
+                kind = RankTimeoutError if farewell.timed_out else RankExitError
+                raise kind(f"rank {self.rank} waits for rank {peer} in vain: {farewell.cause}")

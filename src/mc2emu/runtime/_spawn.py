@@ -1,0 +1,91 @@
+"""Ranks as threads of this process."""
+
+from __future__ import annotations
+
+import numbers
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mc2emu.runtime._communicator import Communicator, over
+from mc2emu.runtime._errors import RankExitError
+from mc2emu.runtime._links import check_settings
+from mc2emu.runtime._threads import ThreadTransport, ThreadWorld
+
+_T = TypeVar("_T")
+
+# How long a failed job waits for ranks that are busy in the user's own code.
+_GRACE = 1.0
+
+
+def spawn(
+    fn: Callable[[Communicator], _T],
+    ranks: int = 8,
+    timeout: float = 300,
+    link_gb_per_s: float | None = None,
+) -> list[_T]:
+    """Call `fn(comm)` on one thread for each rank, and return the results in rank order.
+
+    No MPI is needed. If a rank raises, the others are woken, and its exception is raised here with
+    a note that names the rank. `timeout` and `link_gb_per_s` are as for Communicator.
+
+    >>> import numpy as np
+    >>> spawn(lambda comm: comm.all_reduce(np.float32([comm.rank])).item(), ranks=3)
+    [3.0, 3.0, 3.0]
+    """
+    if not isinstance(ranks, numbers.Integral) or not callable(fn):
+        raise TypeError(f"spawn takes a function and a number of ranks, got {fn!r} and {ranks!r}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1, got {ranks}")
+    check_settings(timeout, link_gb_per_s)
+
+    world = ThreadWorld(ranks)
+    transports = [ThreadTransport(world, rank) for rank in range(ranks)]
+    results: list[Any] = [None] * ranks
+    ended: queue.SimpleQueue[tuple[int, BaseException | None]] = queue.SimpleQueue()
+
+    def run(rank: int) -> None:
+        try:
+            with over(transports[rank], timeout, link_gb_per_s) as comm:
+                results[rank] = fn(comm)
+        except BaseException as error:
+            exited_well = isinstance(error, SystemExit) and not error.code
+            ended.put((rank, None if exited_well else error))
+        else:
+            ended.put((rank, None))
+
+    # A rank that is stuck in the user's code cannot be stopped, and must not keep Python alive.
+    threads = [
+        threading.Thread(target=run, args=(rank,), name=f"mc2emu rank {rank}", daemon=True)
+        for rank in range(ranks)
+    ]
+    try:
+        for thread in threads:
+            thread.start()
+        _await_ranks(ended, ranks)
+    finally:
+        for transport in transports:
+            transport.close("the job was ended")
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def _await_ranks(ended: queue.SimpleQueue[tuple[int, BaseException | None]], ranks: int) -> None:
+    failures: list[tuple[int, BaseException]] = []
+    give_up = None
+    for _ in range(ranks):
+        try:
+            rank, error = ended.get(timeout=give_up and max(0.0, give_up - time.monotonic()))
+        except queue.Empty:
+            break
+        if error is not None:
+            failures.append((rank, error))
+            give_up = give_up or time.monotonic() + _GRACE
+    if failures:
+        # A rank that only lost a peer may well get here before that peer does.
+        rank, error = min(failures, key=lambda failure: isinstance(failure[1], RankExitError))
+        error.add_note(f"raised on rank {rank} of {ranks}")
+        raise error

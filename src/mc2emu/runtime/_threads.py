@@ -1,0 +1,90 @@
+"""The transport between threads of one process."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Bytes
+from mc2emu.runtime._transport import Farewell, Transport
+
+
+@dataclass(slots=True)
+class _Request:
+    buffer: Bytes
+    done: bool = False
+    awaited: bool = False
+
+
+class ThreadWorld:
+    """What the ranks share.
+
+    There is no lock, as hundreds of threads would queue for it: each change is one dict operation,
+    which is atomic.
+    """
+
+    def __init__(self, size: int) -> None:
+        # By source, destination, tag and number among the messages with those three.
+        self.unmatched: dict[tuple[int, int, int, int], _Request] = {}
+        self.bells: list[queue.SimpleQueue[None]] = [queue.SimpleQueue() for _ in range(size)]
+        self.farewells: dict[int, Farewell] = {}
+
+
+class ThreadTransport(Transport[_Request]):
+    """Whichever side of a message comes second copies it, straight from buffer to buffer."""
+
+    def __init__(self, world: ThreadWorld, rank: int) -> None:
+        super().__init__(rank, len(world.bells))
+        self._world = world
+        self._posted: dict[tuple[int, int, int], int] = {}
+        self._farewells_seen = 0
+
+    def send(self, buffer: Bytes, to: int, tag: int) -> _Request:
+        return self._post(buffer, self.rank, to, tag)
+
+    def receive(self, buffer: Bytes, source: int, tag: int) -> _Request:
+        return self._post(buffer, source, self.rank, tag)
+
+    def wait(self, requests: Sequence[_Request], seconds: float) -> list[int]:
+        give_up = time.monotonic() + seconds
+        # Only the request that is slept on rings the bell; the last is likely to finish last.
+        for request in reversed(requests):
+            request.awaited = True
+            while not request.done:
+                left = give_up - time.monotonic()
+                if left <= 0 or self._someone_left():
+                    return [index for index, other in enumerate(requests) if not other.done]
+                with contextlib.suppress(queue.Empty):
+                    self._world.bells[self.rank].get(timeout=left)
+        self._farewells_seen = 0
+        return []
+
+    def farewell(self, peer: int) -> Farewell | None:
+        return self._world.farewells.get(peer)
+
+    def _someone_left(self) -> bool:
+        seen, self._farewells_seen = self._farewells_seen, len(self._world.farewells)
+        return self._farewells_seen > seen
+
+    def _post(self, buffer: Bytes, source: int, to: int, tag: int) -> _Request:
+        number = self._posted[source, to, tag] = self._posted.get((source, to, tag), 0) + 1
+        request = _Request(buffer)
+        other = self._world.unmatched.setdefault((source, to, tag, number), request)
+        if other is not request:
+            del self._world.unmatched[source, to, tag, number]
+            sends = source == self.rank
+            np.copyto(*((other.buffer, buffer) if sends else (buffer, other.buffer)))
+            request.done = other.done = True
+            if other.awaited:
+                self._world.bells[to if sends else source].put(None)
+        return request
+
+    def _leave(self, farewell: Farewell, abandoned: Sequence[_Request]) -> None:
+        self._world.farewells[self.rank] = farewell
+        for bell in self._world.bells:
+            bell.put(None)

@@ -1,0 +1,59 @@
+"""What the runtime needs of a way to move bytes between ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from mc2emu.formats._dtypes import Bytes
+
+Request = TypeVar("Request")
+
+# MPI promises tags up to 32767; a transport may keep those from here on for itself.
+TAGS = 32000
+
+
+class Farewell(NamedTuple):
+    """A rank's last word to its peers."""
+
+    phases: int  # how many it saw through; nothing of those is still owed
+    cause: str  # what first went wrong, on whichever rank
+    timed_out: bool
+
+
+class Transport(ABC, Generic[Request]):
+    """One rank's end. Messages with the same source, destination and tag match in order."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.phases = 0
+        self.closed = False
+
+    @abstractmethod
+    def send(self, buffer: Bytes, to: int, tag: int) -> Request:
+        """Start a send."""
+
+    @abstractmethod
+    def receive(self, buffer: Bytes, source: int, tag: int) -> Request:
+        """Start a receive of exactly the buffer's size."""
+
+    @abstractmethod
+    def wait(self, requests: Sequence[Request], seconds: float) -> list[int]:
+        """Wait for all of this rank's requests, and return the indices of unfinished ones.
+
+        It returns after about `seconds` at the latest, and soon after a peer has left.
+        """
+
+    @abstractmethod
+    def farewell(self, peer: int) -> Farewell | None:
+        """Return a peer's farewell, if it has left."""
+
+    def close(self, cause: str, timed_out: bool = False, abandoned: Sequence[Request] = ()) -> None:
+        """Say farewell, once, without waiting for anyone."""
+        if not self.closed:
+            self.closed = True
+            self._leave(Farewell(self.phases, cause, timed_out), abandoned)
+
+    @abstractmethod
+    def _leave(self, farewell: Farewell, abandoned: Sequence[Request]) -> None: ...
