@@ -1,0 +1,61 @@
+"""The values of flags that need parsing."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from mc2emu.algorithms import Algorithm
+
+_MODULE = "mc2emu_user_algorithm"
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    """Read 48,768 or 48x768 or (48, 768)."""
+    lengths = re.split(r"\s*[,xX]\s*|\s+", text.strip(" ()[],"))
+    if not all(length.isdecimal() for length in lengths):
+        raise ValueError(f"--shape must be lengths such as 48,768, got {text!r}")
+    return tuple(map(int, lengths))
+
+
+def load_algorithm(spec: str) -> str | Algorithm:
+    """Leave a built-in name as it is, and load file.py:name or file.py:name:key=value,..."""
+    match = re.fullmatch(r"(.+\.py)(?::([^:]*)(?::(.*))?)?", spec)
+    if not match:
+        return spec
+    file, name, parameters = match.groups()
+    source = Path(file).expanduser().read_bytes()
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__, names = file, vars(module)
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), names)
+        found = names.get(name or "")
+        if callable(found):
+            found = found(**dict(map(_parameter, parameters.split(",") if parameters else ())))
+        elif found and parameters:
+            raise TypeError(f"{name} is not a function, so it takes no parameters")
+    except Exception as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        place = f"{file}, line {lines[-1]}" if lines else spec
+        raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+    if not isinstance(found, Algorithm):
+        known = [key for key, value in names.items() if isinstance(value, Algorithm)]
+        raise ValueError(
+            f"--algorithm {spec} must name an Algorithm or a function that returns one"
+            + (f", such as {file}:{known[0]}" if known else ", as in file.py:name")
+        )
+    return found
+
+
+def _parameter(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"a parameter is written key=value, got {text!r}")
+    try:
+        return key.strip(), ast.literal_eval(value.strip())
+    except (ValueError, SyntaxError):
+        return key.strip(), value.strip()

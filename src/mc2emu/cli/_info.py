@@ -1,0 +1,46 @@
+"""mc2emu info"""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+import mc2emu
+from mc2emu.algorithms import BUILTIN
+from mc2emu.cli._output import JsonFlag, print_fields, print_json
+from mc2emu.formats._format import FORMAT_NAMES
+from mc2emu.formats._kernel import kernel_path
+from mc2emu.runtime._environment import launched
+from mc2emu.runtime._launch import find_mpiexec
+from mc2emu.runtime._mpi import MpiSetupError, library
+
+
+def info(as_json: JsonFlag = False) -> None:
+    """Show versions, the MPI library, the kernel path in use, formats and algorithms."""
+    if (launch := launched()) and launch.rank:
+        return
+    versions = {"mc2emu": mc2emu.__version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "mpi4py")}
+    mpi: dict[str, str] = {}
+    try:
+        found = library()
+        mpi |= {"name": f"{found.vendor} {found.version}", "library": str(found.path)}
+        mpi["mpiexec"] = str(find_mpiexec())
+    except MpiSetupError as error:
+        mpi["problem"] = str(error)
+
+    if as_json:
+        algorithms = {name: algorithm.ops for name, algorithm in BUILTIN.items()}
+        facts = {"versions": versions, "mpi": mpi, "kernel_path": kernel_path()}
+        print_json({**facts, "formats": FORMAT_NAMES, "algorithms": algorithms})
+        return
+    print_fields(
+        {
+            **versions,
+            **{f"MPI {key}": value for key, value in mpi.items()},
+            "kernel path": kernel_path(),
+            "KG formats": " ".join(name for name in FORMAT_NAMES if not name.startswith("mx")),
+            "MX formats": " ".join(name for name in FORMAT_NAMES if name.startswith("mx")),
+            "algorithms": " ".join(BUILTIN),
+        }
+    )

@@ -1,0 +1,1 @@
+"""Experiments: tensor files, inputs, error measures and checked runs."""

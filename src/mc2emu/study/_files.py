@@ -1,0 +1,130 @@
+"""Loading and saving tensors."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe, parse_dtype
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.study import _notes, _npy, _safetensors
+from mc2emu.study._atomic import replacing
+
+CONTAINERS = {".safetensors": _safetensors, ".npz": _npy}
+_SUFFIXES = (*CONTAINERS, ".npy", ".bin")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """Read a .safetensors, .npz, .npy or raw .bin file, and return what `save` was given.
+
+    Other programs' .safetensors and .npz files give a dict by name, and .npy and .bin an array.
+    A .bin is little-endian and needs `dtype` and `shape`, in which one length may be -1. Elsewhere
+    `dtype` gives the type of raw records or unsigned integers, such as np.save leaves of bfloat16.
+    A file that cannot be understood raises ValueError. Nothing is ever unpickled.
+    """
+    path, wanted = Path(path), parse_dtype(dtype)
+    suffix = suffix_of(path)
+    if dtype is not None and (wanted is None or wanted.hasobject or not wanted.itemsize):
+        raise ValueError(f"dtype must be a type such as float32 or bfloat16, got {dtype!r}")
+    if suffix == ".bin":
+        return _read_raw(path, shape, wanted)
+    if shape is not None:
+        raise ValueError(f"{path} states its own shapes; shape is for raw .bin files")
+
+    with path.open("rb") as file:
+        try:
+            if suffix == ".npy":
+                found: Tensor | dict[str, Tensor] = _npy.read_array(file)
+            else:
+                found = _notes.restore(*CONTAINERS[suffix].read(path))
+        except Exception as error:  # the parsers raise a dozen kinds for a damaged file
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from error
+    if isinstance(found, dict):
+        return {name: _typed(x, wanted, f"{name!r} in {path}") for name, x in found.items()}
+    return _typed(found, wanted, str(path))
+
+
+def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[str, Tensor]) -> None:
+    """Write a tensor, or a dict of them by name. An existing file is replaced whole or not at all.
+
+    .safetensors and .npz hold any number of plain and quantized tensors. .npy holds one array, and
+    .bin only its bytes.
+    """
+    path = Path(path)
+    suffix = suffix_of(path)
+    if isinstance(tensors, Mapping):
+        if not all(isinstance(name, str) for name in tensors):
+            raise TypeError(f"tensor names must be strings, got {list(tensors)}")
+        tensors = {name: _storable(x) for name, x in tensors.items()}
+    else:
+        tensors = _storable(tensors)
+
+    with replacing(path) as file:
+        if suffix in CONTAINERS:
+            CONTAINERS[suffix].write(file, *_notes.flatten(tensors))
+        elif not isinstance(tensors, np.ndarray):
+            raise ValueError(
+                f"{path}: a {suffix} file holds one plain array; "
+                "use .safetensors or .npz for named or quantized tensors"
+            )
+        elif suffix == ".npy":
+            _npy.write_array(file, tensors)
+        else:
+            file.write(bytes_of(tensors).data)
+
+
+def suffix_of(path: Path) -> str:
+    """Return a tensor file's kind."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise ValueError(f"{path}: a tensor file's name must end in {', '.join(_SUFFIXES)}")
+    return path.suffix.lower()
+
+
+def _storable(x: Tensor) -> Tensor:
+    if isinstance(x, QuantizedTensor):
+        return x
+    if not isinstance(x, np.ndarray | np.generic) or x.dtype.hasobject:
+        raise TypeError(f"only arrays and QuantizedTensors can be saved, got {describe(x)}")
+    return contiguous(x)
+
+
+def _read_raw(path: Path, shape: Sequence[int] | None, dtype: DType | None) -> Array:
+    size = path.stat().st_size
+    if shape is None or dtype is None:
+        raise ValueError(f"{path} is raw bytes; give its shape and dtype (--shape, --dtype)")
+    known = [length for length in shape if length != -1]
+    step = math.prod(known) * dtype.itemsize
+    fits = size == step if len(known) == len(shape) else step and size % step == 0
+    if not fits:
+        raise ValueError(f"{path} has {size} bytes, but {dtype} {tuple(known)} takes {step}")
+    return np.fromfile(path, dtype).reshape(shape)
+
+
+def _typed(x: Tensor, dtype: DType | None, place: str) -> Tensor:
+    if isinstance(x, QuantizedTensor):
+        return x
+    x = contiguous(x)
+    raw = x.dtype.type is np.void and x.dtype.names is None
+    if dtype is None:
+        if raw:
+            raise ValueError(
+                f"{place} holds raw {x.itemsize}-byte records, as np.save leaves of bfloat16 and "
+                "fp8; give their dtype (--dtype)"
+            )
+        return x
+    if x.dtype != dtype and not ((raw or x.dtype.kind == "u") and x.itemsize == dtype.itemsize):
+        held = f"raw {x.itemsize}-byte records" if raw else x.dtype
+        raise ValueError(f"{place} holds {held}, not the {dtype} that was given as its dtype")
+    return x.view(dtype)

@@ -1,0 +1,62 @@
+"""How far results are from what they should be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array, contiguous
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+
+
+class Errors(NamedTuple):
+    """Signal-to-quantization-noise ratios, infinite where exact and NaN where not defined.
+
+    One outlier row can hold nearly all of a tensor's energy, so the median row says the most.
+    """
+
+    sqnr_db: float
+    median_row_sqnr_db: float
+    worst_row_sqnr_db: float
+    max_abs_error: float
+
+
+@np.errstate(all="ignore")
+def measure(results: Sequence[Array], exact: Sequence[Array]) -> Errors:
+    """Measure each rank's result against its float64 ideal, over the rows of all ranks."""
+    signals, noises, largest = [], [], []
+    for result, ideal in zip(results, exact, strict=True):
+        if ideal.size:
+            rows = ideal.reshape(-1, math.prod(ideal.shape[-1:]))
+            difference = result.astype(np.float64).reshape(rows.shape) - rows
+            signals.append(np.square(rows).sum(axis=1))
+            noises.append(np.square(difference).sum(axis=1))
+            largest.append(np.abs(difference).max())
+    if not signals:
+        return Errors(math.inf, math.inf, math.inf, 0.0)
+    signal, noise = np.concatenate(signals), np.concatenate(noises)
+    by_row = _decibels(signal, noise)
+    whole = _decibels(signal.sum(), noise.sum())
+    return Errors(
+        float(whole), float(np.median(by_row)), float(by_row.min()), float(np.max(largest))
+    )
+
+
+def count_mismatches(result: Tensor, wanted: Tensor) -> int:
+    """Count the elements whose bits differ. Any NaN equals any other."""
+    if isinstance(result, QuantizedTensor) and isinstance(wanted, QuantizedTensor):
+        parts = (result.data, wanted.data), (result.scales, wanted.scales)
+        return sum(count_mismatches(*part) for part in parts)
+    a, b = contiguous(result), contiguous(wanted)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return max(a.size, b.size, 1)
+    bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
+    with np.errstate(invalid="ignore"):
+        return int(np.count_nonzero((a.view(bits) != b.view(bits)) & ~(np.isnan(a) & np.isnan(b))))
+
+
+def _decibels(signal: Array, noise: Array) -> Array:
+    return np.where(noise == 0, np.inf, 10 * np.log10(signal / noise))

@@ -1,0 +1,116 @@
+"""How files hold one tensor for each rank.
+
+One file has tensors rank0, rank1, ..., or a single tensor whose first axis is the rank. A name with
+{rank} in it stands for one file per rank.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.study._files import CONTAINERS, load, save, suffix_of
+
+Shape = tuple[int, ...]
+
+
+def per_rank(name: str) -> bool:
+    """Tell whether a name stands for one file per rank."""
+    return "{rank}" in name
+
+
+def path_of(name: str, rank: int) -> Path:
+    """Return the file that holds a rank's tensor."""
+    return Path(name.replace("{rank}", str(rank))).expanduser()
+
+
+def count_files(name: str) -> int:
+    """Count the files that a name with {rank} stands for. Rank 0's counts even if it is missing."""
+    return next(rank for rank in count(1) if not path_of(name, rank).exists())
+
+
+def read_own(name: str, rank: int, shape: Shape | None, dtype: str | None) -> Tensor:
+    """Read a rank's own file."""
+    path = path_of(name, rank)
+    found = load(path, shape=shape if suffix_of(path) == ".bin" else None, dtype=dtype)
+    if isinstance(found, dict) and len(found) != 1:
+        raise ValueError(f"{path} must hold one tensor, but has {_listed(found)}")
+    return _shaped(next(iter(found.values())) if isinstance(found, dict) else found, shape, path)
+
+
+def read_all(name: str, ranks: int | None, shape: Shape | None, dtype: str | None) -> list[Tensor]:
+    """Read a file that holds every rank's tensor. `shape` is one rank's."""
+    path = path_of(name, 0)
+    if suffix_of(path) == ".bin":
+        found = load(path, shape=shape and (-1, *shape), dtype=dtype)
+        if shape and len(found) == 1 and len(shape) > 1 and shape[0] > 1:
+            if ranks is None:
+                raise ValueError(
+                    f"{path} is one tensor of shape {shape}; give --ranks {shape[0]} if its first "
+                    "axis is the rank, or else --ranks 1"
+                )
+            if ranks == shape[0]:
+                found, shape = found[0], shape[1:]
+    else:
+        found = load(path, dtype=dtype)
+
+    if isinstance(found, dict) and found and set(found) == set(_names(len(found))):
+        tensors = [found[key] for key in _names(len(found))]
+    elif isinstance(found, dict) and len(found) != 1:
+        raise ValueError(
+            f"{path} must hold one tensor whose first axis is the rank, or tensors rank0, rank1, "
+            f"...; it has {_listed(found)}"
+        )
+    else:
+        tensors = _unstack(next(iter(found.values())) if isinstance(found, dict) else found, path)
+    if ranks not in (None, len(tensors)):
+        raise ValueError(f"{path} holds tensors for {len(tensors)} ranks, but the job has {ranks}")
+    return [_shaped(x, shape, path) for x in tensors]
+
+
+def write_own(name: str, rank: int, x: Tensor) -> None:
+    """Write a rank's own file."""
+    path = path_of(name, rank)
+    save(path, {f"rank{rank}": x} if suffix_of(path) in CONTAINERS else x)
+
+
+def write_all(name: str, tensors: Sequence[Tensor]) -> None:
+    """Write every rank's tensor to one file."""
+    path = path_of(name, 0)
+    arrays = [x for x in tensors if isinstance(x, np.ndarray)]
+    if suffix_of(path) in CONTAINERS or not arrays:
+        save(path, dict(zip(_names(len(tensors)), tensors, strict=True)))
+    elif len({x.shape for x in arrays}) == 1:
+        save(path, np.stack(arrays))
+    else:
+        raise ValueError(
+            f"{path} can hold one array, but the ranks' results differ in shape; "
+            "put {rank} in the name, or use .safetensors"
+        )
+
+
+def _names(ranks: int) -> list[str]:
+    return [f"rank{rank}" for rank in range(ranks)]
+
+
+def _listed(found: Mapping[str, Tensor]) -> str:
+    return ", ".join([*map(repr, list(found)[:8]), *["..."] * (len(found) > 8)]) or "none"
+
+
+def _unstack(x: Tensor, path: Path) -> list[Tensor]:
+    if len(x.shape) < 2 or x.shape[0] == 0:
+        raise ValueError(f"{path} has shape {x.shape}; it needs an axis of ranks and one more")
+    if isinstance(x, np.ndarray):
+        return list(x)
+    parts = zip(x.data, x.scales, strict=True)
+    return [QuantizedTensor(*part, x.format, x.shape[1:], x.scale_rule) for part in parts]
+
+
+def _shaped(x: Tensor, shape: Shape | None, path: Path) -> Tensor:
+    if shape not in (None, x.shape):
+        raise ValueError(f"{path} gives a rank the shape {x.shape}, but --shape says {shape}")
+    return x
