@@ -96,6 +96,7 @@ void add(const std::vector<Buffers<const uint8_t>>& terms, const Buffers<uint8_t
 
 NB_MODULE(_native, m) {
   using namespace mc2emu;
+  nb::set_leak_warnings(false);  // cached Encodings may outlive the interpreter's shutdown
   nb::class_<Encoding>(m, "Encoding").def_static("plain", plain).def_static("scaled", scaled);
   m.def("add", add, "terms"_a.noconvert(), "out"_a.noconvert(), "width"_a, "column"_a, "count"_a,
         "from_zero"_a, "rounding"_a.none());

@@ -1,0 +1,73 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import mc2emu
+from mc2emu._core import _native
+from mc2emu.runtime import _mpi
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+class Threads:
+    """Runs a function on each rank, and returns all ranks' results."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def run(self, fn, **options):
+        return mc2emu.spawn(fn, self.size, **{"timeout": 60, **options})
+
+
+class Processes:
+    """The same, in a pytest that mpiexec has started on every rank."""
+
+    def __init__(self):
+        from mpi4py import MPI
+
+        self.comm = MPI.COMM_WORLD
+        self.size = self.comm.size
+
+    def run(self, fn, **options):
+        with mc2emu.Communicator(**{"timeout": 60, **options}) as comm:
+            result = fn(comm)
+            comm.all_gather([0.0])  # MPI's own call below would spin while a rank is still at work
+        return self.comm.allgather(result)
+
+
+@pytest.fixture(
+    params=[1, 2, 3, 5, 8, pytest.param(None, marks=pytest.mark.mpi)],
+    ids=lambda size: f"{size}threads" if size else "mpi",
+)
+def world(request):
+    return Threads(request.param) if request.param else Processes()
+
+
+@pytest.fixture(params=_native.paths())
+def kernel_path(request):
+    fastest = _native.path()
+    _native.use_path(request.param)
+    yield request.param
+    _native.use_path(fastest)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave the MPI tests to the jobs of test_mpi_suite.py, and all others out of those jobs."""
+    if not config.getoption("--with-mpi"):
+        wanted = config.getoption("--only-mpi")
+        items[:] = [item for item in items if bool(item.get_closest_marker("mpi")) == wanted]
+
+
+def pytest_runtest_logreport(report):
+    """End the job when a test fails on any rank, as the other ranks may be waiting for it."""
+    if report.failed and (comm := _mpi.running_world()) and comm.size > 1:
+        _mpi.abort(comm, f"\nFAILED on rank {comm.rank}: {report.nodeid}\n{report.longreprtext}\n")

@@ -1,0 +1,32 @@
+"""Hypothesis strategies for formats and tensors."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from mc2emu import Format
+
+from support import ELEMENTS
+
+groups = st.sampled_from([32, 64, 128, 256, 1024])
+scales = st.sampled_from(["float32", "e8m0"])
+formats = st.builds(Format, st.sampled_from(ELEMENTS), scales, groups)
+seeds = st.integers(0, 2**32 - 1)
+# Around the kernels' runs, groups and tiles.
+widths = st.integers(0, 70) | st.sampled_from([127, 128, 129, 1025, 2047, 2048, 2049, 4200])
+shapes = st.tuples(st.lists(st.integers(0, 3), max_size=2), widths).map(lambda s: (*s[0], s[1]))
+
+
+@st.composite
+def floats(draw, shape):
+    """Float32 arrays from subnormal to overflowing, with ties, zeros, NaN and infinity."""
+    rng = np.random.default_rng(draw(seeds))
+    exponent = draw(st.integers(-155, 128) | st.sampled_from([-149, -127, -120, 0, 127]))
+    values = rng.standard_normal(shape)
+    if draw(st.booleans()):
+        values = np.round(values * 16) / 16
+    values = values * 2.0 ** (exponent - rng.integers(0, draw(st.integers(1, 30)), shape))
+    specials = [0.0, -0.0, np.nan, np.inf, -np.inf, np.finfo(np.float32).max]
+    rate = draw(st.sampled_from([0, 0, 0.002, 0.1]))
+    values = np.where(rng.random(shape) < rate, rng.choice(specials, shape), values)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)

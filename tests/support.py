@@ -1,0 +1,100 @@
+"""What the tests share: data, bit comparison, and jobs that cannot hang."""
+
+import contextlib
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from mc2emu import QuantizedTensor, reference
+from mc2emu.runtime._launch import find_mpiexec, launch_environment
+
+ROOT = Path(__file__).parent.parent
+BF16 = np.dtype(ml_dtypes.bfloat16)
+PLAIN = ["float32", "float16", "bfloat16"]
+ELEMENTS = ["int8", "fp8_e4m3", "fp8_e5m2", "hif8", "fp4_e2m1", "fp4_e1m2", "int4"]
+FORMATS = [*ELEMENTS, *(f"mx{element}" for element in ELEMENTS)]
+GATHERING = ["fullmesh", "doublering", "switchwing"]
+ALGORITHMS = [*GATHERING, "oneshot"]
+
+
+def example(name):
+    """Return what scripts/algorithms/NAME.py defines under that name."""
+    return runpy.run_path(str(ROOT / "scripts" / "algorithms" / f"{name}.py"))[name]
+
+
+def assert_same(got, wanted):
+    """Compare type, shape and bits. Only a NaN's sign and payload are free."""
+    __tracebackhide__ = True
+    if isinstance(wanted, list):
+        assert len(got) == len(wanted)
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair)
+    elif isinstance(wanted, QuantizedTensor):
+        assert (got.format, got.shape) == (wanted.format, wanted.shape)
+        assert got.scale_rule == wanted.scale_rule
+        assert_same(got.scales, wanted.scales)
+        assert_same(got.data, wanted.data)
+    else:
+        assert (type(got), got.dtype, got.shape) == (np.ndarray, wanted.dtype, wanted.shape)
+        if got.tobytes() != wanted.tobytes():
+            with np.errstate(invalid="ignore"):
+                nan = np.isnan(got) & np.isnan(wanted)
+            bits = f"u{got.itemsize}"
+            np.testing.assert_array_equal(got.view(bits)[~nan], wanted.view(bits)[~nan])
+
+
+def payloads(ranks, shape, format, seed=0, scale_rule="floor"):
+    """Make each rank's tensor, with magnitudes so far apart that the order of a sum shows."""
+    rng = np.random.default_rng(seed)
+    spread = 2.0 ** rng.integers(-9, 10, (ranks, *shape[:-1], 1)[: len(shape) + 1])
+    values = rng.standard_normal((ranks, *shape)) * spread
+    if format in PLAIN:
+        return [np.asarray(x).astype(format) for x in values]
+    return [reference.quantize(x, format, scale_rule) for x in values]
+
+
+def mpiexec(ranks):
+    """Return the words that put a command on MPI ranks."""
+    return [find_mpiexec(), "-n", ranks]
+
+
+@contextlib.contextmanager
+def started(*command, env=None, **settings):
+    """Start a command, and end it and its children if it outlives the block."""
+    with subprocess.Popen(
+        [str(word) for word in command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=launch_environment() | (env or {}),
+        start_new_session=True,
+        **settings,
+    ) as job:
+        try:
+            yield job
+        finally:
+            # A launcher ends its ranks on SIGTERM; they are not in its process group.
+            for ending in signal.SIGTERM, signal.SIGKILL:
+                if job.poll() is None:
+                    os.killpg(job.pid, ending)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        job.wait(5)
+
+
+def run(*command, timeout=60, **settings):
+    """Run a command to its end, or fail."""
+    with started(*command, **settings) as job:
+        out, err = job.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(command, job.returncode, out, err)
+
+
+def python(*arguments, **settings):
+    """Run this interpreter."""
+    return run(sys.executable, *arguments, **settings)
