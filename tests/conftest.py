@@ -5,8 +5,6 @@ import mc2emu
 from mc2emu._core import _native
 from mc2emu.runtime import _mpi
 
-pytest.register_assert_rewrite("support")
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -45,11 +43,11 @@ class Processes:
 
 
 @pytest.fixture(
-    params=[1, 2, 3, 5, 8, pytest.param(None, marks=pytest.mark.mpi)],
-    ids=lambda size: f"{size}threads" if size else "mpi",
+    params=[1, 2, 3, 5, 8, pytest.param("mpi", marks=pytest.mark.mpi)],
 )
 def world(request):
-    return Threads(request.param) if request.param else Processes()
+    """That many threads, or the MPI job that this pytest is a rank of."""
+    return Processes() if request.param == "mpi" else Threads(request.param)
 
 
 @pytest.fixture(params=_native.paths())

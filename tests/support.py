@@ -6,6 +6,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -93,6 +94,19 @@ def run(*command, timeout=60, **settings):
     with started(*command, **settings) as job:
         out, err = job.communicate(timeout=timeout)
     return subprocess.CompletedProcess(command, job.returncode, out, err)
+
+
+def assert_gone(pids):
+    """Check that processes end. Those that a launcher has just killed may take a moment."""
+
+    def alive(pid):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/cmdline").read_bytes()  # empty for a zombie
+
+    give_up = time.monotonic() + 20
+    while any(map(alive, pids)):
+        assert time.monotonic() < give_up, f"still running: {list(filter(alive, pids))}"
+        time.sleep(0.05)
 
 
 def python(*arguments, **settings):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+OPEN_MPI_LAUNCHER = "Open MPI's mpiexec"
 PMI_LAUNCHER = "a PMI launcher such as MPICH's mpiexec"
 
 # Each launcher's variables, and the fewest processes that count: a Slurm step of one is a shell.
 _LAUNCHERS = (
-    ("Open MPI's mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", 1),
+    (OPEN_MPI_LAUNCHER, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", 1),
     (PMI_LAUNCHER, "PMI_RANK", "PMI_SIZE", 1),
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", 2),
 )

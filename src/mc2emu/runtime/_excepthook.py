@@ -29,11 +29,12 @@ def install() -> None:
                 time.sleep(1 + min(world.Get_rank(), 8) / 4)
             status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
             _mpi.abort(world, _report(world.Get_rank(), world.Get_size(), error), status)
-        elif launch and launch.size > 1 and launch.launcher == PMI_LAUNCHER:
-            # The others wait in MPI_Init, and MPICH's launcher ends them only after a signal.
+        elif launch and launch.size > 1:
             print(_report(launch.rank, launch.size, error), end="", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-            os.kill(os.getpid(), signal.SIGTERM)
+            if launch.launcher == PMI_LAUNCHER:
+                # The others wait in MPI_Init, and MPICH's launcher ends them only after a signal.
+                sys.stdout.flush()
+                os.kill(os.getpid(), signal.SIGTERM)
         else:
             previous(kind, error, trace)
 
@@ -41,5 +42,5 @@ def install() -> None:
 
 
 def _report(rank: int, size: int, error: BaseException) -> str:
-    heading = f"mc2emu: uncaught exception on rank {rank} of {size}, ending the job\n"
+    heading = f"mc2emu: uncaught exception on rank {rank} of {size}:\n"
     return heading + "".join(traceback.format_exception(error))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 from mc2emu.formats._dtypes import Bytes
-from mc2emu.runtime._environment import launched
+from mc2emu.runtime._environment import OPEN_MPI_LAUNCHER, launched
 from mc2emu.runtime._errors import RankTimeoutError, name_ranks
 from mc2emu.runtime._transport import TAGS, Farewell, Transport
 
@@ -208,15 +208,16 @@ def _load(start: bool) -> None:
 
 @cache
 def _start() -> MpiComm:
+    launch = launched()
+    # MPICH would abort within MPI_Init, with a message about PMI versions.
+    if launch and launch.launcher == OPEN_MPI_LAUNCHER and library().vendor == "MPICH":
+        raise _wrong_launcher(f"{launch.launcher} started this process")
     _load(start=True)
     from mpi4py import MPI
 
-    launch = launched()
     if launch and launch.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
-        raise MpiSetupError(
-            f"{launch.launcher} started {launch.size} processes, but each is rank 0 of 1: the "
-            f"launcher does not belong to the {library().vendor} library that mpi4py loaded; "
-            "use the mpiexec that `mc2emu info` shows"
+        raise _wrong_launcher(
+            f"{launch.launcher} started {launch.size} processes, but each is rank 0 of 1"
         )
     # MPI_Finalize deletes the attributes of COMM_SELF first, which covers a program that calls it.
     key = MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish("finalized MPI"))
@@ -224,6 +225,13 @@ def _start() -> MpiComm:
     # When mpi4py finalizes, Python can no longer run that callback.
     atexit.register(_finish, "exited")
     return MPI.COMM_WORLD
+
+
+def _wrong_launcher(symptom: str) -> MpiSetupError:
+    return MpiSetupError(
+        f"{symptom}: that launcher does not belong to the {library().vendor} library that mpi4py "
+        "loaded; use the mpiexec that `mc2emu info` shows"
+    )
 
 
 def _finish(how: str) -> None:

@@ -1,0 +1,183 @@
+"""Users' scripts that go wrong, on real MPI processes."""
+
+import sys
+import textwrap
+
+import pytest
+
+from mc2emu.runtime._mpi import library
+
+from support import assert_gone, mpiexec, python, run
+
+PRELUDE = """\
+import os, sys, time
+import numpy as np
+import mc2emu
+rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+x = np.ones(1 << 18, np.float32)
+say = lambda text: os.write(1, f"{text}\\n".encode())
+say(f"pid {os.getpid()}")
+"""
+
+
+def job(script, ranks=3, wrapper=()):
+    """Run a script on ranks, and check that none of them is left."""
+    program = PRELUDE + textwrap.dedent(script)
+    done = run(*wrapper, *mpiexec(ranks), sys.executable, "-c", program)
+    pids = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("pid ")]
+    assert pids
+    assert_gone(pids)
+    return done
+
+
+FAIL = "1 / (rank - 1)"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{FAIL}; mc2emu.Communicator()",
+        f"from mpi4py import MPI; {FAIL}; mc2emu.Communicator()",
+        f"comm = mc2emu.Communicator(); {FAIL}; comm.all_reduce(x)",
+        f"with mc2emu.Communicator() as comm: {FAIL}; comm.all_reduce(x)",
+    ],
+    ids=["before MPI", "before the communicator", "before a call", "within with"],
+)
+def test_an_exception_ends_the_job_with_one_traceback(script):
+    done = job(script)
+    assert done.returncode != 0
+    assert done.stderr.count("Traceback") == 1
+    assert "on rank 1 of 3" in done.stderr
+    assert "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("leave", "cause"),
+    [
+        ("sys.exit(1)", "exited"),
+        ("sys.exit(0)", "exited"),
+        ("from mpi4py import MPI; MPI.Finalize(); sys.exit()", "finalized MPI"),
+        ("del comm; time.sleep(600)", "dropped its communicator"),
+    ],
+)
+def test_a_rank_that_leaves_early_is_noticed(leave, cause):
+    done = job(f"""
+        comm = mc2emu.Communicator()
+        comm.all_reduce(x)
+        if rank == 1:
+            {leave}
+        comm.all_reduce(x)
+    """)
+    assert done.returncode != 0
+    assert f"waits for rank 1 in vain: rank 1 {cause}" in done.stderr
+
+
+def test_a_timeout_names_the_rank_and_every_later_call_raises_it():
+    done = job("""
+        from mpi4py import MPI
+        comm = mc2emu.Communicator(timeout=2)
+        if rank == 2:
+            MPI.COMM_WORLD.Barrier()
+        for _ in range(2):
+            try:
+                comm.all_reduce(x)
+            except TimeoutError as error:
+                say(error)
+        if rank != 2:
+            MPI.COMM_WORLD.Barrier()
+    """)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("timed out after 2 s waiting for rank 2\n") == 6
+
+
+def test_a_stuck_rank_cannot_hang_ranks_that_caught_the_timeout():
+    done = job("""
+        comm = mc2emu.Communicator(timeout=2)
+        mc2emu.runtime._mpi._LAST_CHANCE = 0.5
+        time.sleep(600 * (rank == 2))
+        try:
+            comm.all_reduce(x)
+        except TimeoutError:
+            pass
+    """)
+    assert done.returncode != 0
+    assert "rank 2 never answered" in done.stderr
+
+
+def test_a_rank_that_never_makes_its_communicator_is_named():
+    done = job("""
+        from mpi4py import MPI
+        time.sleep(600 if rank == 2 else rank / 2)
+        mc2emu.Communicator(timeout=2)
+    """)
+    assert done.returncode != 0
+    assert "waiting for rank 2 to create the Communicator" in done.stderr
+
+
+def test_communicators_are_freed_whether_closed_or_dropped():
+    script = """
+        for index in range(4400):
+            comm = mc2emu.Communicator()
+            assert comm.all_reduce(x[:2])[0] == 2
+            if index % 2:
+                comm.close()
+        say("done")
+    """
+    done = job(script, ranks=2)
+    assert (done.returncode, done.stderr, done.stdout.count("done")) == (0, "", 2)
+
+
+def test_a_users_own_messages_and_finalize_are_left_alone():
+    done = job("""
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        anything = world.irecv()
+        comm = mc2emu.Communicator()
+        assert comm.all_reduce(x)[0] == 3
+        world.send("mine", (rank + 1) % 3)
+        assert anything.wait() == "mine"
+        for wrong in MPI.COMM_NULL, 8:
+            try:
+                mc2emu.Communicator(wrong)
+            except TypeError as error:
+                say(error)
+        MPI.Finalize()
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("mpi_comm must be") == 6
+
+
+def test_another_mpis_launcher_is_an_error():
+    # What a process sees under a launcher whose protocol its library does not speak.
+    foreign = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+    done = python("-c", "import mc2emu; mc2emu.Communicator()", env=foreign)
+    assert done.returncode != 0
+    assert "srun started 4 processes, but each is rank 0 of 1" in done.stderr
+
+
+def test_mpich_under_open_mpis_launcher_is_an_error():
+    if library().vendor != "MPICH":
+        pytest.skip("needs MPICH")
+    foreign = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4"}
+    done = python("-m", "mc2emu", "run", "all_reduce", env=foreign)
+    assert done.returncode == 2
+    assert "does not belong to the MPICH library" in done.stderr
+
+
+def test_one_process_needs_no_launcher():
+    done = python("-c", "import mc2emu; print(mc2emu.Communicator().size); 1 / 0")
+    assert (done.returncode, done.stdout) == (1, "1\n")
+    assert done.stderr.startswith("Traceback")
+
+
+def test_64_mb_of_shared_memory_is_enough():
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    small = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, "sh"]
+    if run("env", *small, "true").returncode:
+        pytest.skip("cannot make a mount namespace")
+    script = """
+        total = mc2emu.Communicator().all_reduce(np.ones(16 << 20, np.float32))
+        say(f"sum {total.min()} {total.max()}")
+    """
+    done = job(script, ranks=8, wrapper=small)
+    assert (done.returncode, done.stdout.count("sum 8.0 8.0")) == (0, 8), done.stderr

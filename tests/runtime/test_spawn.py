@@ -1,0 +1,117 @@
+"""Thread ranks, and how they fail."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from mc2emu import RankExitError, RankTimeoutError, spawn
+from mc2emu.runtime import _executor
+
+X = np.ones(64, np.float32)
+
+
+def test_eight_ranks_by_default_and_no_thread_left():
+    before = threading.active_count()
+    assert spawn(lambda comm: comm.rank) == list(range(8))
+    assert threading.active_count() == before
+
+
+def test_many_ranks():
+    assert spawn(lambda comm: comm.all_reduce(X)[0], ranks=65) == [65] * 65
+
+
+def test_an_exception_wakes_the_others_and_comes_back_with_its_rank():
+    woken = []
+
+    def job(comm):
+        if comm.rank == 2:
+            raise KeyError("oops")
+        try:
+            comm.all_reduce(X)
+        except RankExitError as error:
+            woken.append(str(error))
+            raise
+
+    with pytest.raises(KeyError, match="raised on rank 2 of 4"):
+        spawn(job, 4)
+    assert len(woken) == 3
+    assert all("rank 2 raised KeyError('oops')" in text for text in woken)
+
+
+def test_an_exception_within_a_ring_reaches_ranks_that_are_no_neighbours(monkeypatch):
+    add = _executor._kernel.add
+
+    def failing(*arguments, **options):
+        if threading.current_thread().name.endswith(" 3"):
+            raise MemoryError("no room")
+        add(*arguments, **options)
+
+    def job(comm):
+        for _ in range(2):
+            with pytest.raises((MemoryError, RuntimeError)) as caught:
+                comm.all_reduce(X, algorithm="doublering")
+        return str(caught.value)
+
+    monkeypatch.setattr(_executor._kernel, "add", failing)
+    assert all("MemoryError('no room')" in text for text in spawn(job, 8))
+
+
+@pytest.mark.parametrize("leave", [lambda comm: None, lambda comm: sys.exit(), lambda c: c.close()])
+def test_a_rank_that_leaves_early_is_noticed(leave):
+    with pytest.raises(RankExitError, match="waits for rank 1 in vain"):
+        spawn(lambda comm: leave(comm) if comm.rank == 1 else comm.all_reduce(X), 2)
+
+
+def test_a_failing_exit_status_is_passed_on():
+    with pytest.raises(SystemExit, match="3"):
+        spawn(lambda comm: sys.exit(3) if comm.rank == 1 else comm.all_reduce(X), 3)
+
+
+def test_a_missing_rank_times_out_by_name_for_good():
+    over = threading.Barrier(4, timeout=60)
+
+    def job(comm):
+        if comm.rank == 2:
+            over.wait()
+        for _ in range(2):
+            with pytest.raises(RankTimeoutError, match=r"after 1 s waiting for rank 2$"):
+                comm.all_reduce(X)
+        if comm.rank != 2:
+            over.wait()
+
+    assert issubclass(RankTimeoutError, TimeoutError)
+    spawn(job, 4, timeout=1)
+
+
+def test_a_stuck_rank_does_not_hold_up_the_error():
+    release = threading.Event()
+    try:
+        with pytest.raises(TimeoutError, match="waiting for rank 0"):
+            spawn(lambda comm: comm.all_reduce(X) if comm.rank else release.wait(), 2, timeout=0.5)
+    finally:
+        release.set()
+
+
+def test_a_closed_communicator_says_so():
+    [comm] = spawn(lambda comm: comm, 1)
+    comm.close()
+    with pytest.raises(ValueError, match="closed"):
+        comm.all_reduce(X)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"ranks": 0}, ValueError, "at least 1"),
+        ({"ranks": 2.0}, TypeError, "number of ranks"),
+        ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"timeout": float("nan")}, ValueError, "timeout"),
+        ({"timeout": None}, TypeError, "timeout must be a number"),
+        ({"link_gb_per_s": -1}, ValueError, "link_gb_per_s"),
+    ],
+)
+def test_bad_arguments(options, kind, message):
+    with pytest.raises(kind, match=message):
+        spawn(print, **options)

@@ -1,0 +1,28 @@
+import math
+
+import numpy as np
+import pytest
+
+from mc2emu import quantize
+from mc2emu.study._measures import count_mismatches, measure
+
+
+def test_whole_median_and_worst_row():
+    exact = np.array([[1000.0, 0], [10, 0], [1, 0]])
+    result = exact + np.array([[1, 0], [0, 0.1], [0, -0.1]])
+    errors = measure([result[:1], result[1:]], [exact[:1], exact[1:]])
+    assert errors == pytest.approx((10 * math.log10(1000101 / 1.02), 40, 20, 1))
+
+
+def test_exact_empty_and_undefined_results():
+    zeros = np.zeros((2, 3))
+    assert measure([zeros], [zeros]) == (math.inf, math.inf, math.inf, 0)
+    assert measure([zeros[:0]], [zeros[:0]]) == (math.inf, math.inf, math.inf, 0)
+    assert all(map(math.isnan, measure([zeros + np.nan], [zeros])))
+
+
+def test_mismatches_are_of_bits_but_for_nan():
+    a = np.float32([0.0, np.nan, 1, np.nan, 2])
+    assert count_mismatches(a, np.float32([-0.0, -np.nan, 1, 3, 2])) == 2
+    assert count_mismatches(a, a.astype(np.float16)) == 5
+    assert count_mismatches(quantize([1, 2], "int8"), quantize([2, 4], "int8")) == 1

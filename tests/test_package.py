@@ -1,0 +1,45 @@
+"""The public surface, and the examples that describe it."""
+
+import doctest
+import importlib
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import mc2emu
+
+from support import python
+
+PUBLIC = {
+    "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
+    "dequant_sum load quantize reference save spawn",
+    "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
+    "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names(name):
+    module = importlib.import_module(name)
+    assert module.__all__ == PUBLIC[name].split()
+    assert all(hasattr(module, public) for public in module.__all__)
+
+
+def test_importing_loads_little_and_threads_need_no_mpi():
+    script = (
+        "import sys, mc2emu; print('numpy' in sys.modules); "
+        "mc2emu.spawn(id); print('mpi4py' in sys.modules)"
+    )
+    assert python("-c", script).stdout.split() == ["False", "False"]
+
+
+def test_it_is_marked_as_typed():
+    assert (Path(mc2emu.__file__).parent / "py.typed").is_file()
+
+
+def test_the_examples_in_docstrings():
+    names = [found.name for found in pkgutil.walk_packages(mc2emu.__path__, "mc2emu.")]
+    modules = [importlib.import_module(name) for name in names if name != "mc2emu.__main__"]
+    failed, attempted = map(sum, zip(*map(doctest.testmod, modules), strict=True))
+    assert (failed, attempted > 5) == (0, True)
