@@ -29,7 +29,7 @@ def race(
     peer: Callable[[], object],
     slowest: Callable[[float], float] = float,
 ) -> list[float]:
-    """Return the median seconds of each. `slowest` combines ranks' times, and lines the ranks up."""
+    """Return the median seconds of each. `slowest` combines the ranks' times and lines them up."""
     times: list[list[float]] = [[], []]
     for _ in range(1 + ROUNDS):
         for work, seconds in zip((ours, peer), times, strict=True):

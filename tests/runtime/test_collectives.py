@@ -19,7 +19,7 @@ REDUCTIONS = [call for call in CALLS if call[0] != "all_gather"]
 
 
 def check(world, op, cases):
-    """Run (inputs, options) cases in one job, compare with the reference, and return the results."""
+    """Run (inputs, options) cases in one job, and return the results if they are right."""
 
     def job(comm):
         return [getattr(comm, op)(inputs[comm.rank], **options) for inputs, options in cases]
@@ -119,7 +119,7 @@ def test_rank_i_holds_block_i(world, algorithm):
 
 def test_reduce_scatter_flattens_the_leading_axes(world):
     q = quantize(np.ones((1, 1024, 5120), BF16), "mxfp8")
-    got = world.run(lambda comm: (r := comm.reduce_scatter(q)).shape + (r.min(), r.max()))
+    got = world.run(lambda comm: (*(r := comm.reduce_scatter(q)).shape, r.min(), r.max()))
     rows = [len(block) for block in np.array_split(range(1024), world.size)]
     assert got == [(count, 5120, world.size, world.size) for count in rows]
 

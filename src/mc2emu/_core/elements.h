@@ -84,6 +84,15 @@ struct E5M2 : SmallFloat<8, 2, -14> {
   }
 };
 
+// The NPU shifts a scale's code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
+struct E8M0 {
+  static constexpr int kBits = 8;
+
+  static constexpr float value(int code) {
+    return code == 255 ? kNaN : code ? power_of_two(code - 127) : 0;
+  }
+};
+
 template <int Bits>
 struct Integer {
   static constexpr int kBits = Bits;
@@ -126,7 +135,7 @@ struct HiF8 {
   static int32_t encode(int32_t bits);
 };
 
-// The value of every code of a scaled type.
+// The value of every code of a type of at most 8 bits.
 template <class E>
 struct Values {
   float of[1 << E::kBits] = {};

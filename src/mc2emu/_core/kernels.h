@@ -42,6 +42,14 @@ struct Portable {
   }
 };
 
+// The terms of a sum take turns, a tile each, and the CPU does not see a term's next tile coming.
+template <class Path, class E>
+void decode_run(const uint8_t* data, size_t at, float* run) {
+  const uintptr_t next_tile = reinterpret_cast<uintptr_t>(data) + (kTile + at) * E::kBits / 8;
+  __builtin_prefetch(reinterpret_cast<const void*>(next_tile));
+  Path::decode(E{}, data + at * E::kBits / 8, run);
+}
+
 template <class Path, class E>
 struct PlainKernels {
   static constexpr size_t kScaleBytes = 0;
@@ -51,7 +59,7 @@ struct PlainKernels {
                    float* __restrict tile, size_t count) {
     for (size_t at = 0; at < count; at += kRun) {
       float run[kRun];
-      Path::decode(E{}, data + at * E::kBits / 8, run);
+      decode_run<Path, E>(data, at, run);
       for (size_t i = 0; i < kRun; ++i) tile[at + i] = Add ? tile[at + i] + run[i] : run[i];
     }
   }
@@ -77,7 +85,7 @@ struct ScaledKernels {
       const size_t group = at >> encoding.group_log2;
       const float scale = Scaling::value(read<ScaleCode>(scales + group * kScaleBytes));
       float run[kRun];
-      Path::decode(E{}, data + at * E::kBits / 8, run);
+      decode_run<Path, E>(data, at, run);
       for (size_t i = 0; i < kRun; ++i) {
         const float value = run[i] * scale;
         tile[at + i] = Add ? tile[at + i] + value : value;

@@ -24,8 +24,7 @@ struct FloatScaling {
 struct ExponentScaling {
   using Code = uint8_t;
 
-  // The NPU shifts the code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
-  static float value(Code code) { return code == 255 ? kNaN : float_of(code << 23); }
+  static float value(Code code) { return kValues<E8M0>.of[code]; }
 
   // The bits of a positive double are an exponent with the mantissa as its fraction, even for a
   // subnormal float32. Their difference, rounded up, is then the ceiling of log2(amax / limit).

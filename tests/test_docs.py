@@ -1,0 +1,43 @@
+"""The examples in the README and the manual work, and their links lead somewhere."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from support import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("mc2emu ")]
+
+
+@pytest.mark.parametrize(
+    "code", [code for page in PAGES for code in blocks(page, "python")], ids=len
+)
+def test_python_examples_print_what_their_comments_say(code, capsys):
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.M)
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_commands_succeed(page, tmp_path):
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    for command in commands(page):
+        done = run(sys.executable, "-m", *command, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+
+
+def test_links():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
+            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
