@@ -11,8 +11,8 @@ from pathlib import Path
 
 from mc2emu.runtime._mpi import MpiSetupError, library
 
-# Open MPI refuses root and more ranks than cores, pins ranks to cores, and adds a banner to a rank's
-# own error message. Versions 4 and 5 spell the settings differently.
+# Open MPI refuses root and more ranks than cores, pins ranks to cores, and adds a banner to a
+# rank's own error message. Versions 4 and 5 spell the settings differently.
 _OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
