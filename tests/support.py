@@ -1,6 +1,7 @@
 """What the tests share: data, bit comparison, and jobs that cannot hang."""
 
 import contextlib
+import dataclasses
 import os
 import runpy
 import signal
@@ -32,7 +33,7 @@ def example(name):
 def assert_same(got, wanted):
     """Compare type, shape and bits. Only a NaN's sign and payload are free."""
     __tracebackhide__ = True
-    if isinstance(wanted, list):
+    if isinstance(wanted, list | tuple):
         assert len(got) == len(wanted)
         for pair in zip(got, wanted, strict=True):
             assert_same(*pair)
@@ -112,3 +113,11 @@ def assert_gone(pids):
 def python(*arguments, **settings):
     """Run this interpreter."""
     return run(sys.executable, *arguments, **settings)
+
+
+def with_turns(unit, main, tail):
+    """Give a message of one-row turns (count, rows) of main turns and of tail turns."""
+    names = "send_cnt", "recv_cnt", "send_off", "recv_off"
+    fields = {name: getattr(unit, name) * main[1] for name in names}
+    fields |= {f"tail_{name}": getattr(unit, name) * tail[1] for name in names}
+    return dataclasses.replace(unit, turn_num=main[0] + tail[0], tail_num=tail[0], **fields)

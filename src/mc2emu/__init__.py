@@ -14,23 +14,44 @@ if _typing.TYPE_CHECKING:
     from mc2emu.formats._format import Format
     from mc2emu.formats._quantize import quantize
     from mc2emu.formats._tensor import QuantizedTensor
+    from mc2emu.machines._machine import Machine
     from mc2emu.npu._vector import dequant_sum
     from mc2emu.runtime._communicator import Communicator
     from mc2emu.runtime._errors import RankExitError, RankTimeoutError
     from mc2emu.runtime._spawn import spawn
     from mc2emu.study._files import load, save
+    from mc2emu.tiling._structs import (
+        MC2HcommCfg,
+        MC2MatmulV3TilingData,
+        Mc2Msg,
+        MC2ServerCfg,
+        RCSTiling,
+        TileInfo,
+        TileL2Tiling,
+    )
+    from mc2emu.timing._plan import Plan, plan
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Communicator",
     "Format",
+    "MC2HcommCfg",
+    "MC2MatmulV3TilingData",
+    "MC2ServerCfg",
+    "Machine",
+    "Mc2Msg",
+    "Plan",
     "QuantizedTensor",
+    "RCSTiling",
     "RankExitError",
     "RankTimeoutError",
+    "TileInfo",
+    "TileL2Tiling",
     "algorithms",
     "dequant_sum",
     "load",
+    "plan",
     "quantize",
     "reference",
     "save",
@@ -48,6 +69,16 @@ _HOMES = {
     "quantize": "formats._quantize",
     "save": "study._files",
     "spawn": "runtime._spawn",
+    "MC2HcommCfg": "tiling._structs",
+    "MC2MatmulV3TilingData": "tiling._structs",
+    "MC2ServerCfg": "tiling._structs",
+    "Mc2Msg": "tiling._structs",
+    "RCSTiling": "tiling._structs",
+    "TileInfo": "tiling._structs",
+    "TileL2Tiling": "tiling._structs",
+    "Machine": "machines._machine",
+    "Plan": "timing._plan",
+    "plan": "timing._plan",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -27,7 +27,7 @@ job = _environment.launched()
 if job:
     Path(f"{{os.getpid()}}.pid").touch()
     if job.rank == 1:
-        _executor.Executable.run = lambda *_: {action}
+        _executor.Executor.run = lambda *_: {action}
 """
 
 

@@ -128,7 +128,7 @@ def test_algorithms_from_files(report):
         ("broadcast", "OP must be one of"),
         ("all_reduce --rank 2", "--ranks"),
         ("all_reduce --ranks 0", "--ranks"),
-        ("all_reduce --timeout 0", "timeout must be above 0"),
+        ("all_reduce --timeout 0", "timeout must be above"),
         ("all_reduce --format fp9", "--format 'fp9' is not a format"),
         ("all_reduce --scale-rule ceil", "for a quantized payload"),
         ("all_reduce --shape 4,-1", "--shape must be"),
@@ -145,9 +145,21 @@ def test_algorithms_from_files(report):
         ("all_reduce --input none.npy", "none.npy: No such file"),
         ("all_reduce --input \x1b[2J.npy", r"\x1b[2J.npy: No such file"),
         ("all_reduce --input x.npy --ranks 8", "for 3 ranks, but the job has 8"),
-        ("all_reduce --input x.npy --shape 6,65", "but --shape says"),
+        ("all_reduce --input x.npy --shape 6,65", "but the flags say"),
         ("all_reduce --input x.npy --seed 1", "--seed"),
-        ("all_reduce --input x.npy --output ./x.npy", "would overwrite the input"),
+        ("all_reduce --input x.npy --output ./x.npy", "would overwrite"),
+        ("all_reduce --input in{rank}.npy --ranks 2 --trace in1.npy", "would overwrite"),
+        ("all_reduce --output ~nobody-at-all/y.npy", "folder does not exist"),
+        ("all_reduce --link-gb-per-s 1e-300", "link_gb_per_s must be"),
+        ("all_reduce --algorithm lazy.py:typo", "lazy.py, line 3: NameError"),
+        ("all_reduce --tile-m 4", "--tile-m does not apply to all_reduce"),
+        ("matmul_all_reduce --shape 4,4", "--shape does not apply"),
+        ("all_gather_matmul --deterministic", "--deterministic does not apply"),
+        ("matmul_all_reduce --a x.npy", "give both --a and --b"),
+        ("matmul_all_reduce --a x.npy --b x.npy", "b must be (64, n)"),
+        ("matmul_reduce_scatter --m 100", "8 ranks do not divide"),
+        ("matmul_all_reduce --accumulate fp16", "accumulate must be"),
+        ("matmul_all_reduce --msg old.npy", "neither the 128 bytes of an Mc2Msg (it has 3)"),
         ("all_reduce --input raw.npy", "give their dtype (--dtype)"),
         ("all_reduce --input flat.npy", "needs an axis of ranks"),
         ("all_reduce --input text.npy", "real numbers"),
@@ -175,7 +187,8 @@ def test_bad_usage_gets_one_line_and_status_2(cli, flags, message):
     Path("old.npy").write_text("old")
     Path("crash.py").write_text("import math\n1 / 0\n")
     Path("lazy.py").write_text(
-        "from mc2emu.algorithms import *\nlazy = Algorithm('lazy', all_reduce=lambda r, n: [])"
+        "from mc2emu.algorithms import *\nlazy = Algorithm('lazy', all_reduce=lambda r, n: [])\n"
+        "typo = Algorithm('typo', all_reduce=lambda r, n: stpes)"
     )
     status, out, err = cli(f"run --transport threads {flags}")
     assert (status, out, err.count("\n")) == (2, "", 1)

@@ -59,7 +59,7 @@ def test_spellings_make_equal_formats():
     ],
 )
 def test_bad_fields(arguments, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         Format(*arguments)
 
 

@@ -93,7 +93,7 @@ def test_a_timeout_names_the_rank_and_every_later_call_raises_it():
 def test_a_stuck_rank_cannot_hang_ranks_that_caught_the_timeout():
     done = job("""
         comm = mc2emu.Communicator(timeout=2)
-        mc2emu.runtime._mpi._LAST_CHANCE = 0.5
+        mc2emu.runtime._mpi_transport._LAST_CHANCE = 0.5
         time.sleep(600 * (rank == 2))
         try:
             comm.all_reduce(x)
@@ -112,6 +112,43 @@ def test_a_rank_that_never_makes_its_communicator_is_named():
     """)
     assert done.returncode != 0
     assert "waiting for rank 2 to create the Communicator" in done.stderr
+
+
+def test_a_rank_that_quits_before_mpi_starts_cannot_hang_the_job():
+    done = job("""
+        import mc2emu.runtime._mpi
+        mc2emu.runtime._mpi._SHORTEST_START = 2
+        if rank == 1:
+            sys.exit("no input file")
+        mc2emu.Communicator(timeout=1)
+    """)
+    assert done.returncode != 0
+    assert "no input file" in done.stderr
+
+
+def test_a_bad_setting_on_one_rank_raises_on_all():
+    done = job("""
+        try:
+            mc2emu.Communicator(timeout=-1 if rank == 1 else 60)
+        except ValueError as error:
+            say(error)
+        assert mc2emu.Communicator().all_reduce(x)[0] == 3
+    """)
+    assert (done.returncode, done.stdout.count("timeout must be above 0")) == (0, 3)
+
+
+def test_fused_operators_say_what_thread_level_they_need():
+    done = job("""
+        import mpi4py
+        mpi4py.rc.thread_level = "funneled"
+        comm = mc2emu.Communicator()
+        try:
+            comm.matmul_all_reduce(x[None, :4], x[:4, None])
+        except RuntimeError as error:
+            say(error)
+        assert comm.all_reduce(x)[0] == 3
+    """)
+    assert (done.returncode, done.stdout.count("MPI_THREAD_SERIALIZED")) == (0, 3)
 
 
 def test_communicators_are_freed_whether_closed_or_dropped():

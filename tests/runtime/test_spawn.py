@@ -9,6 +9,8 @@ import pytest
 from mc2emu import RankExitError, RankTimeoutError, spawn
 from mc2emu.runtime import _executor
 
+from support import python
+
 X = np.ones(64, np.float32)
 
 
@@ -94,6 +96,17 @@ def test_a_stuck_rank_does_not_hold_up_the_error():
         release.set()
 
 
+def test_python_exits_cleanly_while_abandoned_ranks_are_in_a_kernel():
+    script = (
+        "import mc2emu, numpy\n"
+        "def job(comm):\n"
+        "    while comm.rank: mc2emu.quantize(numpy.ones(1 << 18, 'f4'), 'hif8')\n"
+        "    1 / 0\n"
+        "mc2emu.spawn(job, 4)"
+    )
+    assert python("-c", script).returncode == 1
+
+
 def test_a_closed_communicator_says_so():
     [comm] = spawn(lambda comm: comm, 1)
     comm.close()
@@ -105,8 +118,8 @@ def test_a_closed_communicator_says_so():
     ("options", "kind", "message"),
     [
         ({"ranks": 0}, ValueError, "at least 1"),
-        ({"ranks": 2.0}, TypeError, "number of ranks"),
-        ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"ranks": 2.0}, TypeError, "ranks must be a whole number"),
+        ({"timeout": 0}, ValueError, "timeout must be above"),
         ({"timeout": float("nan")}, ValueError, "timeout"),
         ({"timeout": None}, TypeError, "timeout must be a number"),
         ({"link_gb_per_s": -1}, ValueError, "link_gb_per_s"),

@@ -97,12 +97,18 @@ def test_an_npy_of_bfloat16_needs_its_dtype(tmp_path):
         load(path, dtype="bfloat16")
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_fp8_as_numpy_saves_it(tmp_path, dtype):
+    np.save(tmp_path / "x.npy", X.astype(dtype))
+    assert_same(load(tmp_path / "x.npy", dtype=dtype), X.astype(dtype))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
         ("x.txt", {}, "must end in .safetensors"),
         ("x.bin", {"dtype": "fp32"}, "give its shape and dtype"),
-        ("x.bin", {"dtype": "fp32", "shape": (5,)}, r"has 12 bytes, but float32 \(5,\) takes 20"),
+        ("x.bin", {"dtype": "fp32", "shape": 5}, r"has 12 bytes, but float32 \(5,\) takes 20"),
         ("x.bin", {"dtype": "fp32", "shape": (-1, 2)}, "takes 8"),
         ("x.bin", {"dtype": "object", "shape": (1,)}, "dtype must be"),
         ("x.npy", {"shape": (3,)}, "states its own shapes"),

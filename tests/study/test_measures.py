@@ -14,6 +14,12 @@ def test_whole_median_and_worst_row():
     assert errors == pytest.approx((10 * math.log10(1000101 / 1.02), 40, 20, 1))
 
 
+def test_padding_and_nan_rows_do_not_move_the_median():
+    exact = np.array([[10.0], [0], [0], [0], [1]])
+    result = np.array([[11.0], [0], [0], [0], [np.nan]])
+    assert measure([result], [exact]).median_row_sqnr_db == pytest.approx(20)
+
+
 def test_exact_empty_and_undefined_results():
     zeros = np.zeros((2, 3))
     assert measure([zeros], [zeros]) == (math.inf, math.inf, math.inf, 0)

@@ -134,6 +134,8 @@ Codec codec_of(Scale scale) {
   if constexpr (E::kBits > 8) {
     return from(PlainKernels<Path, E>{});
   } else {
+    // Bare int8 is only ever loaded, in static int8 communication.
+    if (scale == Scale::None) return from(PlainKernels<Path, Int8>{});
     return scale == Scale::E8M0 ? from(ScaledKernels<Path, E, ExponentScaling>{})
                                 : from(ScaledKernels<Path, E, FloatScaling>{});
   }

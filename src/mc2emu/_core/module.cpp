@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <stdexcept>
 
@@ -44,7 +45,8 @@ std::pair<std::string, CodecFinder> path = paths.back();
 Encoding plain(const std::string& dtype) {
   const Element element = look_up<Element>({{"float32", Element::Float32},
                                             {"float16", Element::Float16},
-                                            {"bfloat16", Element::BFloat16}},
+                                            {"bfloat16", Element::BFloat16},
+                                            {"int8", Element::Int8}},
                                            dtype);
   return {element, Scale::None, unsigned(__builtin_ctzll(kRun)), 0, false};
 }
@@ -81,13 +83,29 @@ Operand<Byte> operand_of(const Buffers<Byte>& buffers) {
           planes.at(1).size()};
 }
 
+// A daemon thread that asks for the GIL while Python shuts down is ended by unwinding its stack,
+// which would abort the process from within a destructor. So it sleeps here instead.
+class GilRelease {
+ public:
+  ~GilRelease() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
+
 void add(const std::vector<Buffers<const uint8_t>>& terms, const Buffers<uint8_t>& out,
          size_t width, size_t column, size_t count, bool from_zero,
          std::optional<Encoding> rounding) {
   Sum sum{{}, operand_of(out), {width, column, count}, from_zero, rounding};
   for (const auto& term : terms) sum.terms.push_back(operand_of(term));
   const CodecFinder find_codec = path.second;
-  const nb::gil_scoped_release released;
+  const GilRelease released;
   run(sum, find_codec);
 }
 

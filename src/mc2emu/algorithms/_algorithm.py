@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 
+from mc2emu._arguments import whole_number
 from mc2emu.algorithms._checker import Trace, trace
 from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
 from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, SumTree
@@ -49,9 +50,9 @@ class Algorithm:
                 raise TypeError(f"{op} must be a function of (rank, size), got {function!r}")
         if not self.ops:
             raise ValueError(f"{self.name} needs a schedule for one of {', '.join(OPS)}")
-        for name, count in ("lanes", self.lanes), ("blocks", self.blocks):
-            if count is not None and not (isinstance(count, int) and count >= 1):
-                raise ValueError(f"{name} must be a whole number from 1, got {count!r}")
+        whole_number(self.lanes, "lanes", 1)
+        if self.blocks is not None:
+            whole_number(self.blocks, "blocks", 1)
         if self.blocks is not None and self.all_reduce is None:
             raise ValueError(f"blocks is for an algorithm's own all_reduce; {self.name} has none")
 
@@ -72,9 +73,7 @@ class Algorithm:
         For each rank, the result maps a (block, lane) to its SumTree; in all_gather, to its source.
         Raises ScheduleError on a deadlock, or unless every contribution arrives exactly once.
         """
-        if size < 1:
-            raise ValueError(f"size must be at least 1, got {size}")
-        results = traced(self, op, size, None).results
+        results = traced(self, op, whole_number(size, "size", 1), None).results
         return [{(v.piece.block, v.piece.lane): v.origin for v in values} for values in results]
 
     def _phases(self, op: str) -> tuple[ScheduleFunction, ...]:

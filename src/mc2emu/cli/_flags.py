@@ -5,13 +5,11 @@ from __future__ import annotations
 import ast
 import re
 import sys
-import traceback
 import types
-from pathlib import Path
 
 from mc2emu.algorithms import Algorithm
-
-_MODULE = "mc2emu_user_algorithm"
+from mc2emu.study._blame import USER_MODULE
+from mc2emu.study._rankfiles import path_of
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -28,20 +26,15 @@ def load_algorithm(spec: str) -> str | Algorithm:
     if not match:
         return spec
     file, name, parameters = match.groups()
-    source = Path(file).expanduser().read_bytes()
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    code = compile(path_of(file, 0).read_bytes(), file, "exec", dont_inherit=True)
+    module = sys.modules[USER_MODULE] = types.ModuleType(USER_MODULE)
     module.__file__, names = file, vars(module)
-    try:
-        exec(compile(source, file, "exec", dont_inherit=True), names)
-        found = names.get(name or "")
-        if callable(found):
-            found = found(**dict(map(_parameter, parameters.split(",") if parameters else ())))
-        elif found and parameters:
-            raise TypeError(f"{name} is not a function, so it takes no parameters")
-    except Exception as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-        place = f"{file}, line {lines[-1]}" if lines else spec
-        raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+    exec(code, names)
+    found = names.get(name or "")
+    if callable(found):
+        found = found(**dict(map(_parameter, parameters.split(",") if parameters else ())))
+    elif found and parameters:
+        raise TypeError(f"{name} in {file} is not a function, so it takes no parameters")
     if not isinstance(found, Algorithm):
         known = [key for key, value in names.items() if isinstance(value, Algorithm)]
         raise ValueError(

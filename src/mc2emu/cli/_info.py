@@ -10,15 +10,12 @@ from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._output import JsonFlag, print_fields, print_json
 from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
-from mc2emu.runtime._environment import launched
 from mc2emu.runtime._launch import find_mpiexec
 from mc2emu.runtime._mpi import MpiSetupError, library
 
 
 def info(as_json: JsonFlag = False) -> None:
     """Show versions, the MPI library, the kernel path in use, formats and algorithms."""
-    if (launch := launched()) and launch.rank:
-        return
     versions = {"mc2emu": mc2emu.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "mpi4py")}
     mpi: dict[str, str] = {}

@@ -14,7 +14,7 @@ from mc2emu.cli._output import complain
 from mc2emu.cli._run import run
 from mc2emu.runtime._environment import launched
 from mc2emu.runtime._mpi import MpiSetupError
-from mc2emu.study._experiment import InputError
+from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 _app.command()(run)
@@ -43,6 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     command = typer.main.get_command(_app)
+    silent = (launch := launched()) and launch.rank
+    if silent and (arguments[0] == "info" or {"-h", "--help", "--version"} & set(arguments)):
+        return 0
     try:
         return command.main(arguments, "mc2emu", standalone_mode=False, obj=arguments) or 0
     except MpiSetupError as error:
@@ -51,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (typer.TyperException, InputError) as error:
         # Every rank meets the same error. A launcher may kill rank 0 as soon as another rank
         # fails, so rank 0 alone reports it, and its status becomes the job's.
-        if (launch := launched()) and launch.rank:
+        if silent:
             return 0
         complain(error.format_message() if isinstance(error, typer.TyperException) else str(error))
         return 2

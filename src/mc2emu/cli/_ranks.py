@@ -14,7 +14,8 @@ from mc2emu.runtime._environment import launched
 from mc2emu.runtime._launch import launch
 from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._spawn import spawn
-from mc2emu.study._experiment import Experiment, InputError, Outcome, blaming_input, together
+from mc2emu.study._blame import InputError, blaming_input, together
+from mc2emu.study._experiment import Experiment, Outcome
 
 
 class Placement(NamedTuple):
@@ -53,7 +54,7 @@ def run_on_ranks(
 
     with blaming_input():
         experiment = prepare()
-        ranks = ranks or experiment.source.ranks()
+        ranks = ranks or experiment.ranks()
         experiment.check(ranks)
     if transport == "threads":
         return experiment, spawn(experiment.run, ranks, timeout, link_gb_per_s)[0]

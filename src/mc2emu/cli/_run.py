@@ -1,28 +1,16 @@
 """mc2emu run"""
 
-import math
-from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
 
-from mc2emu.algorithms._algorithm import OPS
-from mc2emu.cli._flags import load_algorithm, parse_shape
+from mc2emu.cli._experiments import ALL_OPS, experiment_of
 from mc2emu.cli._output import JsonFlag, print_fields, print_json
 from mc2emu.cli._ranks import Placement, run_on_ranks
-from mc2emu.formats._format import parse_encoding, parse_scale_rule
-from mc2emu.formats._kernel import kernel_path
-from mc2emu.study._experiment import Experiment
-from mc2emu.study._inputs import source_of
-from mc2emu.study._rankfiles import path_of
-from mc2emu.study._report import Report, judge
+from mc2emu.cli._report import as_fields, as_lines
 
-# The options beside `algorithm` that each collective takes.
-_OPTIONS = {
-    "all_reduce": ("out_dtype", "partial_format", "deterministic", "gather_format"),
-    "reduce_scatter": ("out_dtype", "partial_format", "deterministic"),
-    "all_gather": (),
-}
+_FUSED = "Fused operators"
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -31,17 +19,21 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(ALL_OPS))],
     algorithm: Annotated[
-        str,
+        str | None,
         _option(
-            "Numerics",
-            "fullmesh, doublering, switchwing, oneshot, file.py:name or file.py:name:key=value.",
+            "Numerics", "fullmesh (the default), doublering, switchwing, oneshot or file.py:name."
         ),
-    ] = "fullmesh",
+    ] = None,
     format: Annotated[
         str | None,
-        _option("Numerics", "The payload's, such as mxfp8 or bf16. By default the input's own."),
+        _option(
+            "Numerics",
+            "What travels, such as mxfp8. By default a plain dtype.",
+            "--format",
+            "--comm-format",
+        ),
     ] = None,
     scale_rule: Annotated[
         str | None, _option("Numerics", "For MX scales: floor (the default) or ceil.")
@@ -56,8 +48,8 @@ def run(
         str | None, _option("Numerics", "By default a plain payload's own, else bfloat16.")
     ] = None,
     deterministic: Annotated[
-        bool, _option("Numerics", "Add in one order for every block.", "--deterministic")
-    ] = False,
+        bool | None, _option("Numerics", "Add in one order for every block.", "--deterministic")
+    ] = None,
     input: Annotated[
         str | None,
         _option(
@@ -70,11 +62,29 @@ def run(
         str | None, _option("Data", "One rank's, such as 48,768: of generated data or a .bin.")
     ] = None,
     dtype: Annotated[
-        str | None, _option("Data", "Of generated data (float32), a .bin, or raw .npy records.")
+        str | None, _option("Data", "Of generated data or operands, a .bin, or raw .npy records.")
     ] = None,
     seed: Annotated[int | None, _option("Data", "Of generated data (0).", min=0)] = None,
     output: Annotated[
         str | None, _option("Data", "Write each rank's result, laid out as for --input.")
+    ] = None,
+    trace: Annotated[
+        str | None, _option("Data", "Write what happened, in host time, as JSON for Perfetto.")
+    ] = None,
+    m: Annotated[int | None, _option(_FUSED, "Rows of one rank's a (1024).", "--m", min=0)] = None,
+    k: Annotated[int | None, _option(_FUSED, "Columns of a (256).", "--k", min=0)] = None,
+    n: Annotated[int | None, _option(_FUSED, "Columns of b (512).", "--n", min=0)] = None,
+    a: Annotated[
+        str | None, _option(_FUSED, "Each rank's a, laid out as for --input.", "--a")
+    ] = None,
+    b: Annotated[str | None, _option(_FUSED, "Each rank's b, likewise.", "--b")] = None,
+    tile_m: Annotated[int | None, _option(_FUSED, "Rows in a turn.", min=1)] = None,
+    msg: Annotated[
+        str | None, _option(_FUSED, "An Mc2Msg that gives the turns: its 128 bytes, or JSON.")
+    ] = None,
+    accumulate: Annotated[
+        str | None,
+        _option(_FUSED, "float32 (the default), or float64 for bits that BLAS cannot change."),
     ] = None,
     ranks: Annotated[
         int | None, _option("Ranks", "By default as many as the input has, or 8.", min=1)
@@ -86,73 +96,19 @@ def run(
     link_gb_per_s: Annotated[float | None, _option("Ranks", "Slow each link to this rate.")] = None,
     as_json: JsonFlag = False,
 ) -> int:
-    """Run one collective on real ranks, and check it against the reference.
+    """Run one operator on real ranks, and check it against the reference.
 
     It starts the ranks itself, or joins the job of your own mpirun or srun.
 
-    Without --input, --shape, --dtype or --seed, the data is the built-in GPT-2 sample.
+    Without --input, --shape, --dtype or --seed, a collective sums the built-in GPT-2 sample.
     """
-
-    def prepare() -> Experiment:
-        name = op.lower().replace("-", "_")
-        if name not in OPS:
-            raise ValueError(f"OP must be one of {', '.join(OPS)}, got {op!r}")
-        given = {
-            "out_dtype": out_dtype,
-            "partial_format": partial_format,
-            "gather_format": gather_format,
-            "deterministic": deterministic or None,
-        }
-        options = {key: value for key, value in given.items() if value is not None}
-        if stray := options.keys() - _OPTIONS[name]:
-            raise ValueError(f"--{min(stray).replace('_', '-')} does not apply to {name}")
-        if input and output and path_of(input, 0).resolve() == path_of(output, 0).resolve():
-            raise ValueError(f"--output {output} would overwrite the input")
-        return Experiment(
-            name,
-            source_of(input, None if shape is None else parse_shape(shape), dtype, seed),
-            None if format is None else parse_encoding(format, "--format"),
-            None if scale_rule is None else parse_scale_rule(scale_rule),
-            {"algorithm": load_algorithm(algorithm), **options},
-            output,
-        )
-
+    others = {"op", "as_json", *Placement._fields}
+    flags = {name: value for name, value in context.params.items() if name not in others}
     placement = Placement(ranks, transport, timeout, link_gb_per_s)
-    report = judge(*run_on_ranks(prepare, placement, context.obj))
+    experiment, outcomes = run_on_ranks(partial(experiment_of, op, flags), placement, context.obj)
+    report = experiment.judge(outcomes)
     if as_json:
-        host = {"transport": transport, "kernel_path": kernel_path()}
-        print_json({**asdict(report), "error": report.error._asdict(), **host})
+        print_json(as_fields(report, transport))
     else:
-        print_fields(_lines(report, transport))
+        print_fields(as_lines(report, transport))
     return 0 if report.matches_reference else 1
-
-
-def _lines(report: Report, transport: str) -> dict[str, str]:
-    formats = {
-        "payload": report.format + " (ceil scales)" * (report.scale_rule == "ceil"),
-        "partial sums": report.partial_format,
-        "gather": report.gather_format,
-        "result": report.out_dtype,
-    }
-    whole, median, worst, largest = report.error
-    wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
-    ranks = f"{report.ranks} {'MPI' if transport == 'mpi' else 'thread'} rank"
-    lines = {
-        report.op: f"{report.algorithm}{', deterministic' * report.deterministic}, on {ranks}"
-        + "s" * (report.ranks > 1),
-        "input": f"{report.input}, {report.shape} per rank",
-        "formats": ", ".join(f"{role} {name}" for role, name in formats.items() if name),
-        "reference": "matches bit for bit"
-        if report.matches_reference
-        else f"MISMATCH in {report.mismatches:,} elements",
-        "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}",
-        "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
-        "wire bytes": f"{wire:,} from all ranks"
-        + (f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""),
-        "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
-    }
-    return lines | ({"output": report.output} if report.output else {})
-
-
-def _db(value: float) -> str:
-    return "exact" if value == math.inf else "undefined" if math.isnan(value) else f"{value:.2f} dB"

@@ -13,7 +13,6 @@ from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, DType, plain_dtype
 from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
-from mc2emu.formats._tensor import Tensor, empty_quantized
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,7 @@ class Collective:
     gather: Encoding  # what finished pieces travel in
     deterministic: bool = False
     lengths: tuple[int, ...] = ()  # for all_gather, each rank's axis 0
+    lanes_by_rows: bool = False  # if not, a block's lanes may part a row
 
     @property
     def unit(self) -> int:
@@ -53,12 +53,6 @@ class Collective:
         if self.op == "reduce_scatter" and len(self.shape) > 2:
             return math.prod(self.shape[:-1]), self.shape[-1]
         return self.shape
-
-    def empty_result(self, shape: tuple[int, ...]) -> Tensor:
-        """Allocate a result."""
-        if isinstance(self.out, Format):
-            return empty_quantized(shape, self.out, self.scale_rule)
-        return np.empty(shape, self.out)
 
     def trace(self) -> Trace:
         """Return the checked steps of all ranks."""

@@ -33,12 +33,11 @@ class Ownership:
 
     def piece(self, piece: Piece, window: int = 0, windows: int = 1) -> Span:
         """Return the elements of a piece, or one of `windows` near-equal parts of them."""
-        lane = share(self._blocks[piece.block], self._call.algorithm.lanes, piece.lane)
-        return self._span(share(lane, windows, window))
+        return self._span(share(self._lane(piece), windows, window))
 
     def largest_piece(self) -> int:
         """Bound the elements of a piece."""
-        units = ceil_div(max(map(len, self._blocks)), self._call.algorithm.lanes)
+        units = max(len(self._lane(Piece(block, 0))) for block in range(len(self._blocks)))
         return units * min(self._unit, self._width)
 
     def result_shape(self, rank: int) -> tuple[int, ...]:
@@ -50,6 +49,12 @@ class Ownership:
             return len(share(range(shape[0]), self._call.ranks, rank)), shape[1]
         start, stop, _ = self.block(rank)
         return (stop - start,)
+
+    def _lane(self, piece: Piece) -> range:
+        units = self._blocks[piece.block]
+        step = self._row_units if self._call.lanes_by_rows else 1
+        starts = share(units[::step], self._call.algorithm.lanes, piece.lane)
+        return range(starts.start, starts.stop)
 
     def _cut(self, units: range) -> list[range]:
         call, shape = self._call, self._call.whole_shape

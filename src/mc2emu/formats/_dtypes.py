@@ -52,7 +52,7 @@ def kernel_input(x: object, argument: str) -> Array:
         return array
     if not np.can_cast(array.dtype, FLOAT32, "same_kind"):
         raise TypeError(f"{argument} must be an array of real numbers, got {describe(x)}")
-    with np.errstate(over="ignore", under="ignore"):
+    with np.errstate(all="ignore"):
         return array.astype(FLOAT32)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mc2emu._arguments import number_above, whole_number
 from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, DType, parse_dtype
 
 
@@ -87,12 +87,12 @@ class Format:
         self, element: DTypeLike, scale: DTypeLike, group: int, limit: float | None = None
     ) -> None:
         element = _canonical(element, _ELEMENT_NAMES, "element")
-        if not isinstance(group, numbers.Integral) or group not in GROUPS:
+        if whole_number(group, "group", GROUPS[0]) not in GROUPS:
             raise ValueError(f"group must be a power of two from 32 to 1024, got {group!r}")
         largest = ELEMENTS[element].largest
         if limit is None:
             limit = ELEMENTS[element].limit
-        elif not isinstance(limit, numbers.Real) or not 1 <= limit <= largest:
+        elif not 1 <= number_above(limit, "limit", 0) <= largest:
             raise ValueError(f"limit must be from 1 to {largest} for {element}, got {limit!r}")
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "scale", _canonical(scale, _SCALE_NAMES, "scale"))

@@ -7,7 +7,8 @@ that cuts no group is one range of bytes in each plane, so it can be sent or sum
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,11 @@ class Stored(NamedTuple):
         )
 
 
+def as_shape(shape: Sequence[int] | int) -> tuple[int, ...]:
+    """Read a shape as NumPy does, for which one length will do."""
+    return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+
+
 def whole(shape: Sequence[int]) -> Span:
     """Return the span of all the elements of a tensor."""
     count = math.prod(shape)
@@ -47,6 +53,11 @@ def whole(shape: Sequence[int]) -> Span:
 def ceil_div(a: int, b: int) -> int:
     """Divide, rounding up."""
     return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    """Return the first multiple of b from a on."""
+    return ceil_div(a, b) * b
 
 
 def data_width(format: Format, width: int) -> int:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from numpy.typing import ArrayLike
 
-from mc2emu.formats import _kernel
+from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import kernel_input
-from mc2emu.formats._format import Format, parse_format
-from mc2emu.formats._layout import whole
-from mc2emu.formats._tensor import QuantizedTensor, empty_quantized, stored
+from mc2emu.formats._format import Format, parse_format, parse_scale_rule
+from mc2emu.formats._tensor import QuantizedTensor
 
 
 def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> QuantizedTensor:
@@ -26,6 +25,4 @@ def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> Q
     array = kernel_input(x, "x")
     if array.ndim == 0:
         raise ValueError("x must have at least one axis to form groups along, got a scalar")
-    out = empty_quantized(array.shape, parse_format(format), scale_rule)
-    _kernel.add([stored(array)], stored(out), whole(array.shape), scale_rule=out.scale_rule)
-    return out
+    return convert(array, parse_format(format), parse_scale_rule(scale_rule))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -16,11 +15,12 @@ from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe,
 from mc2emu.formats._format import (
     ELEMENTS,
     SCALES,
+    Encoding,
     Format,
     parse_format,
     parse_scale_rule,
 )
-from mc2emu.formats._layout import Stored, ceil_div, data_width, pack_nibbles, whole
+from mc2emu.formats._layout import Stored, as_shape, ceil_div, data_width, pack_nibbles, whole
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -47,7 +47,7 @@ class QuantizedTensor:
         data: Array,
         scales: Array,
         format: str | Format,
-        shape: Sequence[int] | None = None,
+        shape: Sequence[int] | int | None = None,
         scale_rule: str = "floor",
     ) -> None:
         format = parse_format(format)
@@ -86,16 +86,26 @@ def stored(x: Tensor) -> Stored:
     return Stored(x.dtype, (bytes_of(x),))
 
 
-def empty_quantized(shape: tuple[int, ...], format: Format, scale_rule: str) -> QuantizedTensor:
-    """Allocate a quantized tensor."""
+def empty(shape: tuple[int, ...], encoding: Encoding, scale_rule: str = "floor") -> Tensor:
+    """Allocate a tensor."""
+    if not isinstance(encoding, Format):
+        return np.empty(shape, encoding)
     *rows, width = shape
-    data = np.empty((*rows, data_width(format, width)), np.uint8)
-    scales = np.empty((*rows, ceil_div(width, format.group)), SCALES[format.scale].storage)
-    return QuantizedTensor(data, scales, format, shape, scale_rule)
+    data = np.empty((*rows, data_width(encoding, width)), np.uint8)
+    scales = np.empty((*rows, ceil_div(width, encoding.group)), SCALES[encoding.scale].storage)
+    return QuantizedTensor(data, scales, encoding, shape, scale_rule)
+
+
+def zeros(shape: tuple[int, ...], encoding: Encoding, scale_rule: str = "floor") -> Tensor:
+    """Make a tensor of zeros, which in every encoding are bytes of 0."""
+    x = empty(shape, encoding, scale_rule)
+    for plane in stored(x).planes:
+        plane.fill(0)
+    return x
 
 
 def _fit_data(
-    data: Array, format: Format, shape: Sequence[int] | None
+    data: Array, format: Format, shape: Sequence[int] | int | None
 ) -> tuple[Array, tuple[int, ...]]:
     element = ELEMENTS[format.element]
     data = _typed(data, "data", element.dtype_name, format)
@@ -103,7 +113,7 @@ def _fit_data(
     if shape is None:
         per_byte = 1 if unpacked else 8 // element.bits
         shape = (*data.shape[:-1], data.shape[-1] * per_byte)
-    shape = tuple(map(operator.index, shape))
+    shape = as_shape(shape)
     if not shape or min(shape) < 0:
         raise ValueError(f"shape must have an axis, and no negative length, got {shape}")
     wanted = shape if unpacked else (*shape[:-1], data_width(format, shape[-1]))

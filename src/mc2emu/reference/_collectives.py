@@ -131,7 +131,7 @@ class _Reduction:
         """Return the units that each rank ends with, given the numbers of each block's units."""
         size = len(self._values)
         orders = self._algorithm.check(op, size)
-        lanes = len({lane for _, lane in orders[0]})
+        lanes = self._algorithm.lanes
         fixed = deterministic_order(size, self._quantized) if self._deterministic else None
         # Ranks that receive one sum name one tree, which is then worked out once.
         known: dict[tuple[int, int, int], Array] = {}

@@ -24,6 +24,9 @@ class OwnAlgorithm(Protocol):
     """What the reference needs of a user's Algorithm: the sums that the checker saw."""
 
     @property
+    def lanes(self) -> int: ...
+
+    @property
     def gathers(self) -> bool: ...
 
     @property
@@ -41,6 +44,10 @@ class _Stated(NamedTuple):
     """A built-in algorithm, by the orders that define it."""
 
     name: str
+
+    @property
+    def lanes(self) -> int:
+        return 2 if self.name == "doublering" else 1
 
     @property
     def gathers(self) -> bool:

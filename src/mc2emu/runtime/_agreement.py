@@ -10,6 +10,7 @@ import hashlib
 import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
@@ -22,11 +23,12 @@ _RECORD = struct.Struct("<16sq")
 _REFUSAL = bytes(16)
 
 
-class Terms(NamedTuple):
+class Terms:
     """What the ranks must agree on, by the names that a user knows."""
 
-    fields: Mapping[str, str]
-    digest: bytes
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        self.fields = fields
+        self.digest = hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()
 
 
 class _Refusal(NamedTuple):
@@ -34,12 +36,17 @@ class _Refusal(NamedTuple):
     message: str
 
 
+@lru_cache(maxsize=64)
 def terms_of(call: Collective) -> Terms:
-    """Spell out a call."""
-    gathers = call.op == "all_gather"
+    """Return the terms of a collective."""
+    shape = "shape after axis 0" if call.op == "all_gather" else "shape"
+    return Terms({shape: str(call.shape), **spell(call)})
+
+
+def spell(call: Collective) -> dict[str, str]:
+    """Spell out all of a collective but its shape."""
     fields = {
         "collective": call.op,
-        "shape after axis 0" if gathers else "shape": str(call.shape),
         "format": str(call.payload),
         "algorithm": call.algorithm.name,
         "deterministic": str(call.deterministic),
@@ -50,7 +57,7 @@ def terms_of(call: Collective) -> Terms:
     }
     if isinstance(call.payload, Format):
         fields["scale_rule"] = call.scale_rule
-    return Terms(fields, hashlib.blake2b(repr(fields).encode(), digest_size=16).digest())
+    return fields
 
 
 def agree(links: Links, terms: Terms, length: int = 0) -> tuple[int, ...]:
@@ -88,5 +95,6 @@ def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:
     if "collective" in found:
         return [found["collective"]]
     if "format" in found:
-        found = {name: found[name] for name in found if not name.endswith(("_dtype", "_format"))}
+        for follower in "out_dtype", "partial_format", "gather_format":
+            found.pop(follower, None)
     return [text for name, text in found.items() if name != "schedule" or len(found) == 1]

@@ -1,28 +1,33 @@
-"""The collectives, as one rank calls them."""
+"""The collectives and fused operators, as one rank calls them."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial, wraps
+from functools import wraps
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from numpy.typing import DTypeLike
 
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.collectives._collective import gathering, reduction
+from mc2emu.collectives._collective import Collective, gathering, reduction
+from mc2emu.collectives._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.formats._format import Encoding, EncodingLike
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, stored
-from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import agree, refuse, terms_of
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.runtime import _blas, _excepthook
+from mc2emu.runtime._agreement import Terms, agree, refuse, terms_of
 from mc2emu.runtime._control import exchange_records
-from mc2emu.runtime._executor import Executable, Scratch
+from mc2emu.runtime._executor import Executor
+from mc2emu.runtime._fused import FusedCall
 from mc2emu.runtime._links import Links, Stats, check_settings
-from mc2emu.runtime._mpi import MpiComm, MpiTransport
+from mc2emu.runtime._mpi import MpiComm
+from mc2emu.runtime._mpi_transport import MpiTransport
 from mc2emu.runtime._transport import Transport
+
+_TIMEOUT = 300
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -63,21 +68,28 @@ class Communicator:
     def __init__(
         self,
         mpi_comm: MpiComm | None = None,
-        timeout: float = 300,
+        timeout: float = _TIMEOUT,
         link_gb_per_s: float | None = None,
     ) -> None:
-        check_settings(timeout, link_gb_per_s)
         _excepthook.install()
+        try:
+            check_settings(timeout, link_gb_per_s)
+        except (TypeError, ValueError) as error:
+            links = Links(MpiTransport(mpi_comm, _TIMEOUT), _TIMEOUT, None)
+            refuse(links, error)
+            links.close()
+            raise
         self._connect(MpiTransport(mpi_comm, timeout), timeout, link_gb_per_s)
 
     def _connect(
         self, transport: Transport[Any], timeout: float, link_gb_per_s: float | None
     ) -> None:
-        self._links = Links(transport, timeout, link_gb_per_s)
-        self._scratch = Scratch()
-        self._terms = lru_cache(maxsize=64)(terms_of)
-        self._executable = lru_cache(maxsize=64)(partial(Executable, rank=self.rank))
-        self._name = "mc2emu_" + exchange_records(self._links, [os.urandom(8)] * self.size)[0].hex()
+        self._links = links = Links(transport, timeout, link_gb_per_s)
+        agree(links, Terms({"collective": "Communicator"}))
+        cores = _blas.cores_id()
+        greetings = exchange_records(links, [cores + os.urandom(8)] * links.size)
+        self._name = "mc2emu_" + greetings[0][len(cores) :].hex()
+        self._executor = Executor(links, sum(other.startswith(cores) for other in greetings))
 
     @property
     def rank(self) -> int:
@@ -163,16 +175,81 @@ class Communicator:
         """
         own, payload, scale_rule = payload_of(x)
         call = gathering(self.size, own.shape, payload, scale_rule, algorithm=algorithm)
-        lengths = agree(self._links, self._terms(call), own.shape[0])
-        call = replace(call, lengths=lengths)
-        executable = self._executable(call)
-        with self._links.phase():
-            result = call.empty_result(call.whole_shape)
-            place = stored(result).cut(executable.ownership.block(self.rank))
-            for target, source in zip(place.planes, stored(own).planes, strict=True):
-                target[:] = source
-            executable.run(self._links, stored(result), stored(result), self._scratch.of(0))
-        return cast(_Gathered, result)
+        call = replace(call, lengths=agree(self._links, terms_of(call), own.shape[0]))
+        self._executor.prepare(call)
+        return cast(_Gathered, self._run(call, own))
+
+    @_collective
+    def matmul_all_reduce(self, a: Tensor, b: Tensor, **options: Unpack[AllReduceOptions]) -> Array:
+        """Sum each rank's a @ b + bias over the ranks, moving one turn while the next multiplies.
+
+        `a` is (m, k) or (b, s, k), and the result keeps its leading axes. `b` is (k, n), or (n, k)
+        if it is a QuantizedTensor or `transpose_b` is set. As on the NPU, every rank adds its own
+        bias and x3 before the sum: a bias that all N ranks pass counts N times, so pass it on one.
+
+        Args:
+            bias: (n,), added in the accumulator; whole numbers are exact with int8 operands.
+            x3: Shaped as the product, and added to it once that has been cast.
+            out_dtype: By default a's dtype, or bfloat16 for quantized and int8 operands.
+            tile_m: Rows in a turn. By default an eighth of all, rounded up to a multiple of 128.
+            msg: An Mc2Msg that gives the turns, such as plan(...).msg.
+            comm_format: What the float32 product travels in; by default it is cast to `out_dtype`.
+            scale_rule: For an MX `comm_format`.
+            gather_format: As for all_reduce, but by default `comm_format`.
+            algorithm, partial_format, deterministic: As for all_reduce.
+            accumulate: "float64" rounds the product once, so that BLAS cannot change its bits.
+            dequant_scale, pertoken_scale: Scale the accumulator by column and by row.
+            antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.
+            comm_quant_scale_1, comm_quant_scale_2: (n,) scales for static int8 communication.
+        """
+        return FusedCall(self._executor, "matmul_all_reduce", a, b, options).matmul_all_reduce()
+
+    @_collective
+    def matmul_reduce_scatter(
+        self, a: Tensor, b: Tensor, **options: Unpack[ReduceScatterOptions]
+    ) -> Array:
+        """Sum a @ b + bias over the ranks, and return this rank's equal share of the rows, as 2-D.
+
+        The options are those of matmul_all_reduce, less `gather_format` and the comm_quant scales.
+        """
+        call = FusedCall(self._executor, "matmul_reduce_scatter", a, b, options)
+        return call.matmul_reduce_scatter()
+
+    @_collective
+    def all_gather_matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        return_gathered: bool = False,
+        **options: Unpack[MatmulOptions],
+    ) -> Any:
+        """Stack all ranks' rows of `a`, and multiply them by this rank's `b`, its own rows first.
+
+        Returns the 2-D product, or with `return_gathered` (product, stacked rows). The options are
+        those of matmul_all_reduce that do not concern a sum. `comm_format` quantizes `a`, and every
+        rank multiplies the decoded rows; `pertoken_scale` is for this rank's rows.
+        """
+        given = {**options, "return_gathered": return_gathered}
+        return FusedCall(self._executor, "all_gather_matmul", a, b, given).all_gather_matmul()
+
+    @_collective
+    def matmul_all_reduce_add_rms_norm(
+        self,
+        a: Tensor,
+        b: Tensor,
+        residual: Array,
+        gamma: Array,
+        *,
+        epsilon: float = 1e-6,
+        **options: Unpack[AllReduceOptions],
+    ) -> tuple[Array, Array]:
+        """Return y = matmul_all_reduce(a, b) + residual, and y / sqrt(mean(y^2) + epsilon) * gamma.
+
+        Both have the shape of `residual`, which is added once, after the sum.
+        """
+        call = FusedCall(self._executor, "matmul_all_reduce_add_rms_norm", a, b, options)
+        return call.add_rms_norm(residual, gamma, epsilon)
 
     def close(self) -> None:
         """Release the communicator, without waiting. A rank that still needs this one raises."""
@@ -195,13 +272,13 @@ class Communicator:
     def _reduce(self, op: str, x: Tensor, **options: Any) -> Array:
         x, payload, scale_rule = payload_of(x)
         call = reduction(op, self.size, x.shape, payload, scale_rule, **options)
-        executable = self._executable(call)
-        result = call.empty_result(executable.ownership.result_shape(self.rank))
-        scratch = self._scratch.of(executable.scratch_bytes)
-        agree(self._links, self._terms(call))
-        with self._links.phase():
-            executable.run(self._links, stored(x), stored(result), scratch)
-        return cast(Array, result)
+        self._executor.prepare(call)
+        agree(self._links, terms_of(call))
+        return cast(Array, self._run(call, x))
+
+    def _run(self, call: Collective, x: Tensor) -> Tensor:
+        with self._links.phase(), self._links.recording("comm", call.op):
+            return self._executor.run(call, x)
 
 
 def over(transport: Transport[Any], timeout: float, link_gb_per_s: float | None) -> Communicator:

@@ -6,6 +6,7 @@ no bit. They bound the scratch memory and keep it in cache.
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Home, Program
 from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import Bytes
-from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div
+from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
+from mc2emu.formats._tensor import Tensor, empty, stored
 from mc2emu.runtime._links import CONTROL, Links
 
 _WINDOW_ELEMENTS = 1 << 20  # of one piece
@@ -30,7 +32,7 @@ class _Window(NamedTuple):
     cuts: list[list[slice]]
 
 
-class Executable:
+class _Executable:
     """A collective bound to byte ranges for one rank, ready to run any number of times."""
 
     def __init__(self, call: Collective, rank: int) -> None:
@@ -89,7 +91,7 @@ class Executable:
             for start, stop in byte_ranges(encoding, moved):
                 if home is Home.SCRATCH:
                     cuts.append(slice(used, used + stop - start))
-                    used += ceil_div(stop - start, _CACHE_LINE) * _CACHE_LINE
+                    used += round_up(stop - start, _CACHE_LINE)
                 else:
                     cuts.append(slice(start, stop))
             window.spans.append(span)
@@ -98,14 +100,26 @@ class Executable:
         return window
 
 
-class Scratch:
-    """Memory that one call after another uses, so that its pages are faulted in only once."""
+class Executor:
+    """Runs one rank's collectives, keeping what it has bound and its scratch for the next call."""
 
-    def __init__(self) -> None:
-        self._buffer: Bytes = np.empty(0, np.uint8)
+    def __init__(self, links: Links, neighbours: int) -> None:
+        self.links = links
+        self.neighbours = neighbours  # the ranks on this one's cores, itself included
+        self.prepare = lru_cache(maxsize=64)(partial(_Executable, rank=links.rank))
+        self._scratch: Bytes = np.empty(0, np.uint8)
 
-    def of(self, size: int) -> Bytes:
-        """Return at least `size` bytes."""
-        if self._buffer.size < size:
-            self._buffer = np.empty(size, np.uint8)
-        return self._buffer
+    def run(self, call: Collective, x: Tensor) -> Tensor:
+        """Take this rank's part with a contiguous tensor, within a phase, and return its result."""
+        executable, rank = self.prepare(call), self.links.rank
+        result = empty(executable.ownership.result_shape(rank), call.out, call.scale_rule)
+        source, target = stored(x), stored(result)
+        if call.op == "all_gather":
+            place = target.cut(executable.ownership.block(rank))
+            for plane, own in zip(place.planes, source.planes, strict=True):
+                plane[:] = own
+            source = target
+        if self._scratch.size < executable.scratch_bytes:
+            self._scratch = np.empty(executable.scratch_bytes, np.uint8)
+        executable.run(self.links, source, target, self._scratch)
+        return result

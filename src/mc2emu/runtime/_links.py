@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import numbers
+import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from mc2emu._arguments import number_above
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
+from mc2emu.runtime._recorder import Recorder
 from mc2emu.runtime._transport import TAGS, Transport
 
 # The tag of messages that are neither counted nor paced; payloads use those below it.
@@ -28,12 +29,9 @@ class Stats:
 
 def check_settings(timeout: float, link_gb_per_s: float | None) -> None:
     """Raise unless these are valid arguments for Links."""
-    rate = math.inf if link_gb_per_s is None else link_gb_per_s
-    for name, value in ("timeout", timeout), ("link_gb_per_s", rate):
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        if not value > 0:
-            raise ValueError(f"{name} must be above 0, got {value!r}")
+    number_above(timeout, "timeout", 0)
+    if link_gb_per_s is not None:
+        number_above(link_gb_per_s, "link_gb_per_s", 1e-9)
 
 
 class Links:
@@ -49,6 +47,8 @@ class Links:
         self.rank, self.size = transport.rank, transport.size
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self.stats = Stats()
+        self.recorder: Recorder | None = None
+        self._interrupted = threading.Event()
         self._transport, self._timeout = transport, timeout
         self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
         self._busy_until: dict[tuple[int, int], float] = {}
@@ -94,6 +94,8 @@ class Links:
         if tag != CONTROL:
             self.stats.bytes_sent += buffer.size
             self._occupy(self.rank, to, buffer.size)
+            if self.recorder:
+                self.recorder.sending(to, buffer.size)
 
     def receive(self, buffer: Bytes, source: int, tag: int) -> None:
         """Start a receive, which the next wait() completes."""
@@ -105,7 +107,8 @@ class Links:
     def wait(self) -> None:
         """Complete all transfers that were started, no sooner than their links would."""
         progressed = time.monotonic()
-        while unfinished := self._transport.wait(self._requests, min(self._timeout / 8, 60)):
+        while unfinished := self._transport.wait(self._requests, min(self._timeout / 8, 1)):
+            self._check_interrupt()
             if len(unfinished) < len(self._requests):
                 progressed = time.monotonic()
                 self._requests = [self._requests[index] for index in unfinished]
@@ -118,8 +121,29 @@ class Links:
             self._check_farewells()
         self._requests, self._awaited = [], []
         if self._busy_until:
-            time.sleep(max(0.0, max(self._busy_until.values()) - time.monotonic()))
+            self._interrupted.wait(max(self._busy_until.values()) - time.monotonic())
             self._busy_until.clear()
+        self._check_interrupt()
+        if self.recorder:
+            self.recorder.delivered()
+
+    def interrupt(self) -> None:
+        """From another thread, make the wait that is under way raise, and any later one."""
+        self._interrupted.set()
+
+    def require_threads(self) -> None:
+        """Raise unless a thread other than the main one may use the links."""
+        if not self._transport.allows_threads:
+            raise RuntimeError(
+                "a fused operator communicates from a second thread, so MPI must be started with "
+                "MPI_THREAD_SERIALIZED or better; leave mpi4py.rc.thread_level at its default"
+            )
+
+    def recording(
+        self, track: str, name: str, turn: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Bracket some work for the recorder, if there is one."""
+        return self.recorder.engine(track, name, turn) if self.recorder else nullcontext()
 
     def close(self, error: BaseException | None = None) -> None:
         """Say farewell, with the exception that is the cause if there is one."""
@@ -135,6 +159,10 @@ class Links:
         if self._seconds_per_byte:
             free = max(self._busy_until.get((source, to), 0.0), time.monotonic())
             self._busy_until[source, to] = free + size * self._seconds_per_byte
+
+    def _check_interrupt(self) -> None:
+        if self._interrupted.is_set():
+            raise InterruptedError("the call has failed on another thread")
 
     def _check_farewells(self) -> None:
         for peer in dict.fromkeys(self._awaited):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
 import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mc2emu._arguments import whole_number
 from mc2emu.runtime._communicator import Communicator, over
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._links import check_settings
@@ -35,10 +35,9 @@ def spawn(
     >>> spawn(lambda comm: comm.all_reduce(np.float32([comm.rank])).item(), ranks=3)
     [3.0, 3.0, 3.0]
     """
-    if not isinstance(ranks, numbers.Integral) or not callable(fn):
-        raise TypeError(f"spawn takes a function and a number of ranks, got {fn!r} and {ranks!r}")
-    if ranks < 1:
-        raise ValueError(f"ranks must be at least 1, got {ranks}")
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of a Communicator, got {fn!r}")
+    ranks = whole_number(ranks, "ranks", 1)
     check_settings(timeout, link_gb_per_s)
 
     world = ThreadWorld(ranks)

@@ -25,6 +25,8 @@ class Farewell(NamedTuple):
 class Transport(ABC, Generic[Request]):
     """One rank's end. Messages with the same source, destination and tag match in order."""
 
+    allows_threads = True  # one at a time
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.phases = 0

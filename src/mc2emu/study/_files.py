@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe, parse_dtype
+from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.study import _notes, _npy, _safetensors
 from mc2emu.study._atomic import replacing
@@ -23,7 +24,7 @@ _SUFFIXES = (*CONTAINERS, ".npy", ".bin")
 def load(
     path: str | os.PathLike[str],
     *,
-    shape: Sequence[int] | None = None,
+    shape: Sequence[int] | int | None = None,
     dtype: DTypeLike | None = None,
 ) -> Any:
     """Read a .safetensors, .npz, .npy or raw .bin file, and return what `save` was given.
@@ -38,7 +39,7 @@ def load(
     if dtype is not None and (wanted is None or wanted.hasobject or not wanted.itemsize):
         raise ValueError(f"dtype must be a type such as float32 or bfloat16, got {dtype!r}")
     if suffix == ".bin":
-        return _read_raw(path, shape, wanted)
+        return _read_raw(path, None if shape is None else as_shape(shape), wanted)
     if shape is not None:
         raise ValueError(f"{path} states its own shapes; shape is for raw .bin files")
 

@@ -1,54 +1,48 @@
-"""Where an experiment's tensors come from: the user's files, a seed, or the built-in sample."""
+"""Where an experiment's inputs come from: the user's files, a seed, or the built-in sample."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
-from mc2emu.formats._dtypes import plain_dtype
+from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
+from mc2emu.npu._operands import is_integer
 from mc2emu.study import _rankfiles
 from mc2emu.study._rankfiles import Shape
+from mc2emu.tiling._structs import Mc2Msg
 
 _SAMPLE = Path(__file__).parent / "sample" / "gpt2_partial_sums.safetensors"
-_DEFAULT_RANKS = 8
-_DEFAULT_SHAPE = (128, 1024)
 
 
-class Source(Protocol):
-    """One tensor for each rank. Its str says where they are from."""
+class Source(ABC):
+    """One input for each rank. Its str says where they are from."""
+
+    @abstractmethod
+    def read(self, rank: int, size: int) -> dict[int, Any]:
+        """Return the inputs that this rank provides, by the rank that they are for."""
 
     def ranks(self) -> int:
         """Return the number of ranks to use if the user names none."""
+        return 8
 
-    def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        """Return the tensors that this rank provides, by the rank that they are for."""
-
-
-def source_of(name: str | None, shape: Shape | None, dtype: str | None, seed: int | None) -> Source:
-    """Choose the source that the flags ask for."""
-    if name is not None:
-        if seed is not None:
-            raise ValueError("--seed is for generated data, so it cannot go with --input")
-        return _Files(name, shape, dtype)
-    if shape is None and dtype is None and seed is None:
-        return _Sample()
-    return _Generated(shape or _DEFAULT_SHAPE, dtype or "float32", seed or 0)
+    def files(self, ranks: int) -> set[Path]:
+        """Return the user's files that it reads."""
+        return set()
 
 
 @dataclass(frozen=True)
-class _Files:
+class Files(Source):
+    """Tensors in a file, or in a file for each rank."""
+
     name: str
     shape: Shape | None
     dtype: str | None
-
-    def ranks(self) -> int:
-        if _rankfiles.per_rank(self.name):
-            return _rankfiles.count_files(self.name)
-        return len(_rankfiles.read_all(self.name, None, self.shape, self.dtype))
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
         if _rankfiles.per_rank(self.name):
@@ -57,31 +51,43 @@ class _Files:
             return {}  # on a cluster, only rank 0 need see the file
         return dict(enumerate(_rankfiles.read_all(self.name, size, self.shape, self.dtype)))
 
+    def ranks(self) -> int:
+        if _rankfiles.per_rank(self.name):
+            return _rankfiles.count_files(self.name)
+        return len(_rankfiles.read_all(self.name, None, self.shape, self.dtype))
+
+    def files(self, ranks: int) -> set[Path]:
+        return {_rankfiles.path_of(self.name, rank) for rank in range(ranks)}
+
     def __str__(self) -> str:
         return self.name
 
 
 @dataclass(frozen=True)
-class _Generated:
-    shape: Shape
-    dtype: str
-    seed: int
+class Generated(Source):
+    """Standard normal values, or uniform ones of an integer type. Each `stream` is independent."""
 
-    def ranks(self) -> int:
-        return _DEFAULT_RANKS
+    shape: Shape
+    kind: Encoding
+    seed: int
+    stream: int = 0
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        dtype = plain_dtype(self.dtype, "--dtype of generated data")
-        values = np.random.default_rng([self.seed, rank]).standard_normal(self.shape, np.float32)
-        return {rank: values.astype(dtype, copy=False)}
+        rng = np.random.default_rng([self.seed, rank, self.stream + 1])
+        if isinstance(self.kind, Format):
+            return {rank: quantize(rng.standard_normal(self.shape, np.float32), self.kind)}
+        if is_integer(self.kind):
+            limit = 128 if self.kind == np.int8 else 8
+            return {rank: rng.integers(-limit, limit, self.shape, np.int8).astype(self.kind)}
+        return {rank: rng.standard_normal(self.shape, np.float32).astype(self.kind, copy=False)}
 
     def __str__(self) -> str:
-        return f"standard normal {self.dtype}, seed {self.seed}"
+        spread = "uniform" if is_integer(self.kind) else "standard normal"
+        return f"{spread} {self.kind}, seed {self.seed}"
 
 
-class _Sample:
-    def ranks(self) -> int:
-        return _DEFAULT_RANKS
+class Sample(Source):
+    """Real partial sums; sample/README.md says of what."""
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
         tensors = _rankfiles.read_all(str(_SAMPLE), None, None, None)
@@ -89,3 +95,31 @@ class _Sample:
 
     def __str__(self) -> str:
         return "built-in GPT-2 sample"
+
+
+@dataclass(frozen=True)
+class MessageFile(Source):
+    """One Mc2Msg for all ranks: the bytes of the C structure, or JSON."""
+
+    name: str
+
+    def read(self, rank: int, size: int) -> dict[int, Mc2Msg]:
+        if rank:
+            return {}
+        [path] = self.files(1)
+        raw, dump_size = path.read_bytes(), len(Mc2Msg().to_bytes())
+        dump = len(raw) == dump_size and path.suffix.lower() != ".json"
+        try:
+            msg = Mc2Msg.from_bytes(raw) if dump else Mc2Msg.from_json(raw)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(
+                f"{path} is neither the {dump_size} bytes of an Mc2Msg (it has {len(raw)}) nor its "
+                f"JSON: {error}"
+            ) from None
+        return dict.fromkeys(range(size), msg)
+
+    def files(self, ranks: int) -> set[Path]:
+        return {_rankfiles.path_of(self.name, 0)}
+
+    def __str__(self) -> str:
+        return self.name

@@ -39,10 +39,11 @@ def measure(results: Sequence[Array], exact: Sequence[Array]) -> Errors:
         return Errors(math.inf, math.inf, math.inf, 0.0)
     signal, noise = np.concatenate(signals), np.concatenate(noises)
     by_row = _decibels(signal, noise)
+    # Padding rows of zeros, and rows that are not finite, say nothing of a format's precision.
+    telling = by_row[(signal + noise > 0) & ~np.isnan(by_row)]
+    median = np.median(telling) if telling.size else by_row.min()
     whole = _decibels(signal.sum(), noise.sum())
-    return Errors(
-        float(whole), float(np.median(by_row)), float(by_row.min()), float(np.max(largest))
-    )
+    return Errors(float(whole), float(median), float(by_row.min()), float(np.max(largest)))
 
 
 def count_mismatches(result: Tensor, wanted: Tensor) -> int:

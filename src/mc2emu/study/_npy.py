@@ -6,6 +6,7 @@ named after the type, so that we read it back typed and anyone else can view it.
 
 from __future__ import annotations
 
+import io
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,10 @@ _NOTES = "mc2emu.json"
 
 def read_array(file: IO[bytes]) -> Array:
     """Read one array. Nothing is unpickled."""
+    head = file.read(32)
+    if b"'<f1'" in head:  # np.save gives float8_e5m2 a type that NumPy cannot read back
+        file = io.BytesIO(head.replace(b"'<f1'", b"'|V1'") + file.read())
+    file.seek(0)
     array = np.lib.format.read_array(file, allow_pickle=False)
     names = array.dtype.names or ()
     if len(names) == 1 and _is_ml_dtype(names[0]):

@@ -6,6 +6,7 @@ One file has tensors rank0, rank1, ..., or a single tensor whose first axis is t
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -25,7 +26,7 @@ def per_rank(name: str) -> bool:
 
 def path_of(name: str, rank: int) -> Path:
     """Return the file that holds a rank's tensor."""
-    return Path(name.replace("{rank}", str(rank))).expanduser()
+    return Path(os.path.expanduser(name.replace("{rank}", str(rank))))  # noqa: PTH111
 
 
 def count_files(name: str) -> int:
@@ -78,19 +79,26 @@ def write_own(name: str, rank: int, x: Tensor) -> None:
     save(path, {f"rank{rank}": x} if suffix_of(path) in CONTAINERS else x)
 
 
+def check_holds(name: str, quantized: bool, uneven: bool) -> None:
+    """Raise unless a file can hold results that are quantized, or of different shapes."""
+    if suffix_of(path_of(name, 0)) in CONTAINERS:
+        return
+    if quantized:
+        raise ValueError(f"{name} cannot hold a quantized result; use .safetensors or .npz")
+    if uneven and not per_rank(name):
+        raise ValueError(
+            f"{name} can hold one array, but the ranks' results differ in shape; "
+            "put {rank} in the name, or use .safetensors"
+        )
+
+
 def write_all(name: str, tensors: Sequence[Tensor]) -> None:
     """Write every rank's tensor to one file."""
     path = path_of(name, 0)
-    arrays = [x for x in tensors if isinstance(x, np.ndarray)]
-    if suffix_of(path) in CONTAINERS or not arrays:
+    if suffix_of(path) in CONTAINERS:
         save(path, dict(zip(_names(len(tensors)), tensors, strict=True)))
-    elif len({x.shape for x in arrays}) == 1:
-        save(path, np.stack(arrays))
     else:
-        raise ValueError(
-            f"{path} can hold one array, but the ranks' results differ in shape; "
-            "put {rank} in the name, or use .safetensors"
-        )
+        save(path, np.array(tensors))
 
 
 def _names(ranks: int) -> list[str]:
@@ -112,5 +120,5 @@ def _unstack(x: Tensor, path: Path) -> list[Tensor]:
 
 def _shaped(x: Tensor, shape: Shape | None, path: Path) -> Tensor:
     if shape not in (None, x.shape):
-        raise ValueError(f"{path} gives a rank the shape {x.shape}, but --shape says {shape}")
+        raise ValueError(f"{path} gives a rank the shape {x.shape}, but the flags say {shape}")
     return x

@@ -1,0 +1,23 @@
+"""Checks of numeric arguments, with errors that name them."""
+
+import math
+import numbers
+
+
+def whole_number(value: object, argument: str, least: int) -> int:
+    """Return a Python or NumPy integer of at least `least`."""
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{argument} must be a whole number, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{argument} must be at least {least}, got {value}")
+    return int(value)
+
+
+def number_above(value: object, argument: str, bound: float, most: float = math.inf) -> float:
+    """Return a real number above `bound`, and at most `most`."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{argument} must be a number, got {value!r}")
+    if not bound < float(value) <= most:
+        limit = f" and at most {most:g}" if most < math.inf else ""
+        raise ValueError(f"{argument} must be above {bound:g}{limit}, got {value!r}")
+    return float(value)

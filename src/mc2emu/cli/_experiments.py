@@ -1,0 +1,81 @@
+"""Turns the flags of `mc2emu run` into an experiment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mc2emu.algorithms._algorithm import OPS
+from mc2emu.cli._flags import load_algorithm, parse_shape
+from mc2emu.collectives._options import OPTION_NAMES
+from mc2emu.formats._dtypes import plain_dtype
+from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
+from mc2emu.npu._operands import operand_kind
+from mc2emu.study._collective_experiment import CollectiveExperiment
+from mc2emu.study._experiment import Experiment
+from mc2emu.study._fused_experiment import FusedExperiment
+from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
+
+_SUMS = {"out_dtype", "partial_format", "deterministic"}
+# The flags that are an operator's own keyword options.
+_OPTIONS = {
+    "reduce_scatter": _SUMS,
+    "all_reduce": _SUMS | {"gather_format"},
+    "all_gather": set(),
+    **{op: names - {"msg", "algorithm"} for op, names in OPTION_NAMES.items()},
+}
+ALL_OPS = tuple(_OPTIONS)
+_COMMON = {"algorithm", "format", "scale_rule", "dtype", "seed", "output", "trace"}
+
+
+def experiment_of(op: str, flags: Mapping[str, Any]) -> Experiment:
+    """Build the experiment that `op` and the flags describe; one that was not given is None."""
+    name = op.lower().replace("-", "_")
+    if name not in ALL_OPS:
+        raise ValueError(f"OP must be one of {', '.join(ALL_OPS)}, got {op!r}")
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    data = {"input", "shape"} if name in OPS else {"a", "b", "m", "k", "n", "msg"}
+    if stray := given.keys() - _COMMON - data - _OPTIONS[name]:
+        raise ValueError(f"--{min(stray).replace('_', '-')} does not apply to {name}")
+    if "seed" in given and given.keys() & {"input", "a", "b"}:
+        raise ValueError("--seed is for generated data, so it cannot go with input files")
+
+    options = {flag: given[flag] for flag in given.keys() & _OPTIONS[name]}
+    options["algorithm"] = load_algorithm(given["algorithm"]) if "algorithm" in given else None
+    format = parse_encoding(given["format"], "--format") if "format" in given else None
+    files = flags["output"], flags["trace"]
+    if name not in OPS:
+        options["comm_format"] = format
+        return FusedExperiment(name, _operands(given), options, *files, given.get("seed", 0))
+    options["algorithm"] = options["algorithm"] or "fullmesh"
+    rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
+    return CollectiveExperiment(name, {"x": _tensors(given)}, options, *files, format, rule)
+
+
+def _tensors(given: Mapping[str, Any]) -> Source:
+    shape = parse_shape(given["shape"]) if "shape" in given else None
+    if "input" in given:
+        return Files(given["input"], shape, given.get("dtype"))
+    if not given.keys() & {"shape", "dtype", "seed"}:
+        return Sample()
+    dtype = plain_dtype(given.get("dtype", "float32"), "--dtype of generated data")
+    return Generated(shape or (128, 1024), dtype, given.get("seed", 0))
+
+
+def _operands(given: Mapping[str, Any]) -> dict[str, Source]:
+    m, k, n = given.get("m", 1024), given.get("k", 256), given.get("n", 512)
+    sources: dict[str, Source]
+    if files := given.keys() & {"a", "b"}:
+        lengths = given.keys() & {"m", "k", "n"}
+        if len(files) < 2 or 0 < len(lengths) < 3:
+            raise ValueError("give both --a and --b, and with them all of --m, --k and --n or none")
+        shapes = {"a": (m, k), "b": (k, n)} if lengths else {}
+        sources = {x: Files(given[x], shapes.get(x), given.get("dtype")) for x in "ab"}
+    else:
+        kind, seed = operand_kind(given.get("dtype", "bfloat16"), "--dtype"), given.get("seed", 0)
+        b_shape = (n, k) if isinstance(kind, Format) else (k, n)
+        sources = {
+            "a": Generated((m, k), kind, seed),
+            "b": Generated(b_shape, kind, seed, stream=1),
+        }
+    return sources | ({"msg": MessageFile(given["msg"])} if "msg" in given else {})

@@ -1,0 +1,65 @@
+"""A run's report, as text and as JSON."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from mc2emu.formats._kernel import kernel_path
+from mc2emu.study._report import Report
+from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
+
+_DEBUG_MODES = {CUBE_ONLY: "; cube only", COMMUNICATION_ONLY: "; communication only"}
+
+
+def as_fields(report: Report, transport: str) -> dict[str, Any]:
+    """Return the JSON object."""
+    fields = asdict(report) | {"error": report.error._asdict()}
+    if report.matmul:
+        fields["matmul"]["turns"] = report.matmul.turns._asdict()
+    return fields | {"transport": transport, "kernel_path": kernel_path()}
+
+
+def as_lines(report: Report, transport: str) -> dict[str, str]:
+    """Return the lines of text, by their labels."""
+    ranks = f"{report.ranks} {'MPI' if transport == 'mpi' else 'thread'} rank"
+    how = report.algorithm + ", deterministic" * report.deterministic
+    lines = {
+        "operator": f"{report.op}, {how}, on {ranks}" + "s" * (report.ranks > 1),
+        "input": f"{report.input}, {report.shape} per rank",
+    }
+    if matmul := report.matmul:
+        lines["matmul"] = f"{matmul.operands}, m {matmul.m}, k {matmul.k}, n {matmul.n}"
+        lines["turns"] = f"{matmul.turns}{_DEBUG_MODES.get(matmul.debug_mode, '')}"
+    formats = {
+        "payload": report.format + " (ceil scales)" * (report.scale_rule == "ceil"),
+        "partial sums": report.partial_format,
+        "gather": report.gather_format,
+        "result": report.out_dtype,
+    }
+    whole, median, worst, largest = report.error
+    wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
+    share = f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""
+    lines |= {
+        "formats": ", ".join(f"{role} {name}" for role, name in formats.items() if name),
+        "reference": _verdict(report),
+        "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}",
+        "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
+        "wire bytes": f"{wire:,} from all ranks{share}",
+        "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
+    }
+    return lines | ({"output": report.output} if report.output else {})
+
+
+def _verdict(report: Report) -> str:
+    near = report.matmul and report.matmul.products_within_float32_error
+    if near is False:
+        return "MISMATCH: a product is beyond float32 accumulation error"
+    if report.mismatches:
+        return f"MISMATCH in {report.mismatches:,} elements"
+    return "matches bit for bit" + ", from products within float32 accumulation error" * bool(near)
+
+
+def _db(value: float) -> str:
+    return "exact" if value == math.inf else "undefined" if math.isnan(value) else f"{value:.2f} dB"

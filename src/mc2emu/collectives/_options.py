@@ -1,0 +1,69 @@
+"""The keyword options of the fused operators. None always means the default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypedDict
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.formats._format import EncodingLike
+from mc2emu.tiling._structs import Mc2Msg
+
+
+class MatmulOptions(TypedDict, total=False):
+    """Those of every fused operator."""
+
+    bias: ArrayLike | None
+    out_dtype: DTypeLike | None
+    algorithm: str | Algorithm | None
+    tile_m: int | None
+    msg: Mc2Msg | None
+    comm_format: EncodingLike | None
+    scale_rule: str
+    accumulate: DTypeLike
+    transpose_b: bool
+    dequant_scale: ArrayLike | None
+    pertoken_scale: ArrayLike | None
+    antiquant_scale: ArrayLike | None
+    antiquant_offset: ArrayLike | None
+    antiquant_group_size: int | None
+
+
+class ReduceScatterOptions(MatmulOptions, total=False):
+    """Those of the operators that sum over ranks."""
+
+    x3: ArrayLike | None
+    partial_format: EncodingLike | None
+    deterministic: bool
+
+
+class AllReduceOptions(ReduceScatterOptions, total=False):
+    """Those of the operators that all-reduce."""
+
+    gather_format: EncodingLike | None
+    comm_quant_scale_1: ArrayLike | None
+    comm_quant_scale_2: ArrayLike | None
+
+
+COLLECTIVE_OF = {
+    "matmul_all_reduce": "all_reduce",
+    "matmul_reduce_scatter": "reduce_scatter",
+    "all_gather_matmul": "all_gather",
+    "matmul_all_reduce_add_rms_norm": "all_reduce",
+}
+OPTION_NAMES = {
+    "matmul_all_reduce": {*AllReduceOptions.__annotations__},
+    "matmul_reduce_scatter": {*ReduceScatterOptions.__annotations__},
+    "all_gather_matmul": {*MatmulOptions.__annotations__, "return_gathered"},
+    "matmul_all_reduce_add_rms_norm": {*AllReduceOptions.__annotations__, "epsilon"},
+}
+
+
+def check_names(op: str, names: Iterable[str]) -> None:
+    """Raise unless `op` is a fused operator with options of these names."""
+    if op not in OPTION_NAMES:
+        raise ValueError(f"op must be one of {', '.join(OPTION_NAMES)}, got {op!r}")
+    if stray := set(names) - OPTION_NAMES[op]:
+        raise TypeError(f"{op} has no option {min(stray)!r}")

@@ -1,0 +1,1 @@
+"""Ascend machines, as data."""

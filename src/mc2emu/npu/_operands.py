@@ -1,0 +1,72 @@
+"""What the Cube multiplies: the kinds of operand, and the vectors that go with them."""
+
+from __future__ import annotations
+
+import math
+
+from numpy.typing import ArrayLike
+
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import (
+    FLOAT32,
+    PLAIN_DTYPES,
+    Array,
+    contiguous,
+    kernel_input,
+    parse_dtype,
+)
+from mc2emu.formats._format import ELEMENTS, Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+
+_DTYPES = (*(dtype.name for dtype in PLAIN_DTYPES), *(e.dtype_name for e in ELEMENTS.values()))
+# 131072 products of -128 and -128 would overflow int32.
+_LONGEST_INTEGER_K = 131071
+
+
+def operand_kind(spec: EncodingLike, argument: str) -> Encoding:
+    """Return the dtype or format that an operand has. Here "int8" is the dtype."""
+    dtype = None if isinstance(spec, Format) else parse_dtype(spec)
+    if dtype is None:
+        return parse_encoding(spec, argument)
+    if dtype.name not in _DTYPES:
+        raise TypeError(f"{argument} must be quantized or one of {', '.join(_DTYPES)}, got {dtype}")
+    return dtype
+
+
+def is_integer(kind: Encoding) -> bool:
+    """Tell whether an operand holds bare whole numbers."""
+    return not isinstance(kind, Format) and kind.name in ("int8", "int4")
+
+
+def check_operand_kinds(a: Encoding, b: Encoding, k: int) -> None:
+    """Raise unless the Cube can multiply these."""
+    if is_integer(a) and not is_integer(b):
+        raise TypeError(f"a is {a}, so b must be int8 or int4 too, got {b}")
+    if is_integer(a) and k > _LONGEST_INTEGER_K:
+        raise ValueError(f"K is {k}, but int32 sums of {a} allow at most {_LONGEST_INTEGER_K}")
+    if is_integer(b) and not is_integer(a) and (isinstance(a, Format) or a not in PLAIN_DTYPES):
+        raise TypeError(f"{b} weights need a float32, float16, bfloat16 or int8 a, got {a}")
+
+
+def values_of(x: Tensor) -> Array:
+    """Decode an operand to float32. A transposed array stays so, as BLAS takes it as it is."""
+    if isinstance(x, QuantizedTensor):
+        return x.dequantize()
+    if x.flags.f_contiguous and not x.flags.c_contiguous:
+        return values_of(x.T).T
+    return convert(kernel_input(x, "an operand"), FLOAT32)
+
+
+def floats(x: ArrayLike, argument: str, *shapes: tuple[int, ...]) -> Array:
+    """Return real numbers as float32, in the first of the shapes that they fit."""
+    return convert(kernel_input(shaped(x, argument, *shapes), argument), FLOAT32)
+
+
+def shaped(x: ArrayLike, argument: str, *shapes: tuple[int, ...]) -> Array:
+    """Reshape to the first of the shapes that has as many elements, in rows as long."""
+    array = contiguous(x)
+    for shape in shapes:
+        if array.size == math.prod(shape) and shape[-1] in (1, *array.shape[-1:]):
+            return array.reshape(shape)
+    wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+    raise ValueError(f"{argument} must have shape {wanted}, got {array.shape}")

@@ -1,0 +1,206 @@
+"""The fused operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, Array, plain_dtype
+from mc2emu.formats._format import Format, parse_encoding
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.reference import _cube
+from mc2emu.reference._collectives import all_reduce, reduce_scatter
+from mc2emu.reference._orders import stated
+from mc2emu.reference._quantize import quantize
+
+_PER_RANK = {"bias", "x3", "dequant_scale", "pertoken_scale", "antiquant_scale", "antiquant_offset"}
+_PER_RANK |= {"comm_quant_scale_1", "comm_quant_scale_2", "residual", "gamma"}
+_OF_THE_SUM = {"partial_format", "gather_format", "deterministic"}
+_OTHERS = {"out_dtype", "algorithm", "tile_m", "msg", "comm_format", "scale_rule", "accumulate"}
+_OTHERS |= {"transpose_b", "antiquant_group_size", "return_gathered", "epsilon"}
+_COMM_ALGS = {1: "fullmesh", 2: "doublering", 3: "switchwing"}
+
+
+def matmul_all_reduce(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
+    """State what Communicator.matmul_all_reduce returns on each rank."""
+    return Statement("matmul_all_reduce", a, b, options).results()
+
+
+def matmul_reduce_scatter(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
+    """State what Communicator.matmul_reduce_scatter returns on each rank."""
+    return Statement("matmul_reduce_scatter", a, b, options).results()
+
+
+def all_gather_matmul(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Any]:
+    """State what Communicator.all_gather_matmul returns on each rank."""
+    return Statement("all_gather_matmul", a, b, options).results()
+
+
+def matmul_all_reduce_add_rms_norm(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    residual: Sequence[Array] | Array,
+    gamma: Sequence[Array] | Array,
+    **options: Any,
+) -> list[tuple[Array, Array]]:
+    """State what Communicator.matmul_all_reduce_add_rms_norm returns on each rank."""
+    given = {**options, "residual": residual, "gamma": gamma}
+    return Statement("matmul_all_reduce_add_rms_norm", a, b, given).results()
+
+
+class Statement:
+    """A fused operator on all ranks. It takes a message at its word; the Communicator checks it."""
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, op: str, a: Sequence[Tensor], b: Sequence[Tensor], options: Mapping[str, Any]
+    ) -> None:
+        if stray := options.keys() - _PER_RANK - _OF_THE_SUM - _OTHERS:
+            raise TypeError(f"{op} has no option {min(stray)!r}")
+        if len(a) != len(b) or not len(a):
+            raise ValueError(f"a and b must hold one tensor per rank, got {len(a)} and {len(b)}")
+        self._op, self._a, self._size = op, a, len(a)
+        self.own = [_own(options, rank, len(a)) for rank in range(len(a))]
+        self._options = given = self.own[0]
+        self._msg = given.get("msg")
+        self._debug_mode = self._msg.debug_mode if self._msg else 0
+        named = _COMM_ALGS.get(self._msg.comm_alg if self._msg else 0, "fullmesh")
+        self._algorithm = stated(given.get("algorithm", named))
+        plain = not isinstance(a[0], QuantizedTensor) and a[0].dtype.name in map(str, PLAIN_DTYPES)
+        natural = np.asarray(a[0]).dtype if plain else BFLOAT16
+        self._out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
+
+        self.weights = [_cube.weights_of(*rank) for rank in zip(a, b, self.own, strict=True)]
+        self.rows = [_cube.rows_of(x) for x in a]
+        if op == "all_gather_matmul":
+            if "comm_format" in given:
+                self.rows = [_cube.rows_of(self._converted(x)) for x in self.rows]
+            self.rows = [self._stacked(self.rows, rank) for rank in range(len(a))]
+            if "pertoken_scale" in given:
+                scales = [np.ravel(own["pertoken_scale"]) for own in self.own]
+                for rank, own in enumerate(self.own):
+                    own["pertoken_scale"] = self._stacked(scales, rank)
+
+    @np.errstate(all="ignore")
+    def accumulators(self) -> list[Array]:
+        """Return each rank's a @ b + bias."""
+        return [
+            _cube.accumulate(*rank) for rank in zip(self.rows, self.weights, self.own, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def results(self, accumulators: list[Array] | None = None) -> list[Any]:
+        """Return each rank's result, from these accumulators or else from the ideal ones."""
+        gathers = self._op == "all_gather_matmul"
+        wide = "comm_format" in self._options and not gathers and self._debug_mode != 1
+        products = [
+            _cube.finish(accumulator, FLOAT32 if wide else self._out, own)
+            for accumulator, own in zip(accumulators or self.accumulators(), self.own, strict=True)
+        ]
+        if self._debug_mode == 4:
+            products = [np.zeros_like(product) for product in products]
+        if gathers:
+            if not self._options.get("return_gathered"):
+                return products
+            return [(product, self._gathered(rank)) for rank, product in enumerate(products)]
+        if self._op == "matmul_reduce_scatter":
+            return self._reduce_scatter(products)
+        sums = products if self._debug_mode == 1 else self._all_reduce(products)
+        if self._op == "matmul_all_reduce":
+            return [total.reshape(*self._a[0].shape[:-1], total.shape[1]) for total in sums]
+        return [
+            _cube.add_rms_norm(total, own["residual"], own["gamma"], own.get("epsilon", 1e-6))
+            for total, own in zip(sums, self.own, strict=True)
+        ]
+
+    def _all_reduce(self, products: list[Array]) -> list[Array]:
+        given = self._options
+        if "comm_quant_scale_1" in given:
+            scales = given["comm_quant_scale_1"], given["comm_quant_scale_2"]
+            return [_cube.static_int8_sum(products, *scales)] * self._size
+        options = self._sum_options()
+        if "comm_format" in given and self._algorithm.gathers:
+            options.setdefault("gather_format", given["comm_format"])
+        turns = [
+            all_reduce([self._converted(p[start:stop]) for p in products], **options)
+            for start, stop in self._turns(*products[0].shape)
+        ]
+        return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
+
+    def _reduce_scatter(self, products: list[Array]) -> list[Array]:
+        size, (m, n) = self._size, products[0].shape
+        if m % size:
+            raise ValueError(f"{size} ranks do not divide a's {m} rows")
+        slices = [product.reshape(size, m // size, n) for product in products]
+        if self._debug_mode == 1:
+            return [slices[rank][rank] for rank in range(size)]
+
+        def summed(rows: slice) -> list[Array]:
+            parts = [self._converted(np.concatenate(each[:, rows])) for each in slices]
+            return reduce_scatter(parts, **self._sum_options())
+
+        if self._algorithm.lanes != 2:
+            turns = [summed(slice(start, stop)) for start, stop in self._turns(m // size, n)]
+            return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
+        # The front half of a slice takes one ring and the rest the other, whatever the turns. An
+        # odd slice has a row more in front, so a spare row at the end makes the lanes part there.
+        slices = [np.pad(each, [(0, 0), (0, m // size % 2), (0, 0)]) for each in slices]
+        return [block[: m // size] for block in summed(slice(None))]
+
+    def _turns(self, rows: int, n: int) -> list[tuple[int, int]]:
+        if not rows * n:
+            return [(0, rows)]
+        if msg := self._msg:
+            lead = "send_cnt" if self._debug_mode == 4 and msg.comm_type == 2 else "recv_cnt"
+            counts = [getattr(msg, lead)] * (msg.turn_num - msg.tail_num)
+            counts += [getattr(msg, f"tail_{lead}")] * msg.tail_num
+            edges = [0, *accumulate(count // n for count in counts)]
+            if edges[-1] != rows:
+                raise ValueError(f"msg covers {edges[-1]} rows, expected {rows}")
+        else:
+            height = self._options.get("tile_m", 128 * math.ceil(rows / 8 / 128))
+            edges = [*range(0, rows, height), rows]
+        return list(pairwise(edges))
+
+    def _sum_options(self) -> dict[str, Any]:
+        options = {name: value for name, value in self._options.items() if name in _OF_THE_SUM}
+        return options | {"algorithm": self._algorithm, "out_dtype": self._out}
+
+    def _converted(self, x: Array) -> Tensor:
+        if "comm_format" not in self._options:
+            return x
+        encoding = parse_encoding(self._options["comm_format"], "comm_format")
+        if isinstance(encoding, Format):
+            return quantize(x, encoding, self._options.get("scale_rule", "floor"))
+        return x.astype(encoding)
+
+    def _stacked(self, parts: Sequence[Array], rank: int) -> Array:
+        """Join what a rank has of every rank's part: with no communication, its own alone."""
+        alone = self._debug_mode == 1
+        return np.concatenate(
+            [np.zeros_like(x) if alone and index != rank else x for index, x in enumerate(parts)]
+        )
+
+    def _gathered(self, rank: int) -> Tensor:
+        first = self._a[0]
+        if not isinstance(first, QuantizedTensor):
+            return self.rows[rank].astype(first.dtype.newbyteorder("="))
+        quantized = [x for x in self._a if isinstance(x, QuantizedTensor)]
+        data = self._stacked([q.data.view(np.uint8).ravel() for q in quantized], rank)
+        scales = self._stacked([q.scales.view(np.uint8).ravel() for q in quantized], rank)
+        return QuantizedTensor(data, scales, first.format, self.rows[rank].shape, first.scale_rule)
+
+
+def _own(options: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
+    """Return the options that a rank gives."""
+    own = dict(options)
+    for name in _PER_RANK & own.keys():
+        if isinstance(own[name], list | tuple):
+            if len(own[name]) != size:
+                raise ValueError(f"{name} as a list must have one entry for each of {size} ranks")
+            own[name] = own[name][rank]
+    return {name: value for name, value in own.items() if value is not None}

@@ -1,0 +1,159 @@
+"""The transport between MPI processes. No call blocks in MPI, where it could not be timed out."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import struct
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from mc2emu.formats._dtypes import Bytes
+from mc2emu.runtime._errors import RankTimeoutError, name_ranks
+from mc2emu.runtime._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
+from mc2emu.runtime._transport import TAGS, Farewell, Transport
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_MOMENT = 0.05
+_SPIN = 0.02
+_NAP = 0.0005
+_FAREWELL_TAG = TAGS
+_ROLL_CALL_TAG = TAGS + 1
+_FAREWELL = struct.Struct("<q?500s")
+# How long an exiting rank waits for ranks that it has already timed out on.
+_LAST_CHANCE = 10.0
+
+
+class MpiTransport(Transport["MPI.Request"]):
+    """Point-to-point messages on a private duplicate of an MPI communicator."""
+
+    def __init__(self, parent: MpiComm | None, timeout: float) -> None:
+        world = wait_for_every_rank_to_start_mpi(timeout)
+        _say_farewell_at_the_end()
+        from mpi4py import MPI
+
+        if parent is None:
+            parent = world
+        elif not isinstance(parent, MPI.Intracomm) or parent == MPI.COMM_NULL:
+            raise TypeError(f"mpi_comm must be an intracommunicator with this rank, got {parent!r}")
+        super().__init__(parent.Get_rank(), parent.Get_size())
+        for transport in list(_transports):
+            transport._free_if_quiet()
+        self._test_all = MPI.Request.Testall
+        self.allows_threads = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        self._stalled = False
+        self._comm = self._duplicate(parent, timeout)
+        self._notes = {p: bytearray(_FAREWELL.size) for p in range(self.size) if p != self.rank}
+        self._heard = {p: self._comm.Irecv(n, p, _FAREWELL_TAG) for p, n in self._notes.items()}
+        self._said: list[MPI.Request] = []
+        self._abandoned: Sequence[MPI.Request] = ()
+        self._timed_out = False
+        _transports.append(self)
+
+    def send(self, buffer: Bytes, to: int, tag: int) -> MPI.Request:
+        return self._comm.Isend(buffer, to, tag)
+
+    def receive(self, buffer: Bytes, source: int, tag: int) -> MPI.Request:
+        return self._comm.Irecv(buffer, source, tag)
+
+    def wait(self, requests: Sequence[MPI.Request], seconds: float = _MOMENT) -> list[int]:
+        # A blocking wait spins, and starves the ranks with work when ranks outnumber cores. So
+        # this yields the core between tests, and sleeps once nothing has finished for a while.
+        start = time.monotonic()
+        while not self._test_all(requests):
+            waited = time.monotonic() - start
+            if waited > min(seconds, _MOMENT):
+                left = [index for index, request in enumerate(requests) if not request.Test()]
+                self._stalled = len(left) == len(requests)
+                return left
+            if waited < _SPIN and not self._stalled:
+                os.sched_yield()
+            else:
+                time.sleep(_NAP)
+        self._stalled = False
+        return []
+
+    def farewell(self, peer: int) -> Farewell | None:
+        if not self._heard[peer].Test():
+            return None
+        phases, timed_out, cause = _FAREWELL.unpack(self._notes[peer])
+        return Farewell(phases, cause.rstrip(b"\0").decode(errors="replace"), timed_out)
+
+    def _leave(self, farewell: Farewell, abandoned: Sequence[MPI.Request]) -> None:
+        cause = farewell.cause.encode(errors="replace")
+        note = _FAREWELL.pack(farewell.phases, farewell.timed_out, cause)
+        # The library may still use the buffers of abandoned requests, so those must stay alive.
+        self._abandoned, self._timed_out = abandoned, farewell.timed_out
+        self._said = [self._comm.Isend(note, peer, _FAREWELL_TAG) for peer in self._notes]
+
+    def _free_if_quiet(self) -> None:
+        """Free the duplicate once no message is left, which its context's next user would get."""
+        if not self.closed or self._abandoned:
+            return
+        if self._test_all([*self._said, *self._heard.values()]):
+            if all((word := self.farewell(p)) and word.phases == self.phases for p in self._notes):
+                self._comm.Free()
+            _transports.remove(self)
+
+    def _linger(self) -> list[int]:
+        """Wait for every peer's farewell, and return the peers that are stuck."""
+        give_up = time.monotonic() + _LAST_CHANCE
+        requests = [*self._said, *self._heard.values()]
+        while requests := [requests[index] for index in self.wait(requests)]:
+            if self._timed_out and time.monotonic() > give_up:
+                return [peer for peer in self._notes if not self.farewell(peer)]
+        return []
+
+    def _duplicate(self, parent: MpiComm, timeout: float) -> MpiComm:
+        comm, request = parent.Idup()
+        give_up = time.monotonic() + timeout
+        while self.wait([request]):
+            if time.monotonic() > give_up or parent.Iprobe(tag=_ROLL_CALL_TAG):
+                # MPI cannot finalize with this duplication under way, nor cancel it.
+                error = RankTimeoutError(
+                    f"rank {self.rank} timed out after {timeout:g} s waiting for "
+                    f"{self._roll_call(parent)} to create the Communicator"
+                )
+                atexit.register(abort, parent, f"mc2emu: ending the job: {error}\n")
+                raise error
+        return comm
+
+    def _roll_call(self, parent: MpiComm) -> str:
+        """Find who is missing. Only a failing job does this, as it sends on the user's own comm."""
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        for peer in peers:
+            parent.Isend(b"", peer, _ROLL_CALL_TAG).Free()
+        answers = [parent.Irecv(bytearray(), peer, _ROLL_CALL_TAG) for peer in peers]
+        give_up = time.monotonic() + 1
+        while (silent := self.wait(answers)) and time.monotonic() < give_up:
+            pass
+        return name_ranks(peers[index] for index in silent) if silent else "a late rank"
+
+
+# Those that are open, and those that are closed but may still have messages on the way.
+_transports: list[MpiTransport] = []
+
+
+@cache
+def _say_farewell_at_the_end() -> None:
+    from mpi4py import MPI
+
+    # MPI_Finalize deletes the attributes of COMM_SELF first, which covers a program that calls it.
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish("finalized MPI"))
+    MPI.COMM_SELF.Set_attr(key, True)
+    # When mpi4py finalizes, Python can no longer run that callback.
+    atexit.register(_finish, "exited")
+
+
+def _finish(how: str) -> None:
+    transports = list(_transports)
+    _transports.clear()
+    for transport in transports:
+        transport.close(f"rank {transport.rank} {how}")
+    for transport in transports:
+        if stuck := transport._linger():
+            abort(transport._comm, f"mc2emu: ending the job: {name_ranks(stuck)} never answered\n")

@@ -1,0 +1,57 @@
+"""Runs a list of jobs with communication beside computation.
+
+MPI moves nothing unless it is called, so a worker thread takes the comm jobs and makes every call
+on the transport, while the caller's thread takes the others.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+
+from mc2emu.collectives._jobs import Job, Key
+from mc2emu.runtime._links import Links
+
+
+def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> None:
+    """Do each job once those that it depends on are done, and raise the first failure."""
+    changed = threading.Condition()
+    done: set[Key] = set()
+    failures: list[BaseException] = []
+
+    def take(comm: bool) -> None:
+        for job in jobs:
+            if (job.engine == "comm") == comm:
+                with changed:
+                    while not failures and not done.issuperset(job.after):
+                        changed.wait()
+                if failures:
+                    return
+                with links.recording(job.engine, job.kind, job.turn):
+                    work(job)
+                with changed:
+                    done.add(job.key)
+                    changed.notify_all()
+
+    def fail(error: BaseException) -> None:
+        with changed:
+            failures.append(error)
+            changed.notify_all()
+        links.interrupt()
+
+    def communicate() -> None:
+        try:
+            take(comm=True)
+        except BaseException as error:
+            fail(error)
+
+    worker = threading.Thread(target=communicate, name=f"mc2emu comm {links.rank}", daemon=True)
+    worker.start()
+    try:
+        take(comm=False)
+        worker.join()
+    except BaseException as error:
+        fail(error)
+        worker.join()
+    if failures:
+        raise failures[0]

@@ -1,0 +1,64 @@
+"""Notes what a rank's engines and links really did, in host time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from mc2emu.formats._dtypes import Array
+
+
+class Slice(NamedTuple):
+    """A stretch of work on one track. Times are seconds of the wall clock."""
+
+    track: str
+    name: str
+    turn: int | None
+    start: float
+    stop: float
+    bytes: int | None = None
+
+
+class Recorder:
+    """One rank's slices and, if asked, the Cube's accumulators with the rows that they are of."""
+
+    def __init__(self, keeps_products: bool = False) -> None:
+        self.slices: list[Slice] = []
+        self.products: list[tuple[slice | Array, Array]] = []
+        self._keeps_products = keeps_products
+        self._epoch = time.time() - time.perf_counter()
+        self._links: dict[int, tuple[float, float, int]] = {}
+        self._moving: set[int] = set()
+
+    @contextmanager
+    def engine(self, track: str, name: str, turn: int | None = None) -> Iterator[None]:
+        """Bracket an engine's job. One on `comm` also gets a slice on each link that it sent on."""
+        start = self._now()
+        yield
+        self.slices.append(Slice(track, name, turn, start, self._now()))
+        if track == "comm":
+            for to, use in sorted(self._links.items()):
+                self.slices.append(Slice(f"link to rank {to}", name, turn, *use))
+            self._links.clear()
+
+    def sending(self, to: int, size: int) -> None:
+        """Note that bytes set out on a link."""
+        start, stop, total = self._links.get(to) or (self._now(), 0.0, 0)
+        self._links[to] = start, stop, total + size
+        self._moving.add(to)
+
+    def delivered(self) -> None:
+        """Note that all bytes so far have arrived."""
+        while self._moving:
+            start, _, total = self._links[to := self._moving.pop()]
+            self._links[to] = start, self._now(), total
+
+    def multiplied(self, rows: slice | Array, accumulator: Array) -> None:
+        """Note a product."""
+        if self._keeps_products:
+            self.products.append((rows, accumulator))
+
+    def _now(self) -> float:
+        return self._epoch + time.perf_counter()

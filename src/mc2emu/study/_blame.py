@@ -1,0 +1,57 @@
+"""Tells a bad file or flag from a fault of ours, and lets every rank know of it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from mc2emu.runtime._communicator import Communicator, links_of
+from mc2emu.runtime._control import share_object
+from mc2emu.runtime._errors import name_ranks
+
+_T = TypeVar("_T")
+
+# The name under which a user's algorithm file runs.
+USER_MODULE = "mc2emu_user_algorithm"
+
+
+class InputError(Exception):
+    """A file or a flag is at fault. In a job, every rank raises it."""
+
+
+@contextmanager
+def blaming_input() -> Iterator[None]:
+    """Turn what a bad file or flag raises into InputError."""
+    try:
+        yield
+    except Exception as error:
+        lines = [
+            f"{frame.f_code.co_filename}, line {line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__") == USER_MODULE
+        ]
+        if lines:
+            raise InputError(f"{lines[-1]}: {type(error).__name__}: {error}") from error
+        if isinstance(error, OSError):
+            place = f"{error.filename}: " if error.filename else ""
+            raise InputError(f"{place}{error.strerror or error}") from error
+        if isinstance(error, ValueError | TypeError | SyntaxError | MemoryError):
+            raise InputError(str(error) or "out of memory") from error
+        raise
+
+
+def together(comm: Communicator, action: Callable[[], _T]) -> _T:
+    """Let each rank act by itself, and raise InputError on all if any met a bad file or flag."""
+    complaint = None
+    try:
+        with blaming_input():
+            result = action()
+    except InputError as error:
+        complaint = str(error)
+    complaints = share_object(links_of(comm), complaint)
+    if first := next(filter(None, complaints), None):
+        ranks = [rank for rank, other in enumerate(complaints) if other == first]
+        raise InputError(first if ranks[0] == 0 else f"{name_ranks(ranks)}: {first}")
+    return result

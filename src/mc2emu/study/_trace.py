@@ -1,0 +1,51 @@
+"""Chrome's trace format, which Perfetto opens: a process per rank, and a thread per track."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mc2emu.runtime._recorder import Slice
+from mc2emu.study._atomic import replacing
+
+_ENGINES = "cube", "vector", "comm"
+
+
+def write_trace(path: Path, ranks: Sequence[Sequence[Slice]]) -> None:
+    """Write each rank's slices, in microseconds of host time from the first."""
+    origin = min((piece.start for slices in ranks for piece in slices), default=0.0)
+    tracks = [*_ENGINES, *(f"link to rank {to}" for to in range(len(ranks)))]
+    events = [e for rank, own in enumerate(ranks) for e in _events(rank, own, tracks, origin)]
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": "host time"}}
+    with replacing(path) as file:
+        file.write(json.dumps(trace).encode())
+
+
+def _events(
+    rank: int, slices: Sequence[Slice], tracks: list[str], origin: float
+) -> Iterator[dict[str, object]]:
+    # Perfetto takes 0 for the idle task, and wants no thread number in two processes.
+    pid = rank + 1
+    tids = {track: (pid + 1) * len(tracks) + index for index, track in enumerate(tracks)}
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {rank}"}}
+    for track in sorted({piece.track for piece in slices}, key=tracks.index):
+        yield {
+            "ph": "M",
+            "name": "thread_name",
+            "pid": pid,
+            "tid": tids[track],
+            "args": {"name": track},
+        }
+    for track, name, turn, start, stop, size in slices:
+        details = {"turn": turn, "bytes": size}
+        yield {
+            "ph": "X",
+            "name": name if turn is None else f"{name} turn {turn}",
+            "cat": track.split()[0],
+            "pid": pid,
+            "tid": tids[track],
+            "ts": round(1e6 * (start - origin), 3),
+            "dur": round(1e6 * (stop - start), 3),
+            "args": {key: value for key, value in details.items() if value is not None},
+        }

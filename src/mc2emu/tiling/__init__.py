@@ -1,0 +1,1 @@
+"""The tiling structures, and the turns that an Mc2Msg describes."""

@@ -1,0 +1,175 @@
+"""The structures that the NPU's host code hands to an MC2 kernel and its communication server.
+
+Fields are in the order of the C layout. docs/fused.md says which of them act here.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from mc2emu.tiling._record import U8, U16, U32, U64, Record, Struct, c_field
+
+_ALG_CONFIG = re.compile(r"(\w+)=level0:(\w+)(?:;level1:([\w-]+))?(?:;level2:[\w-]+)?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mc2Msg(Struct):
+    """The turns of a fused operator: `turn_num` in all, of which the last `tail_num` are tails.
+
+    Counts are elements in one turn, and offsets are bytes from one turn to the next.
+    """
+
+    prepare_position: int = c_field(U32)
+    send_off: int = c_field(U64)
+    recv_off: int = c_field(U64)
+    tail_send_off: int = c_field(U64)
+    tail_recv_off: int = c_field(U64)
+    send_cnt: int = c_field(U64)
+    recv_cnt: int = c_field(U64)
+    tail_send_cnt: int = c_field(U64)
+    tail_recv_cnt: int = c_field(U64)
+    total_cnt: int = c_field(U64)
+    turn_num: int = c_field(U32)
+    tail_num: int = c_field(U32)
+    stride: int = c_field(U32)
+    workspace_off: int = c_field(U32)
+    notify_off: int = c_field(U32)
+    notify_begin_cnt: int = c_field(U16, saturates=True)
+    notify_end_cnt: int = c_field(U16, saturates=True)
+    use_buffer_type: int = c_field(U8)
+    fun_id: int = c_field(U8)
+    data_type: int = c_field(U8)
+    group_num: int = c_field(U8)
+    reuse_mode: int = c_field(U8, saturates=True)
+    comm_type: int = c_field(U8)
+    reduce_op: int = c_field(U8)
+    comm_order: int = c_field(U8)
+    wait_policy: int = c_field(U8)
+    rsp_policy: int = c_field(U8)
+    exit_policy: int = c_field(U8)
+    comm_alg: int = c_field(U8)
+    task_type: int = c_field(U8)
+    debug_mode: int = c_field(U8)
+    step_size: int = c_field(U8)
+    send_arg_index: int = c_field(U8)
+    recv_arg_index: int = c_field(U8)
+    comm_out_arg_index: int = c_field(U8)
+    has_comm_out: int = c_field(U8)
+    reserve: int = c_field(U8)
+    reserve2: int = c_field(U32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RCSTiling(Struct):
+    """One rank's matmul, its cut into tiles, and its workspace."""
+
+    rank_dim: int = c_field(U32)
+    rank_id: int = c_field(U32)
+    commtype: int = c_field(U32)
+    subtype: int = c_field(U32)
+    tile_cnt: int = c_field(U32)
+    tail_m: int = c_field(U32)
+    tail_cnt: int = c_field(U32)
+    bias_len: int = c_field(U32)
+    is_add: int = c_field(U32)
+    rank_m: int = c_field(U32)
+    rank_n: int = c_field(U32)
+    rank_k: int = c_field(U32)
+    gather_index: int = c_field(U32)
+    is_transpose_a: int = c_field(U32)
+    is_transpose_b: int = c_field(U32)
+    storage_gather: int = c_field(U32)
+    nd2nz_work_len: int = c_field(U64)
+    c_to_float_len: int = c_field(U64)
+    gather_len: int = c_field(U64)
+    workspace_addr4: int = c_field(U32)
+    aic_core_num: int = c_field(U32)
+    need_ub_buffer: int = c_field(U32)
+    add_x3_ub_cnt: int = c_field(U32)
+    comm_work_space_size: int = c_field(U32)
+    is_input_comm_quant_scale: int = c_field(U32)
+    data_type: int = c_field(U32)
+    comm_int8_work_space: int = c_field(U32)
+    dynamic_quant_temp_buff_size: int = c_field(U32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MC2ServerCfg(Struct):
+    """The communication server's settings."""
+
+    version: int = c_field(U32, spelt="verseion")
+    debug_mode: int = c_field(U8)
+    send_arg_index: int = c_field(U8)
+    recv_arg_index: int = c_field(U8)
+    comm_out_arg_index: int = c_field(U8)
+    reserved: int = c_field("8s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MC2HcommCfg(Struct):
+    """One communicator's settings."""
+
+    skip_local_rank_copy: int = c_field(U8)
+    skip_buffer_window_copy: int = c_field(U8)
+    step_size: int = c_field(U8)
+    reserved: int = c_field("13s")
+    group_name: str = c_field("128s", "")
+    alg_config: str = c_field("128s", "")
+    op_type: int = c_field(U32)
+    reduce_type: int = c_field(U32)
+    src_data_type: int = c_field(U32)
+    dst_data_type: int = c_field(U32)
+
+    def parse_alg_config(self) -> tuple[str, str, str | None]:
+        """Return the collective, its algorithm within a server, and that between servers if any.
+
+        >>> MC2HcommCfg(alg_config="AllGather=level0:doublering").parse_alg_config()
+        ('AllGather', 'doublering', None)
+        """
+        match = _ALG_CONFIG.fullmatch(self.alg_config)
+        if not match:
+            raise ValueError(
+                f"alg_config must read Op=level0:name[;level1:name], got {self.alg_config!r}"
+            )
+        return match[1], match[2], match[3]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileL2Tiling(Struct):
+    """How one turn's base blocks are grouped to fit the L2 cache."""
+
+    m_l2_tile_cnt: int = c_field(U32)
+    n_l2_tile_cnt: int = c_field(U32)
+    m_tile_blocks: int = c_field(U32)
+    n_tile_blocks: int = c_field(U32)
+    m_tail_blocks: int = c_field(U32)
+    n_tail_blocks: int = c_field(U32)
+    rank_tile_num: int = c_field(U32)
+    calc_order: int = c_field(U32)
+    enable_l2_tile: int = c_field(U32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileInfo(Struct):
+    """How many ways each block of the cores' last round is split."""
+
+    m_tail_cnt: int = c_field(U32)
+    n_tail_cnt: int = c_field(U32)
+    k_tail_cnt: int = c_field(U32)
+    is_hf32: int = c_field(U32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MC2MatmulV3TilingData(Record):
+    """The Ascend 950 matmul's tiling, less the TCubeTiling without which it has no C layout."""
+
+    m_tail_cnt: int = c_field(U32)
+    n_tail_cnt: int = c_field(U32)
+    k_tail_cnt: int = c_field(U32)
+    m_base_tail_split_cnt: int = c_field(U32)
+    n_base_tail_split_cnt: int = c_field(U32)
+    m_tail_main: int = c_field(U32)
+    n_tail_main: int = c_field(U32)
+    is_hf32: int = c_field(U32)
+    asw_window_len: int = c_field(U32)

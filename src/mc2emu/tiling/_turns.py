@@ -1,0 +1,217 @@
+"""Writes the turns of a fused operator into an Mc2Msg, and reads them out of one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mc2emu.formats._format import ELEMENTS, Encoding, Format
+from mc2emu.formats._layout import ceil_div, round_up
+from mc2emu.tiling._structs import Mc2Msg
+
+COMM_TYPES = {"all_reduce": 2, "all_gather": 6, "reduce_scatter": 7}
+CUBE_ONLY, COMMUNICATION_ONLY = 1, 4  # the values of debug_mode that act
+
+# HCCL's codes. It has none for 4-bit elements, which we count as one uint8 each.
+_DATA_TYPES = {"int8": 0, "float16": 3, "float32": 4, "bfloat16": 11, "hifloat8": 14}
+_DATA_TYPES |= {"float8_e4m3fn": 15, "float8_e5m2": 16}
+_UINT8 = 7
+_MIB = 1 << 20
+
+
+def data_type_of(encoding: Encoding) -> int:
+    """Return HCCL's code for the elements of a format or dtype."""
+    name = ELEMENTS[encoding.element].dtype_name if isinstance(encoding, Format) else encoding.name
+    return _DATA_TYPES.get(name, _UINT8)
+
+
+def element_bytes(encoding: Encoding) -> int:
+    """Return the size of the type that data_type_of names."""
+    return 1 if isinstance(encoding, Format) else encoding.itemsize
+
+
+class Cut(NamedTuple):
+    """Main turns of one height, and then tail turns of another."""
+
+    tiles: int
+    tile_m: int
+    tails: int = 0
+    tail_m: int = 0
+
+    def __str__(self) -> str:
+        tails = f" + {self.tails} x {self.tail_m}" if self.tails else ""
+        return f"{self.tiles} x {self.tile_m}{tails} rows"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What an Mc2Msg must fit: a collective around one rank's (m, k) @ (k, n)."""
+
+    collective: str
+    ranks: int
+    m: int
+    k: int
+    n: int
+    elements: Encoding  # that the message counts in
+    lanes: int  # of the algorithm
+
+    @property
+    def slice_rows(self) -> int:
+        """The rows that the turns move: in reduce-scatter, of each rank's slice."""
+        return self.m // self.ranks if self.collective == "reduce_scatter" else self.m
+
+    @property
+    def two_way(self) -> bool:
+        """Whether the message counts per ring: each turn takes rows from the front and the back."""
+        return self.lanes == 2 and self.collective != "all_reduce"
+
+    @property
+    def rows(self) -> int:
+        """The rows that the message's counts add up to."""
+        return ceil_div(self.slice_rows, 2) if self.two_way else self.slice_rows
+
+    @property
+    def width(self) -> int:
+        """The elements in a row that travels."""
+        return self.k if self.collective == "all_gather" else self.n
+
+    def per_row(self) -> dict[str, int]:
+        """Return what each row of a turn adds to the counts and offsets."""
+        wide, size = self.width * self.ranks, self.width * element_bytes(self.elements)
+        return {
+            "send_cnt": wide if self.collective == "reduce_scatter" else self.width,
+            "recv_cnt": wide if self.collective == "all_gather" else self.width,
+            "send_off": size,
+            "recv_off": size,
+        }
+
+    @property
+    def stride(self) -> int:
+        """The elements from one rank's rows to the next's."""
+        return 0 if self.collective == "all_reduce" else self.slice_rows * self.width
+
+
+def even_cut(rows: int, tile_m: int | None) -> Cut:
+    """Cut into tiles and a remainder. The default decides bits, so it rests on `rows` alone."""
+    tile_m = tile_m or round_up(ceil_div(rows, 8), 128)
+    if tile_m >= rows:
+        return Cut(1, rows)
+    tiles, rest = divmod(rows, tile_m)
+    return Cut(tiles, tile_m, int(rest > 0), rest)
+
+
+def turn_rows(problem: Problem, cut: Cut) -> list[tuple[range, ...]]:
+    """List the rows of each turn, within a slice: one range, or one for each ring."""
+    turns: list[tuple[range, ...]] = []
+    start, end = 0, problem.slice_rows
+    for height in [cut.tile_m] * cut.tiles + [cut.tail_m] * cut.tails:
+        front = range(start, start + height)
+        back = range(max(end - front.stop, problem.rows), end - start)
+        turns.append((front, back) if problem.two_way else (front,))
+        start = front.stop
+    return turns
+
+
+def write_msg(problem: Problem, cut: Cut, comm_alg: int, keeps_gathered: bool) -> Mc2Msg:
+    """Describe a cut, with the fields that are only carried as the vendor's host sets them."""
+    turns, total = cut.tiles + cut.tails, problem.m * problem.width
+    fields: dict[str, Any] = {"notify_begin_cnt": min(turns, 0xFFFF), "workspace_off": 16 * _MIB}
+    if problem.collective == "all_reduce":
+        in_window = problem.k > 0 and total * element_bytes(problem.elements) < 200 * _MIB
+        fields.update(
+            fun_id=2, notify_begin_cnt=1, use_buffer_type=1 + in_window, recv_arg_index=10
+        )
+    elif problem.collective == "reduce_scatter":
+        fields.update(fun_id=1, use_buffer_type=1, recv_arg_index=3, comm_out_arg_index=255)
+        fields.update(prepare_position=1)
+    elif keeps_gathered:
+        fields.update(fun_id=3, workspace_off=0, has_comm_out=1)
+    else:
+        fields.update(fun_id=3, use_buffer_type=1)
+    for name, step in problem.per_row().items():
+        fields.update({name: cut.tile_m * step, f"tail_{name}": cut.tail_m * step})
+    return Mc2Msg(
+        turn_num=turns,
+        tail_num=cut.tails,
+        total_cnt=total,
+        stride=problem.stride,
+        data_type=data_type_of(problem.elements),
+        comm_type=COMM_TYPES[problem.collective],
+        comm_order=int(problem.collective != "all_gather"),
+        comm_alg=comm_alg,
+        reuse_mode=min(turns, 0xFF),
+        notify_off=524288,
+        notify_end_cnt=1,
+        group_num=1,
+        wait_policy=1,
+        rsp_policy=1,
+        task_type=4,
+        **fields,
+    )
+
+
+def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
+    """Return the cut that a message describes, or raise ValueError if it does not fit."""
+    _expect(msg, "comm_type", COMM_TYPES[problem.collective], f"for {problem.collective}")
+    if problem.collective != "all_gather":
+        _expect(msg, "reduce_op", 0, "as the fused operators only sum")
+    _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
+    _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
+    if not 0 <= msg.tail_num <= msg.turn_num:
+        raise ValueError(f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}")
+    # Stride 0 means packed, which the vendor writes for reduce-scatter whatever the turns.
+    if msg.stride or (problem.collective == "all_gather" and msg.turn_num > 1):
+        _expect(msg, "stride", problem.stride, "between the rows of two ranks")
+    if not problem.m * problem.width:
+        return Cut(1, problem.rows)  # all counts are 0, and no cut would make a difference
+
+    tiles, tails = msg.turn_num - msg.tail_num, msg.tail_num
+    tile_m = _height(problem, msg, "") if tiles else 0
+    tail_m = _height(problem, msg, "tail_") if tails else 0
+    cut = Cut(tiles, tile_m, tails, tail_m)
+    if (covered := tiles * tile_m + tails * tail_m) != problem.rows:
+        hint = ""
+        if tile_m and (left := problem.rows - tails * tail_m) > 0 and left % tile_m == 0:
+            hint = f"; these counts need turn_num {left // tile_m + tails}"
+        raise ValueError(
+            f"msg.turn_num {msg.turn_num} and tail_num {tails} cover {cut}, which is {covered}; "
+            f"expected {problem.rows}{' on each ring' * problem.two_way}{hint}"
+        )
+    return cut
+
+
+def _height(problem: Problem, msg: Mc2Msg, prefix: str) -> int:
+    """Return the rows of a main or a tail turn, on which all its counts and offsets must agree."""
+    steps = {prefix + name: step for name, step in problem.per_row().items()}
+    for name in _unreliable(problem, msg):
+        del steps[prefix + name]
+    heights = [getattr(msg, n) // step for n, step in steps.items() if getattr(msg, n) % step == 0]
+    heights = [height for height in heights if height > 0]
+    if not heights:
+        name, step = next(iter(steps.items()))
+        raise ValueError(
+            f"msg.{name} is {getattr(msg, name)}, expected {step} for each of its rows"
+        )
+    # Blame the field that is the odd one out; in a tie, the one that alone would not fit the rows.
+    main = not prefix
+    count = msg.turn_num - msg.tail_num if main else msg.tail_num
+    height: int = max(heights, key=lambda h: (heights.count(h), h * count <= problem.rows, h))
+    for name, step in steps.items():
+        _expect(msg, name, height * step, f"for a turn of {height} rows")
+    return height
+
+
+def _unreliable(problem: Problem, msg: Mc2Msg) -> tuple[str, ...]:
+    """Name the fields in which the vendor's host counts rows of the wrong width."""
+    if problem.collective == "reduce_scatter":
+        return "send_cnt", "send_off"
+    if msg.debug_mode != COMMUNICATION_ONLY:
+        return ()
+    return (
+        ("recv_cnt", "recv_off") if problem.collective == "all_reduce" else ("send_cnt", "recv_off")
+    )
+
+
+def _expect(msg: Mc2Msg, name: str, value: int, reason: str) -> None:
+    if getattr(msg, name) != value:
+        raise ValueError(f"msg.{name} is {getattr(msg, name)}, expected {value} {reason}")

@@ -1,0 +1,152 @@
+"""Fills the tiling structures for a fused operator on a machine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from mc2emu._arguments import whole_number
+from mc2emu.collectives._fused import Fused, fused
+from mc2emu.collectives._options import check_names
+from mc2emu.formats._dtypes import BFLOAT16
+from mc2emu.formats._format import EncodingLike, Format
+from mc2emu.formats._layout import ceil_div, round_up
+from mc2emu.machines._machine import Machine, parse_machine
+from mc2emu.npu._operands import check_operand_kinds, operand_kind
+from mc2emu.tiling._blocks import l2_tiling, matmul_tiling, tail_splits
+from mc2emu.tiling._structs import (
+    MC2HcommCfg,
+    MC2MatmulV3TilingData,
+    Mc2Msg,
+    MC2ServerCfg,
+    RCSTiling,
+    TileInfo,
+    TileL2Tiling,
+)
+from mc2emu.tiling._turns import data_type_of, element_bytes
+
+# The algorithms that an algConfig string can name.
+_CONFIGURABLE = ("fullmesh", "doublering")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The tiling of a fused operator. Pass `msg` to the operator to run it so.
+
+    `l2_tiling`, `tile_info` and `matmul_tiling` are those of a main turn.
+    """
+
+    op: str
+    machine: Machine
+    msg: Mc2Msg
+    tiling: RCSTiling
+    server_cfg: MC2ServerCfg
+    hcomm_cfg: MC2HcommCfg
+    l2_tiling: TileL2Tiling
+    tail_l2_tiling: TileL2Tiling | None
+    tile_info: TileInfo
+    matmul_tiling: MC2MatmulV3TilingData
+
+
+def plan(
+    op: str,
+    *,
+    m: int,
+    k: int,
+    n: int,
+    ranks: int,
+    dtype: EncodingLike,
+    b_dtype: EncodingLike | None = None,
+    machine: str | os.PathLike[str] | Machine = "atlas-a2",
+    **options: Any,
+) -> Plan:
+    """Tile a fused operator for one rank's (m, k) @ (k, n), with the operator's own options.
+
+    `dtype` is a's dtype or format, and `b_dtype` b's if it differs. Of an option that is a tensor,
+    only its presence and dtype count.
+
+    >>> p = plan("matmul_all_reduce", m=1000, k=512, n=256, ranks=8, dtype="bf16", tile_m=384)
+    >>> p.msg.turn_num, p.msg.tail_num, p.msg.send_cnt, p.tiling.tail_m
+    (3, 1, 98304, 232)
+    """
+    check_names(op, options)
+    m, k, n = whole_number(m, "m", 0), whole_number(k, "k", 0), whole_number(n, "n", 0)
+    ranks = whole_number(ranks, "ranks", 1)
+    machine = parse_machine(machine)
+    a = operand_kind(dtype, "dtype")
+    b = a if b_dtype is None else operand_kind(b_dtype, "b_dtype")
+    check_operand_kinds(a, b, k)
+    call = fused(op, ranks, (m, k, n), a, b, options)
+    call.turn.algorithm.schedule(call.turn.op, 0, ranks)  # raises if it is not offered
+
+    problem, cut, msg = call.problem, call.cut, call.msg
+    sizes = element_bytes(a), element_bytes(b), call.out.itemsize
+    splits = tail_splits(problem, cut.tile_m or cut.tail_m, machine)
+    return Plan(
+        op=op,
+        machine=machine,
+        msg=msg,
+        tiling=_rcs_tiling(call, machine, options),
+        server_cfg=MC2ServerCfg(
+            version=2,
+            debug_mode=msg.debug_mode,
+            send_arg_index=msg.send_arg_index,
+            recv_arg_index=msg.recv_arg_index,
+            comm_out_arg_index=msg.comm_out_arg_index,
+        ),
+        hcomm_cfg=_hcomm_cfg(call),
+        l2_tiling=l2_tiling(problem, cut.tile_m, sizes, machine),
+        tail_l2_tiling=l2_tiling(problem, cut.tail_m, sizes, machine) if cut.tails else None,
+        tile_info=splits,
+        matmul_tiling=matmul_tiling(splits, machine),
+    )
+
+
+def _hcomm_cfg(call: Fused) -> MC2HcommCfg:
+    collective, name, msg = call.problem.collective, call.turn.algorithm.name, call.msg
+    config = f"{collective.title().replace('_', '')}=level0:{name}"
+    return MC2HcommCfg(
+        skip_local_rank_copy=collective == "all_gather" and not msg.has_comm_out,
+        skip_buffer_window_copy=2 * (msg.use_buffer_type == 2),
+        step_size=msg.step_size,
+        alg_config=config if name in _CONFIGURABLE else "",
+        op_type=msg.comm_type,
+        reduce_type=msg.reduce_op,
+        src_data_type=msg.data_type,
+        dst_data_type=msg.data_type,
+    )
+
+
+def _rcs_tiling(call: Fused, machine: Machine, options: dict[str, Any]) -> RCSTiling:
+    problem, cut = call.problem, call.cut
+    ranks, m, k, n = problem.ranks, problem.m, problem.k, problem.n
+    size = element_bytes(problem.elements)
+    reduces, gathers = problem.collective == "all_reduce", problem.collective == "all_gather"
+    keeps = gathers and bool(call.msg.has_comm_out)
+    dynamic = reduces and isinstance(call.turn.payload, Format)
+    padded = cut.tiles * round_up(cut.tile_m, ranks) + cut.tails * round_up(cut.tail_m, ranks)
+    low_bit_row = n if call.static_int8 else 4 * (n + ceil_div(n, 128)) * dynamic
+    bf16_bias = getattr(options.get("bias"), "dtype", None) == BFLOAT16
+    return RCSTiling(
+        rank_dim=ranks,
+        commtype=call.msg.comm_type,
+        subtype=call.msg.reduce_op,
+        tile_cnt=cut.tiles,
+        tail_m=cut.tail_m,
+        tail_cnt=cut.tails,
+        bias_len=4 * round_up(n, 256) * bf16_bias,
+        is_add=options.get("x3") is not None,
+        rank_m=m,
+        rank_n=n,
+        rank_k=k,
+        is_transpose_b=bool(options.get("transpose_b")) or isinstance(call.b, Format),
+        storage_gather=keeps,
+        nd2nz_work_len=0 if reduces else round_up(k, 256 // size) * round_up(n, 256 // size) * size,
+        c_to_float_len=0 if reduces or gathers else round_up(m * n * size, 512),
+        gather_len=ranks * round_up(m * k * size, 512) if gathers and not keeps else 0,
+        aic_core_num=machine.cube_cores,
+        is_input_comm_quant_scale=1 if call.static_int8 else 2 * dynamic,
+        data_type=data_type_of(call.a),
+        comm_int8_work_space=padded * low_bit_row,
+    )

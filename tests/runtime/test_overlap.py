@@ -1,0 +1,141 @@
+"""Communication runs beside the matmul. These tests go by the order of events, not by the clock."""
+
+import threading
+from collections import defaultdict
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from mc2emu import RankTimeoutError, spawn
+from mc2emu.collectives._jobs import GATHERS_IN_FLIGHT, PRODUCTS_IN_FLIGHT
+from mc2emu.npu._cube import Cube
+from mc2emu.runtime import _blas
+from mc2emu.runtime._recorder import Recorder
+
+OPS = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
+TURNS = 12
+B = np.ones((8, 64), np.float32)
+
+
+class Director(Recorder):
+    """Logs when each job begins and ends, and holds a job back until some event has come."""
+
+    def __init__(self, holds):
+        super().__init__()
+        self.log, self._holds = [], holds
+        self._events, self._lock = defaultdict(threading.Event), threading.Lock()
+
+    def _event(self, name):
+        with self._lock:
+            return self._events[name]
+
+    @contextmanager
+    def engine(self, track, name, turn=None):
+        self._mark("begin", track, turn)
+        if awaited := self._holds.get((track, turn)):
+            assert self._event(awaited).wait(30), f"{track} {turn} never saw {awaited}"
+        with super().engine(track, name, turn):
+            yield
+        self._mark("end", track, turn)
+
+    def _mark(self, *event):
+        self.log.append(event)
+        self._event(event).set()
+
+
+def directed(world, op, holds):
+    """Return each rank's log, and the turns in which it sent bytes."""
+
+    def job(comm):
+        comm._links.recorder = director = Director(holds)
+        rows = TURNS * (comm.size if op == "matmul_reduce_scatter" else 1)
+        getattr(comm, op)(np.ones((rows, 8), np.float32), B, tile_m=1)
+        comm._links.recorder = None
+        return director.log, {piece.turn for piece in director.slices if piece.bytes}
+
+    return world.run(job)
+
+
+@pytest.mark.parametrize("world", [2, 3, pytest.param("mpi", marks=pytest.mark.mpi)], indirect=True)
+@pytest.mark.parametrize("op", OPS)
+class TestOrderOfEvents:
+    def test_one_turns_bytes_move_while_its_neighbour_multiplies(self, world, op):
+        # Each transfer waits for that multiply to begin, and the multiply for the transfer to end.
+        # Before the first turn, all_gather_matmul multiplies its own rows.
+        turns = range(TURNS)
+        gathers = op == "all_gather_matmul"
+        pairs = list(zip(turns, [None, *turns] if gathers else turns[1:], strict=False))
+        holds = {("comm", moved): ("begin", "cube", made) for moved, made in pairs}
+        holds |= {("cube", made): ("end", "comm", moved) for moved, made in pairs}
+        for log, sent in directed(world, op, holds):
+            assert sent == set(turns)
+            for moved, made in pairs:
+                inside = log[log.index(("begin", "cube", made)) : log.index(("end", "cube", made))]
+                assert ("end", "comm", moved) in inside
+
+    def test_the_faster_engine_runs_only_so_far_ahead(self, world, op):
+        if op == "all_gather_matmul":
+            fast, slow, first, bound = "comm", "cube", None, GATHERS_IN_FLIGHT
+        else:
+            fast, slow, first, bound = "cube", "comm", 0, PRODUCTS_IN_FLIGHT
+        for log, _ in directed(world, op, {(slow, first): ("end", fast, bound - 1)}):
+            assert next(turn for _, track, turn in log if track == slow) == first
+            for turn in range(bound, TURNS):
+                assert log.index(("end", slow, turn - bound)) < log.index(("begin", fast, turn))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_failing_multiply_ends_every_rank_and_its_worker(op, monkeypatch):
+    multiply, before = Cube.multiply, threading.active_count()
+
+    def failing(self, a):
+        if a.any():
+            raise MemoryError("no room")
+        return multiply(self, a)
+
+    def job(comm):
+        a = np.zeros((48, 8), np.float32)
+        a[5] = comm.rank == 1
+        with pytest.raises((MemoryError, RuntimeError), match="no room"):
+            getattr(comm, op)(a, B, tile_m=1)
+
+    monkeypatch.setattr(Cube, "multiply", failing)
+    spawn(job, 3, timeout=60)
+    assert threading.active_count() == before
+
+
+def test_a_rank_that_stalls_in_a_turn_is_named():
+    release, stalled = threading.Event(), []
+
+    class Stalling(Recorder):
+        def multiplied(self, rows, accumulator):
+            stalled.append(threading.current_thread())
+            release.wait(60)
+
+    def job(comm):
+        comm._links.recorder = Stalling() if comm.rank else None
+        comm.matmul_all_reduce(B.T, B)
+
+    try:
+        with pytest.raises(RankTimeoutError, match="waiting for rank 1"):
+            spawn(job, 2, timeout=1)
+    finally:
+        release.set()
+        stalled[0].join(60)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "own_limit", "wanted"), [(1, 8, 8), (2, 8, 4), (9, 8, 1), (2, 3, 3)]
+)
+def test_ranks_share_the_hosts_blas_threads(monkeypatch, ranks, own_limit, wanted):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    multiply, seen = Cube.multiply, set()
+    monkeypatch.setattr(_blas, "_cores", lambda: list(range(8)))
+    monkeypatch.setattr(Cube, "multiply", lambda *a: seen.update(threads()) or multiply(*a))
+    with threadpool_limits(own_limit):
+        spawn(lambda comm: comm.matmul_all_reduce(B.T, B), ranks)
+        assert (seen, threads()) == ({wanted}, {own_limit})
