@@ -1,4 +1,4 @@
-"""Ascend's MC2 quantized collectives, emulated bit for bit on CPU ranks.
+"""Ascend's MC2 collectives and fused matmuls, emulated bit for bit on CPU ranks.
 
 The names here, and those in `mc2emu.reference` and `mc2emu.algorithms`, are the public API. They
 load on first use, so importing the package is quick and starts no MPI.

@@ -33,7 +33,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Ascend's MC2 quantized collectives, emulated bit for bit on CPU ranks.
+    """Ascend's MC2 collectives and fused matmuls, emulated bit for bit on CPU ranks.
 
     Exit status: 0 good, 1 a check failed or a rank died, 2 bad usage or input.
     """
