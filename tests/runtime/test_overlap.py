@@ -107,11 +107,10 @@ def test_a_failing_multiply_ends_every_rank_and_its_worker(op, monkeypatch):
 
 
 def test_a_rank_that_stalls_in_a_turn_is_named():
-    release, stalled = threading.Event(), []
+    release = threading.Event()
 
     class Stalling(Recorder):
         def multiplied(self, rows, accumulator):
-            stalled.append(threading.current_thread())
             release.wait(60)
 
     def job(comm):
@@ -123,19 +122,17 @@ def test_a_rank_that_stalls_in_a_turn_is_named():
             spawn(job, 2, timeout=1)
     finally:
         release.set()
-        stalled[0].join(60)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "own_limit", "wanted"), [(1, 8, 8), (2, 8, 4), (9, 8, 1), (2, 3, 3)]
-)
-def test_ranks_share_the_hosts_blas_threads(monkeypatch, ranks, own_limit, wanted):
+@pytest.mark.parametrize("own_limit", [6, 2])
+def test_ranks_share_the_hosts_blas_threads(world, monkeypatch, own_limit):
     def threads():
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
     multiply, seen = Cube.multiply, set()
-    monkeypatch.setattr(_blas, "_cores", lambda: list(range(8)))
+    monkeypatch.setattr(_blas, "_cores", lambda: list(range(6)))
     monkeypatch.setattr(Cube, "multiply", lambda *a: seen.update(threads()) or multiply(*a))
     with threadpool_limits(own_limit):
-        spawn(lambda comm: comm.matmul_all_reduce(B.T, B), ranks)
+        world.run(lambda comm: comm.matmul_all_reduce(B.T, B))
+        wanted = min(own_limit, {1: 6, 2: 3, 3: 2}.get(world.size, 1))
         assert (seen, threads()) == ({wanted}, {own_limit})

@@ -81,7 +81,7 @@ def test_the_headers_names():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_editors_save_it(encoding):
-    assert Mc2Msg.from_json('{\r\n\t"turn_num": 3\r\n}\r\n'.encode(encoding)).turn_num == 3
+    assert Mc2Msg.from_json('{\r\n\t"turn_num": 3.0\r\n}\r\n'.encode(encoding)).turn_num == 3
 
 
 def test_stored_messages_still_open():

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mc2emu._arguments import whole_number
+from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, over
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._links import check_settings
@@ -61,9 +62,11 @@ def spawn(
         for rank in range(ranks)
     ]
     try:
-        for thread in threads:
-            thread.start()
-        _await_ranks(ended, ranks)
+        # Where BLAS has one pool for the whole process, the ranks' threads cannot size it.
+        with _blas.shared_among(ranks):
+            for thread in threads:
+                thread.start()
+            _await_ranks(ended, ranks)
     finally:
         for transport in transports:
             transport.close("the job was ended")

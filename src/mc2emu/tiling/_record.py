@@ -63,7 +63,8 @@ class Record:
                 raise ValueError(f"{cls._name(spec)} is given twice")
             if isinstance(value, list) and spec.metadata["code"].endswith("s"):
                 value = _from_array(spec, bytes(value))
-            values[spec.name] = value
+            whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+            values[spec.name] = int(value) if whole else value
         try:
             return cls(**values)
         except TypeError as error:
