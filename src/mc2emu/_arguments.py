@@ -1,7 +1,9 @@
-"""Checks of numeric arguments, with errors that name them."""
+"""Checks of simple arguments, with errors that name them."""
 
 import math
 import numbers
+
+import numpy as np
 
 
 def whole_number(value: object, argument: str, least: int) -> int:
@@ -11,6 +13,13 @@ def whole_number(value: object, argument: str, least: int) -> int:
     if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, got {value}")
     return int(value)
+
+
+def truth(value: object, argument: str) -> bool:
+    """Return a Python or NumPy boolean."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{argument} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def number_above(value: object, argument: str, bound: float, most: float = math.inf) -> float:

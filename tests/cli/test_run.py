@@ -155,6 +155,7 @@ def test_algorithms_from_files(report):
         ("all_reduce --tile-m 4", "--tile-m does not apply to all_reduce"),
         ("matmul_all_reduce --shape 4,4", "--shape does not apply"),
         ("all_gather_matmul --deterministic", "--deterministic does not apply"),
+        ("matmul_all_reduce --scale-rule ceil", "for a quantized payload"),
         ("matmul_all_reduce --a x.npy", "give both --a and --b"),
         ("matmul_all_reduce --a x.npy --b x.npy", "b must be (64, n)"),
         ("matmul_reduce_scatter --m 100", "8 ranks do not divide"),

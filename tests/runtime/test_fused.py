@@ -132,6 +132,8 @@ def test_operand_kinds(world, op):
         ("int8", "int4", {"bias": each(N), "dequant_scale": each(1)}),
         ("int8", None, {"dequant_scale": each(N, dtype=BF16), "pertoken_scale": each(m)}),
         ("int8", None, {"dequant_scale": words, "out_dtype": "float16"}),
+        ("int8", None, {"dequant_scale": words[0][0]}),
+        ("int8", None, {"dequant_scale": 2}),
         ("float16", "int8", {"antiquant_scale": each(N), "antiquant_offset": each(1)}),
         ("bfloat16", "int4", {"antiquant_scale": each(3, N), "antiquant_group_size": 32}),
         ("float8_e4m3fn", "float8_e5m2", {"dequant_scale": 0.3, "pertoken_scale": each(m, 1)}),

@@ -53,6 +53,22 @@ def errors(call):
         (r"x3 must have shape \(24, 10\)", A, B, {"x3": np.ones((10, 24))}),
         ("dequant_scale must have shape", A8, B8, {"dequant_scale": ONES[:2]}),
         ("pertoken_scale must have shape", A8, B8, {"pertoken_scale": ONES}),
+        ("not integers", A8, B8, {"dequant_scale": np.array([2])}),
+        ("cannot be False", A, quantize(B.T, "mxfp8"), {"transpose_b": False}),
+        ("transpose_b must be True or False", A, B, {"transpose_b": "False"}),
+        ("x3 has the leading axes", A.reshape(4, 6, 16), B, {"x3": np.ones((6, 4, 10))}),
+        (
+            "pertoken_scale has the leading",
+            A.reshape(4, 6, 16),
+            B,
+            {"pertoken_scale": np.ones((6, 4))},
+        ),
+        (
+            "oneshot lacks them",
+            A8,
+            B8,
+            {"comm_quant_scale_1": ONES, "comm_quant_scale_2": ONES, "algorithm": "oneshot"},
+        ),
         ("accumulate must be", A, B, {"accumulate": "float16"}),
         ("tile_m must be at least 1", A, B, {"tile_m": 0}),
         ("tile_m must be a whole number", A, B, {"tile_m": 2.5}),
@@ -99,6 +115,17 @@ def test_bad_arguments_on_one_rank(message, a, b, options):
         (
             "epsilon must be",
             lambda c: c.matmul_all_reduce_add_rms_norm(A, B, A @ B, ONES, epsilon=0),
+        ),
+        (
+            "residual has the leading",
+            lambda c: c.matmul_all_reduce_add_rms_norm(
+                A.reshape(4, 6, 16), B, np.ones((6, 4, 10)), ONES
+            ),
+        ),
+        ("the return_gathered", lambda c: c.all_gather_matmul(A, B, return_gathered=c.rank == 0)),
+        (
+            "the scale_rule of a",
+            lambda c: c.all_gather_matmul(quantize(A, "mxfp8", ["floor", "ceil"][c.rank]), B),
         ),
         ("disagree on the shape", lambda c: c.all_gather_matmul(A[: 2 + c.rank], B)),
         (

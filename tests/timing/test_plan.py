@@ -78,6 +78,10 @@ def test_what_the_options_put_in_the_tiling():
     p = planned(AR, dtype="int8", x3=1, tile_m=333, **scales)
     some(p.tiling, is_add=1, is_input_comm_quant_scale=1, comm_int8_work_space=(3 * 336 + 4) * N)
     some(p.msg, data_type=11, comm_alg=0, use_buffer_type=2)
+    big = {"m": 16384, "n": 8192, "dtype": "int8"}
+    assert [planned(AR, **big, **s).msg.use_buffer_type for s in (scales, {})] == [2, 1]
+    modes = [planned(AR, comm_format=f).tiling.is_input_comm_quant_scale for f in ("fp8", "mxfp4")]
+    assert modes == [2, 0]
 
 
 def test_a_large_turn_is_grouped_for_the_l2_cache():
@@ -137,6 +141,9 @@ def test_a_machine_file(tmp_path):
         (AR, {"machine": "atlas-a9"}, "one of ascend-950, atlas-a2, atlas-a3"),
         (AR, {"dtype": "float64"}, "dtype must be"),
         (AR, {"dtype": "int8", "b_dtype": "fp16"}, "int8 or int4 too"),
+        (AR, {"accumulate": "junk"}, "accumulate must be"),
+        (AR, {"antiquant_scale": 1}, "antiquant options"),
+        (f"{AR}_add_rms_norm", {"epsilon": -1}, "epsilon must be"),
         (RS, {"m": 1001}, "do not divide"),
         (RS, {"algorithm": "oneshot"}, "not reduce_scatter"),
         (AG, {"deterministic": True}, "no option 'deterministic'"),

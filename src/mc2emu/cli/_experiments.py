@@ -45,6 +45,10 @@ def experiment_of(op: str, flags: Mapping[str, Any]) -> Experiment:
     format = parse_encoding(given["format"], "--format") if "format" in given else None
     files = flags["output"], flags["trace"]
     if name not in OPS:
+        if parse_scale_rule(given.get("scale_rule", "floor")) != "floor" and not isinstance(
+            format, Format
+        ):
+            raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
         options["comm_format"] = format
         return FusedExperiment(name, _operands(given), options, *files, given.get("seed", 0))
     options["algorithm"] = options["algorithm"] or "fullmesh"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from numpy.typing import DTypeLike
 
+from mc2emu._arguments import truth
 from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
@@ -81,8 +81,7 @@ def reduction(
     if op == "reduce_scatter" and not shape:
         raise ValueError("reduce_scatter needs an axis to cut, but x is a scalar")
     algorithm = parse_algorithm(algorithm)
-    if not isinstance(deterministic, bool | np.bool_):
-        raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
+    deterministic = truth(deterministic, "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(
@@ -99,7 +98,7 @@ def reduction(
     )
     gather = out if gather_format is None else parse_encoding(gather_format, "gather_format")
     return Collective(
-        op, ranks, shape, payload, scale_rule, algorithm, out, partial, gather, bool(deterministic)
+        op, ranks, shape, payload, scale_rule, algorithm, out, partial, gather, deterministic
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import whole_number
+from mc2emu._arguments import truth, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
@@ -42,6 +42,7 @@ class Fused:
     converts: bool  # whether comm_format was given
     static_int8: bool  # whether comm_quant_scale_1 and _2 were
     per_token: bool  # whether pertoken_scale was
+    keeps_gathered: bool
 
     @property
     def debug_mode(self) -> int:
@@ -74,13 +75,14 @@ def fused(
     problem = Problem(
         collective, ranks, m, k, n, a if collective == "all_gather" else out, algorithm.lanes
     )
+    static_int8 = _is_static_int8(given, algorithm)
+    keeps_gathered = truth(given.get("return_gathered", False), "return_gathered")
     if msg is None:
         # The vendor's all-reduce leaves the choice to the server.
         chosen = "algorithm" in given or collective != "all_reduce"
         comm_alg = (algorithm.comm_alg or 0) if chosen else 0
-        cut = even_cut(problem.rows, None if tile_m is None else whole_number(tile_m, "tile_m", 1))
-        msg = write_msg(problem, cut, comm_alg, bool(given.get("return_gathered")))
-    static_int8 = _is_static_int8(given)
+        cut = even_cut(problem, None if tile_m is None else whole_number(tile_m, "tile_m", 1))
+        msg = write_msg(problem, cut, comm_alg, keeps_gathered, static_int8)
     turn = _turn(problem, algorithm, out, given)
     if static_int8:
         # The sums are whole numbers, so they are exact under any algorithm.
@@ -98,6 +100,7 @@ def fused(
         converts="comm_format" in given,
         static_int8=static_int8,
         per_token="pertoken_scale" in given,
+        keeps_gathered=keeps_gathered,
     )
 
 
@@ -118,12 +121,16 @@ def _algorithm(spec: str | Algorithm | None, msg: Mc2Msg | None) -> Algorithm:
     return coded[msg.comm_alg]
 
 
-def _is_static_int8(given: Mapping[str, Any]) -> bool:
+def _is_static_int8(given: Mapping[str, Any], algorithm: Algorithm) -> bool:
     scales = given.keys() & {"comm_quant_scale_1", "comm_quant_scale_2"}
     if len(scales) == 1:
         raise ValueError("comm_quant_scale_1 and comm_quant_scale_2 must be given together")
     if scales and (formats := given.keys() & {"comm_format", "partial_format", "gather_format"}):
         raise ValueError(f"the comm_quant scales send int8, so they cannot go with {min(formats)}")
+    if scales and not (algorithm.reduce_scatter and algorithm.all_gather):
+        raise ValueError(
+            f"the comm_quant scales need both phases of an all-reduce; {algorithm.name} lacks them"
+        )
     return bool(scales)
 
 

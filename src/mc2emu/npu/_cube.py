@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, parse_dtype
+from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import Tensor
 from mc2emu.npu._operands import floats, shaped, values_of
@@ -19,15 +19,10 @@ _EXACT_K = 1024
 class Cube:
     """Holds b, as float32 values of shape (k, n), and the bias."""
 
-    def __init__(
-        self, b: Array, bias: ArrayLike | None, integer: bool, accumulate: DTypeLike
-    ) -> None:
-        dtype = parse_dtype(accumulate)
-        if dtype is None or dtype not in (FLOAT32, np.float64):
-            raise ValueError(f"accumulate must be float32 or float64, got {accumulate!r}")
-        self.accumulate = np.dtype(np.int32) if integer else dtype
-        self._b = b if integer else b.astype(dtype, copy=False)
-        self._integer = integer
+    def __init__(self, b: Array, bias: ArrayLike | None, accumulate: DType) -> None:
+        self.accumulate = accumulate
+        self._integer = integer = accumulate == np.int32
+        self._b = b if integer else b.astype(accumulate, copy=False)
         self._bias = None
         if bias is not None:
             self._bias = shaped(bias, "bias", b.shape[1:])

@@ -11,15 +11,24 @@ from mc2emu.npu._operands import floats, shaped
 
 # A 64-bit scale word holds the top 19 bits of a float32, where the float32 has them.
 _SCALE_BITS = 0xFFFFE000
+_EXPONENT_BITS = 0x7F800000
 
 
 def column_scales(scale: ArrayLike, n: int) -> Array:
-    """Return `dequant_scale` as float32, from floats or from an array of packed 64-bit words."""
-    shapes = (1,), (n,)
-    if isinstance(scale, np.ndarray) and scale.dtype.kind in "iu" and scale.itemsize == 8:
-        words = shaped(scale, "dequant_scale", *shapes)
-        return (words & _SCALE_BITS).astype(np.uint32).view(FLOAT32)
-    return floats(scale, "dequant_scale", *shapes)
+    """Return `dequant_scale` as float32, from floats or from packed words in NumPy's 64-bit integers."""
+    given = shaped(scale, "dequant_scale", (1,), (n,))
+    if not isinstance(scale, np.ndarray | np.generic) or given.dtype.name not in (
+        "int64",
+        "uint64",
+    ):
+        return floats(given, "dequant_scale", given.shape)
+    # The NPU takes no subnormal scale, so a word without an exponent is a plain number.
+    words = given.astype(np.uint64)
+    if np.any((words & _EXPONENT_BITS == 0) & (words.astype(np.uint32) > 0)):
+        raise ValueError(
+            "dequant_scale must be floats or the NPU's packed 64-bit words, not integers"
+        )
+    return (words & _SCALE_BITS).astype(np.uint32).view(FLOAT32)
 
 
 @np.errstate(all="ignore")

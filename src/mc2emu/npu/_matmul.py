@@ -14,7 +14,16 @@ from mc2emu.formats._rows import as_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._cube import Cube, antiquantize
 from mc2emu.npu._fixpipe import column_scales, output_stage
-from mc2emu.npu._operands import check_operand_kinds, floats, is_integer, operand_kind, values_of
+from mc2emu.npu._operands import (
+    accumulator_of,
+    check_leading,
+    check_operand_kinds,
+    floats,
+    is_integer,
+    is_transposed,
+    operand_kind,
+    values_of,
+)
 
 
 class Matmul:
@@ -29,24 +38,25 @@ class Matmul:
                 f"a must be (m, k) or (b, s, k) and b 2-D, got {a.shape} and {b.shape}"
             )
         self.leading, self.a = a.shape[:-1], as_rows(a)
-        transposed = isinstance(b, QuantizedTensor) or options.get("transpose_b")
+        transposed = is_transposed(self.kinds[1], options)
         (m, k), (b_k, n) = self.a.shape, b.shape[::-1] if transposed else b.shape
         if b_k != k:
             form = f"(n, {k}), being transposed or quantized along K" if transposed else f"({k}, n)"
             raise ValueError(f"a is {a.shape}, so b must be {form}; got {b.shape}")
         self.shape = m, k, n
-        check_operand_kinds(*self.kinds, k)
+        check_operand_kinds(*self.kinds, k, options)
 
         weights = self._weights(values_of(b).T if transposed else values_of(b), options)
-        accumulate = options.get("accumulate") or "float32"
-        self.cube = Cube(weights, options.get("bias"), is_integer(self.kinds[0]), accumulate)
+        self.cube = Cube(weights, options.get("bias"), accumulator_of(self.kinds[0], options))
         self.per_column = self.per_token = self._x3 = None
         if (scale := options.get("dequant_scale")) is not None:
             self.per_column = column_scales(scale, n)
         if (scale := options.get("pertoken_scale")) is not None:
             self.per_token = floats(scale, "pertoken_scale", (m,), (m, 1)).ravel()
+            check_leading(np.shape(scale), "pertoken_scale", self.leading)
         if (x3 := options.get("x3")) is not None:
             self._x3 = floats(x3, "x3", (m, n))
+            check_leading(np.shape(x3)[:-1], "x3", self.leading)
 
     @np.errstate(all="ignore")
     def finish(self, accumulator: Array, rows: slice | Array, dtype: DType) -> Array:
@@ -59,18 +69,14 @@ class Matmul:
 
     def _weights(self, b: Array, options: Mapping[str, Any]) -> Array:
         a_kind, b_kind = self.kinds
-        scale, offset = options.get("antiquant_scale"), options.get("antiquant_offset")
-        group = options.get("antiquant_group_size")
-        if is_integer(b_kind) and not is_integer(a_kind) and not isinstance(a_kind, Format):
-            if scale is None:
-                raise ValueError(f"{b_kind} weights with a {a_kind} a need antiquant_scale")
-            return antiquantize(b, a_kind, scale, offset, group)
-        if scale is not None or offset is not None or group:
-            raise ValueError(
-                f"the antiquant options are for a float a with int8 or int4 weights, "
-                f"got {a_kind} and {b_kind}"
-            )
-        return b
+        if not is_integer(b_kind) or is_integer(a_kind) or isinstance(a_kind, Format):
+            return b
+        scale, offset, group = (
+            options.get(f"antiquant_{n}") for n in ("scale", "offset", "group_size")
+        )
+        if scale is None:
+            raise ValueError(f"{b_kind} weights with a {a_kind} a need antiquant_scale")
+        return antiquantize(b, a_kind, scale, offset, group)
 
 
 def _kind(x: Tensor, argument: str) -> Encoding:

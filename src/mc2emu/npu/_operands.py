@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from mc2emu._arguments import truth
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import (
     FLOAT32,
     PLAIN_DTYPES,
     Array,
+    DType,
     contiguous,
     kernel_input,
     parse_dtype,
@@ -38,14 +43,42 @@ def is_integer(kind: Encoding) -> bool:
     return not isinstance(kind, Format) and kind.name in ("int8", "int4")
 
 
-def check_operand_kinds(a: Encoding, b: Encoding, k: int) -> None:
+def check_operand_kinds(a: Encoding, b: Encoding, k: int, options: Mapping[str, Any]) -> None:
     """Raise unless the Cube can multiply these."""
+    antiquant = [options.get(f"antiquant_{name}") is not None for name in ("scale", "offset")]
+    if (any(antiquant) or options.get("antiquant_group_size")) and (
+        is_integer(a) or not is_integer(b)
+    ):
+        raise ValueError(
+            f"the antiquant options are for a float a with int8 or int4 weights, got {a} and {b}"
+        )
     if is_integer(a) and not is_integer(b):
         raise TypeError(f"a is {a}, so b must be int8 or int4 too, got {b}")
     if is_integer(a) and k > _LONGEST_INTEGER_K:
         raise ValueError(f"K is {k}, but int32 sums of {a} allow at most {_LONGEST_INTEGER_K}")
     if is_integer(b) and not is_integer(a) and (isinstance(a, Format) or a not in PLAIN_DTYPES):
         raise TypeError(f"{b} weights need a float32, float16, bfloat16 or int8 a, got {a}")
+
+
+def is_transposed(b: Encoding, options: Mapping[str, Any]) -> bool:
+    """Tell whether b is given as (n, k)."""
+    flag = options.get("transpose_b")
+    if flag is None:
+        return isinstance(b, Format)
+    if not truth(flag, "transpose_b") and isinstance(b, Format):
+        raise ValueError(
+            "a quantized b is grouped along K and so is (n, k); transpose_b cannot be False"
+        )
+    return bool(flag)
+
+
+def accumulator_of(a: Encoding, options: Mapping[str, Any]) -> DType:
+    """Return the dtype in which products are added up."""
+    spec = options.get("accumulate")
+    dtype = FLOAT32 if spec is None else parse_dtype(spec)
+    if dtype is None or dtype not in (FLOAT32, np.float64):
+        raise ValueError(f"accumulate must be float32 or float64, got {spec!r}")
+    return np.dtype(np.int32) if is_integer(a) else dtype
 
 
 def values_of(x: Tensor) -> Array:
@@ -60,6 +93,13 @@ def values_of(x: Tensor) -> Array:
 def floats(x: ArrayLike, argument: str, *shapes: tuple[int, ...]) -> Array:
     """Return real numbers as float32, in the first of the shapes that they fit."""
     return convert(kernel_input(shaped(x, argument, *shapes), argument), FLOAT32)
+
+
+def check_leading(axes: tuple[int, ...], argument: str, leading: tuple[int, ...]) -> None:
+    """Raise if rows are laid out as (s, b) where those of a are (b, s)."""
+    given, wanted = ([length for length in shape if length != 1] for shape in (axes, leading))
+    if len(given) > 1 and len(leading) > 1 and given != wanted:
+        raise ValueError(f"{argument} has the leading axes {axes}, but a has {leading}")
 
 
 def shaped(x: ArrayLike, argument: str, *shapes: tuple[int, ...]) -> Array:

@@ -11,6 +11,11 @@ from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
 from mc2emu.npu._operands import floats
 
 
+def parse_epsilon(epsilon: object) -> np.float32:
+    """Return an epsilon that the NPU would take."""
+    return np.float32(number_above(epsilon, "epsilon", 0, most=1))
+
+
 class AddRmsNorm:
     """y = x + residual, and y / sqrt(mean(y^2) + epsilon) * gamma, for any rows at a time."""
 
@@ -18,7 +23,7 @@ class AddRmsNorm:
         self, residual: ArrayLike, gamma: ArrayLike, epsilon: float, m: int, n: int
     ) -> None:
         self.shape = np.shape(residual)
-        self.epsilon = np.float32(number_above(epsilon, "epsilon", 0, most=1))
+        self.epsilon = parse_epsilon(epsilon)
         self._residual = floats(residual, "residual", (m, n))
         self._gamma = floats(gamma, "gamma", (n,))
 

@@ -62,10 +62,10 @@ def finish(accumulator: Array, dtype: DType, own: Mapping[str, Any]) -> Array:
     """Scale and cast an accumulator, and add x3."""
     values = accumulator.astype(np.float32)
     if "dequant_scale" in own:
-        scale = own["dequant_scale"]
-        if isinstance(scale, np.ndarray) and scale.dtype.name in ("int64", "uint64"):
+        scale = np.ravel(given := own["dequant_scale"])
+        if isinstance(given, np.ndarray | np.generic) and scale.dtype.name in ("int64", "uint64"):
             scale = (scale.astype(np.uint32) >> 13 << 13).view(np.float32)
-        values = values * np.ravel(scale).astype(np.float32)
+        values = values * scale.astype(np.float32)
     if "pertoken_scale" in own:
         values = values * np.reshape(own["pertoken_scale"], (-1, 1)).astype(np.float32)
     values = values.astype(dtype)

@@ -12,6 +12,7 @@ from mc2emu.collectives._options import check_names
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor
 from mc2emu.npu._matmul import Matmul
+from mc2emu.npu._operands import check_leading
 from mc2emu.npu._rms_norm import AddRmsNorm
 from mc2emu.npu._static_int8 import StaticInt8
 from mc2emu.runtime import _blas
@@ -50,15 +51,15 @@ class FusedCall:
     def add_rms_norm(self, residual: Array, gamma: Array, epsilon: float) -> tuple[Array, Array]:
         """Run it, and return y and its norm in the shape of `residual`."""
         norm = AddRmsNorm(residual, gamma, epsilon, self._call.problem.m, self._call.problem.n)
+        check_leading(norm.shape[:-1], "residual", self._matmul.leading)
         self._fields["epsilon"] = str(norm.epsilon)
         done = self._reduce(norm)
         return done.result.reshape(norm.shape), done.normed.reshape(norm.shape)
 
     def all_gather_matmul(self) -> Array | tuple[Array, Tensor]:
         """Run it, and return the product, with the gathered rows if they were asked for."""
-        keeps = bool(self._options.get("return_gathered"))
-        done = self._run(GatherMatmul(self._call, self._matmul, self._executor, keeps))
-        return (done.result, done.gathered()) if keeps else done.result
+        done = self._run(GatherMatmul(self._call, self._matmul, self._executor))
+        return (done.result, done.gathered()) if self._call.keeps_gathered else done.result
 
     def _reduce(self, norm: AddRmsNorm | None) -> MatmulReduce:
         call, static = self._call, None
@@ -93,6 +94,9 @@ def _spell(call: Fused, matmul: Matmul, options: Mapping[str, Any]) -> dict[str,
         "comm_quant scales": "None",
         "turns": str(call.cut),
         "debug_mode": str(call.debug_mode),
+        "scale_rule of a": getattr(matmul.a, "scale_rule", "None"),
+        "antiquant_group_size": str(options.get("antiquant_group_size") or 0),
+        "return_gathered": str(call.keeps_gathered),
         "accumulate": str(matmul.cube.accumulate),
         **{name: "None" if options.get(name) is None else "given" for name in _SCALES},
     }

@@ -97,7 +97,7 @@ class MatmulReduce(Operator):
 class GatherMatmul(Operator):
     """All-gathers, and multiplies the rows as they come."""
 
-    def __init__(self, call: Fused, matmul: Matmul, executor: Executor, keeps: bool) -> None:
+    def __init__(self, call: Fused, matmul: Matmul, executor: Executor) -> None:
         problem = call.problem
         super().__init__(call, matmul, executor, problem.ranks * problem.m)
         self._own = matmul.a
@@ -105,7 +105,7 @@ class GatherMatmul(Operator):
             self._own = convert(matmul.a, call.turn.payload, call.turn.scale_rule)
         self._own_rows = slice(self._rank * problem.m, (self._rank + 1) * problem.m)
         self._kept = None
-        if keeps:
+        if call.keeps_gathered:
             rule = self._own.scale_rule if isinstance(self._own, QuantizedTensor) else "floor"
             self._kept = zeros((len(self.result), problem.k), call.turn.payload, rule)
             put_rows(self._kept, self._own_rows, self._own)

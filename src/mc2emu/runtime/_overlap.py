@@ -16,6 +16,7 @@ from mc2emu.runtime._links import Links
 def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> None:
     """Do each job once those that it depends on are done, and raise the first failure."""
     changed = threading.Condition()
+    idle = threading.Event()
     done: set[Key] = set()
     failures: list[BaseException] = []
 
@@ -44,14 +45,16 @@ def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> 
             take(comm=True)
         except BaseException as error:
             fail(error)
+        finally:
+            idle.set()
 
     worker = threading.Thread(target=communicate, name=f"mc2emu comm {links.rank}", daemon=True)
     worker.start()
     try:
         take(comm=False)
-        worker.join()
+        idle.wait()  # not join(): once Ctrl-C has interrupted that, it no longer waits
     except BaseException as error:
         fail(error)
-        worker.join()
+    worker.join()
     if failures:
         raise failures[0]

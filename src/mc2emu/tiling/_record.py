@@ -62,6 +62,8 @@ class Record:
             if spec.name in values:
                 raise ValueError(f"{cls._name(spec)} is given twice")
             if isinstance(value, list) and spec.metadata["code"].endswith("s"):
+                if not all(type(byte) is int and 0 <= byte < 256 for byte in value):
+                    raise ValueError(f"{cls._name(spec)} as an array must hold bytes, got {value}")
                 value = _from_array(spec, bytes(value))
             whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
             values[spec.name] = int(value) if whole else value

@@ -38,6 +38,10 @@ class Cut(NamedTuple):
     tails: int = 0
     tail_m: int = 0
 
+    def padded_rows(self, ranks: int) -> int:
+        """Count the rows with each turn's made a multiple of the ranks."""
+        return self.tiles * round_up(self.tile_m, ranks) + self.tails * round_up(self.tail_m, ranks)
+
     def __str__(self) -> str:
         tails = f" + {self.tails} x {self.tail_m}" if self.tails else ""
         return f"{self.tiles} x {self.tile_m}{tails} rows"
@@ -91,10 +95,11 @@ class Problem:
         return 0 if self.collective == "all_reduce" else self.slice_rows * self.width
 
 
-def even_cut(rows: int, tile_m: int | None) -> Cut:
-    """Cut into tiles and a remainder. The default decides bits, so it rests on `rows` alone."""
+def even_cut(problem: Problem, tile_m: int | None) -> Cut:
+    """Cut into tiles and a remainder. The default decides bits, so it rests on the rows alone."""
+    rows = problem.rows
     tile_m = tile_m or round_up(ceil_div(rows, 8), 128)
-    if tile_m >= rows:
+    if tile_m >= rows or not problem.width:
         return Cut(1, rows)
     tiles, rest = divmod(rows, tile_m)
     return Cut(tiles, tile_m, int(rest > 0), rest)
@@ -112,12 +117,17 @@ def turn_rows(problem: Problem, cut: Cut) -> list[tuple[range, ...]]:
     return turns
 
 
-def write_msg(problem: Problem, cut: Cut, comm_alg: int, keeps_gathered: bool) -> Mc2Msg:
+def write_msg(
+    problem: Problem, cut: Cut, comm_alg: int, keeps_gathered: bool, static_int8: bool
+) -> Mc2Msg:
     """Describe a cut, with the fields that are only carried as the vendor's host sets them."""
     turns, total = cut.tiles + cut.tails, problem.m * problem.width
     fields: dict[str, Any] = {"notify_begin_cnt": min(turns, 0xFFFF), "workspace_off": 16 * _MIB}
     if problem.collective == "all_reduce":
-        in_window = problem.k > 0 and total * element_bytes(problem.elements) < 200 * _MIB
+        sent = total * element_bytes(problem.elements)
+        if static_int8:
+            sent = cut.padded_rows(problem.ranks) * problem.n
+        in_window = problem.k > 0 and sent < 200 * _MIB
         fields.update(
             fun_id=2, notify_begin_cnt=1, use_buffer_type=1 + in_window, recv_arg_index=10
         )

@@ -10,10 +10,11 @@ from mc2emu._arguments import whole_number
 from mc2emu.collectives._fused import Fused, fused
 from mc2emu.collectives._options import check_names
 from mc2emu.formats._dtypes import BFLOAT16
-from mc2emu.formats._format import EncodingLike, Format
+from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines._machine import Machine, parse_machine
-from mc2emu.npu._operands import check_operand_kinds, operand_kind
+from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
+from mc2emu.npu._rms_norm import parse_epsilon
 from mc2emu.tiling._blocks import l2_tiling, matmul_tiling, tail_splits
 from mc2emu.tiling._structs import (
     MC2HcommCfg,
@@ -28,6 +29,8 @@ from mc2emu.tiling._turns import data_type_of, element_bytes
 
 # The algorithms that an algConfig string can name.
 _CONFIGURABLE = ("fullmesh", "doublering")
+# The comm formats that the NPU has a mode for.
+_DYNAMIC_FP8 = ("fp8_e4m3", "fp8_e5m2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,11 @@ def plan(
     machine = parse_machine(machine)
     a = operand_kind(dtype, "dtype")
     b = a if b_dtype is None else operand_kind(b_dtype, "b_dtype")
-    check_operand_kinds(a, b, k)
+    check_operand_kinds(a, b, k, options)
+    # These change no field, but a call that the operator would refuse gets no plan.
+    accumulator_of(a, options)
+    if "epsilon" in options:
+        parse_epsilon(options["epsilon"])
     call = fused(op, ranks, (m, k, n), a, b, options)
     call.turn.algorithm.schedule(call.turn.op, 0, ranks)  # raises if it is not offered
 
@@ -107,7 +114,7 @@ def _hcomm_cfg(call: Fused) -> MC2HcommCfg:
     collective, name, msg = call.problem.collective, call.turn.algorithm.name, call.msg
     config = f"{collective.title().replace('_', '')}=level0:{name}"
     return MC2HcommCfg(
-        skip_local_rank_copy=collective == "all_gather" and not msg.has_comm_out,
+        skip_local_rank_copy=collective == "all_gather" and not call.keeps_gathered,
         skip_buffer_window_copy=2 * (msg.use_buffer_type == 2),
         step_size=msg.step_size,
         alg_config=config if name in _CONFIGURABLE else "",
@@ -123,9 +130,8 @@ def _rcs_tiling(call: Fused, machine: Machine, options: dict[str, Any]) -> RCSTi
     ranks, m, k, n = problem.ranks, problem.m, problem.k, problem.n
     size = element_bytes(problem.elements)
     reduces, gathers = problem.collective == "all_reduce", problem.collective == "all_gather"
-    keeps = gathers and bool(call.msg.has_comm_out)
-    dynamic = reduces and isinstance(call.turn.payload, Format)
-    padded = cut.tiles * round_up(cut.tile_m, ranks) + cut.tails * round_up(cut.tail_m, ranks)
+    keeps = call.keeps_gathered
+    dynamic = reduces and str(call.turn.payload) in _DYNAMIC_FP8
     low_bit_row = n if call.static_int8 else 4 * (n + ceil_div(n, 128)) * dynamic
     bf16_bias = getattr(options.get("bias"), "dtype", None) == BFLOAT16
     return RCSTiling(
@@ -140,7 +146,7 @@ def _rcs_tiling(call: Fused, machine: Machine, options: dict[str, Any]) -> RCSTi
         rank_m=m,
         rank_n=n,
         rank_k=k,
-        is_transpose_b=bool(options.get("transpose_b")) or isinstance(call.b, Format),
+        is_transpose_b=is_transposed(call.b, options),
         storage_gather=keeps,
         nd2nz_work_len=0 if reduces else round_up(k, 256 // size) * round_up(n, 256 // size) * size,
         c_to_float_len=0 if reduces or gathers else round_up(m * n * size, 512),
@@ -148,5 +154,5 @@ def _rcs_tiling(call: Fused, machine: Machine, options: dict[str, Any]) -> RCSTi
         aic_core_num=machine.cube_cores,
         is_input_comm_quant_scale=1 if call.static_int8 else 2 * dynamic,
         data_type=data_type_of(call.a),
-        comm_int8_work_space=padded * low_bit_row,
+        comm_int8_work_space=cut.padded_rows(ranks) * low_bit_row,
     )
