@@ -15,7 +15,7 @@ _EXPONENT_BITS = 0x7F800000
 
 
 def column_scales(scale: ArrayLike, n: int) -> Array:
-    """Return `dequant_scale` as float32, from floats or from packed words in NumPy's 64-bit integers."""
+    """Return `dequant_scale` as float32. NumPy's 64-bit integers are read as packed words."""
     given = shaped(scale, "dequant_scale", (1,), (n,))
     if not isinstance(scale, np.ndarray | np.generic) or given.dtype.name not in (
         "int64",
