@@ -72,7 +72,7 @@ def _load(start: bool) -> None:
     import mpi4py
 
     if not start and "mpi4py.MPI" not in sys.modules:
-        mpi4py.rc(initialize=False, finalize=True)
+        mpi4py.rc(initialize=False, finalize=mpi4py.rc.finalize is not False)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -81,7 +81,7 @@ def _load(start: bool) -> None:
             "(mc2emu.spawn, or --transport threads)"
         ) from error
     if start and not MPI.Is_initialized():
-        MPI.Init_thread()
+        MPI.Init_thread(getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
 
 
 def wait_for_every_rank_to_start_mpi(timeout: float) -> MpiComm:
