@@ -84,9 +84,11 @@ def test_the_users_own_job_complains_once(flags, message):
 def test_a_file_that_only_one_rank_finds_bad(tmp_path):
     save(tmp_path / "x0.npy", np.ones(4, np.float32))
     (tmp_path / "x1.npy").write_text("not an array")
-    done = run(MC2EMU, "run", "all_reduce", "--input", "x{rank}.npy", cwd=tmp_path)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "rank 1: x1.npy is not a readable .npy file" in done.stderr
+    command = MC2EMU, "run", "all_reduce", "--input", "x{rank}.npy"
+    alone, joined = run(*command, cwd=tmp_path), run(*mpiexec(2), *command, cwd=tmp_path)
+    assert (alone.returncode, alone.stderr.count("\n"), joined.returncode) == (2, 1, 2)
+    assert "x1.npy is not a readable .npy file" in alone.stderr
+    assert "rank 1: x1.npy is not a readable .npy file" in joined.stderr
 
 
 def test_an_exception_on_one_rank(tmp_path):

@@ -148,7 +148,7 @@ def test_algorithms_from_files(report):
         ("all_reduce --input x.npy --shape 6,65", "but the flags say"),
         ("all_reduce --input x.npy --seed 1", "--seed"),
         ("all_reduce --input x.npy --output ./x.npy", "would overwrite"),
-        ("all_reduce --input in{rank}.npy --ranks 2 --trace in1.npy", "would overwrite"),
+        ("all_reduce --input two{rank}.npy --output two1.npy", "would overwrite"),
         ("all_reduce --output ~nobody-at-all/y.npy", "folder does not exist"),
         ("all_reduce --link-gb-per-s 1e-300", "link_gb_per_s must be"),
         ("all_reduce --algorithm lazy.py:typo", "lazy.py, line 3: NameError"),
@@ -169,7 +169,7 @@ def test_algorithms_from_files(report):
         ("all_reduce --input q.npz --format int4", "already int8"),
         ("all_reduce --input x.bin", "--shape, --dtype"),
         ("all_reduce --input x.bin --shape 3,6,64 --dtype bf16", "give --ranks 3"),
-        ("all_reduce --input in{rank}.npy --ranks 2", "rank 1: in1.npy: No such file"),
+        ("all_reduce --input in{rank}.npy --ranks 2", "in1.npy: No such file"),
         ("all_reduce --output y.csv", "must end in"),
         ("all_reduce --output none/y.npy", "folder does not exist"),
         ("all_gather --format int8 --output old.npy", "use .safetensors"),
@@ -177,7 +177,7 @@ def test_algorithms_from_files(report):
     ],
 )
 def test_bad_usage_gets_one_line_and_status_2(cli, flags, message):
-    for name in "x.npy", "x.bin", "in0.npy":
+    for name in "x.npy", "x.bin", "in0.npy", "two0.npy", "two1.npy":
         save(name, X)
     np.save("raw.npy", X)
     np.save("flat.npy", np.ones(8))

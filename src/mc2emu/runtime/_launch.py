@@ -11,8 +11,8 @@ from pathlib import Path
 
 from mc2emu.runtime._mpi import MpiSetupError, library
 
-# Open MPI refuses root and more ranks than cores, pins ranks to cores, and adds a banner to a
-# rank's own error message. Versions 4 and 5 spell the settings differently.
+# Open MPI refuses root and more ranks than cores, and pins ranks to cores. Versions 4 and 5 spell
+# the settings differently.
 _OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -20,8 +20,6 @@ _OPEN_MPI_SETTINGS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "OMPI_MCA_orte_execute_quiet": "1",
-    "PRTE_MCA_prte_execute_quiet": "1",
 }
 
 

@@ -57,7 +57,10 @@ class Experiment(ABC):
         return next(iter(self.sources.values())).ranks()
 
     def check(self, ranks: int) -> None:
-        """Raise whatever rank 0 would find wrong, without starting any rank."""
+        """Raise what is wrong with the files or with rank 0's call, without starting any rank."""
+        for source in self.sources.values():
+            for rank in range(1, len(source.files(ranks))):
+                source.read(rank, ranks)
         self._prepare({name: s.read(0, ranks)[0] for name, s in self.sources.items()}, 0, ranks)
 
     def run(self, comm: Communicator) -> list[Outcome]:
