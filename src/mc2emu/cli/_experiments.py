@@ -11,6 +11,7 @@ from mc2emu.collectives._options import OPTION_NAMES
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
+from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._collective_experiment import CollectiveExperiment
 from mc2emu.study._experiment import Experiment
 from mc2emu.study._fused_experiment import FusedExperiment
@@ -44,15 +45,12 @@ def experiment_of(op: str, flags: Mapping[str, Any]) -> Experiment:
     options["algorithm"] = load_algorithm(given["algorithm"]) if "algorithm" in given else None
     format = parse_encoding(given["format"], "--format") if "format" in given else None
     files = flags["output"], flags["trace"]
+    rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
     if name not in OPS:
-        if parse_scale_rule(given.get("scale_rule", "floor")) != "floor" and not isinstance(
-            format, Format
-        ):
-            raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
+        check_scale_rule(rule, format)
         options["comm_format"] = format
         return FusedExperiment(name, _operands(given), options, *files, given.get("seed", 0))
     options["algorithm"] = options["algorithm"] or "fullmesh"
-    rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
     return CollectiveExperiment(name, {"x": _tensors(given)}, options, *files, format, rule)
 
 

@@ -62,7 +62,7 @@ def in_slices(rows: Rows, slices: list[int] | range, slice_rows: int) -> Rows:
 
 def _reduce_jobs(call: Fused, turns: list[Rows]) -> list[Job]:
     problem, jobs, norms = call.problem, [], []
-    slices = range(problem.ranks if problem.collective == "reduce_scatter" else 1)
+    slices = range(problem.slices)
     last = "gather" if call.static_int8 else "reduce"
     for turn, rows in enumerate(turns):
         height = sum(map(len, rows)) * len(slices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import overload
 
 from mc2emu.formats import _kernel
-from mc2emu.formats._dtypes import Array, DType
+from mc2emu.formats._dtypes import FLOAT32, Array, DType
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import whole
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, stored
@@ -24,3 +24,8 @@ def convert(x: Array, encoding: Encoding, scale_rule: str = "floor") -> Tensor:
     out = empty(x.shape, encoding, scale_rule)
     _kernel.add([stored(x)], stored(out), whole(x.shape), scale_rule=scale_rule)
     return out
+
+
+def rounded(x: Array, dtype: DType) -> Array:
+    """Round a contiguous plain array to a dtype, and return it as float32."""
+    return convert(convert(x, dtype), FLOAT32)

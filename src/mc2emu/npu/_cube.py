@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mc2emu._arguments import whole_number
-from mc2emu.formats._convert import convert
+from mc2emu.formats._convert import rounded
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import Tensor
@@ -65,9 +65,6 @@ def antiquantize(
             return floats(given, argument, (ceil_div(k, group), n))[np.arange(k) // group]
         return floats(given, argument, (1,), (n,))
 
-    def rounded(values: Array) -> Array:
-        return convert(convert(contiguous(values), dtype), FLOAT32)
-
     if offset is not None:
-        weights = rounded(weights + spread(offset, "antiquant_offset"))
-    return rounded(weights * spread(scale, "antiquant_scale"))
+        weights = rounded(contiguous(weights + spread(offset, "antiquant_offset")), dtype)
+    return rounded(contiguous(weights * spread(scale, "antiquant_scale")), dtype)

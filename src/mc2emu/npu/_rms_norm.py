@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mc2emu._arguments import number_above
-from mc2emu.formats._convert import convert
+from mc2emu.formats._convert import convert, rounded
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
 from mc2emu.npu._operands import floats
 
@@ -36,5 +36,5 @@ class AddRmsNorm:
             wide = convert(y, FLOAT32)
         share = np.float32(1) / np.float32(wide.shape[1])
         factor = 1 / np.sqrt((wide * wide * share).sum(axis=1, keepdims=True) + self.epsilon)
-        unit = convert(convert(wide * factor, x.dtype), FLOAT32)
+        unit = rounded(wide * factor, x.dtype)
         return y, convert(unit * self._gamma, x.dtype)

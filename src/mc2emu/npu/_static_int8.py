@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mc2emu.formats._convert import convert
+from mc2emu.formats._convert import convert, rounded
 from mc2emu.formats._dtypes import FLOAT16, FLOAT32, Array, DType
 from mc2emu.npu._operands import floats
 
@@ -20,7 +20,7 @@ class StaticInt8:
     def __init__(self, first: ArrayLike, second: ArrayLike, n: int, dtype: DType) -> None:
         self._dtype = dtype
         self.scales = [
-            convert(convert(floats(scale, f"comm_quant_scale_{number}", (n,)), dtype), FLOAT32)
+            rounded(floats(scale, f"comm_quant_scale_{number}", (n,)), dtype)
             for number, scale in ((1, first), (2, second))
         ]
 
@@ -42,6 +42,6 @@ class StaticInt8:
 
 def _to_int8(values: Array) -> Array:
     """The NPU's cast goes through float16, so it rounds twice. It saturates, and NaN gives 0."""
-    halves = convert(convert(values, FLOAT16), FLOAT32)
+    halves = rounded(values, FLOAT16)
     codes: Array = np.nan_to_num(np.rint(halves).clip(-128, 127), copy=False).astype(np.int8)
     return codes

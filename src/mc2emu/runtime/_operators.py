@@ -71,7 +71,7 @@ class MatmulReduce(Operator):
         product = self._product(take_rows(self._matmul.a, rows), rows, call.converts and not alone)
         if alone:
             # Every slice has the same rows of the turn, and the first slice's are the result's.
-            slices = call.problem.ranks if call.problem.collective == "reduce_scatter" else 1
+            slices = call.problem.slices
             own = np.split(product, slices)[self._rank % slices]
             self.result[_index(job.rows[: len(job.rows) // slices])] = own
         elif self._static:

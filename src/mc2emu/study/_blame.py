@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from mc2emu.formats._format import Encoding, Format
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import share_object
 from mc2emu.runtime._errors import name_ranks
@@ -55,3 +56,9 @@ def together(comm: Communicator, action: Callable[[], _T]) -> _T:
         ranks = [rank for rank, other in enumerate(complaints) if other == first]
         raise InputError(first if ranks[0] == 0 else f"{name_ranks(ranks)}: {first}")
     return result
+
+
+def check_scale_rule(rule: str | None, format: Encoding | None) -> None:
+    """Raise if --scale-rule asks for what --format would ignore."""
+    if rule not in (None, "floor") and not isinstance(format, Format):
+        raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")

@@ -16,6 +16,7 @@ from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.runtime._communicator import payload_of
+from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study._rankfiles import check_holds
@@ -71,8 +72,7 @@ class CollectiveExperiment(Experiment):
         values = kernel_input(original, "the input")
         if isinstance(self.format, Format):
             return quantizer(values, self.format, self.scale_rule or "floor")
-        if self.scale_rule not in (None, "floor"):
-            raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
+        check_scale_rule(self.scale_rule, self.format)
         if self.format is None:
             return original if self.op == "all_gather" else values
         with np.errstate(over="ignore"):

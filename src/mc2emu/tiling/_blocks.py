@@ -75,5 +75,4 @@ def matmul_tiling(splits: TileInfo, machine: Machine) -> MC2MatmulV3TilingData:
 
 def _slices(problem: Problem) -> int:
     """Count the ranks' slices that a turn multiplies."""
-    slices = {"all_reduce": 1, "all_gather": problem.ranks - 1, "reduce_scatter": problem.ranks}
-    return slices[problem.collective]
+    return problem.ranks - 1 if problem.collective == "all_gather" else problem.slices

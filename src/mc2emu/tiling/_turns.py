@@ -60,9 +60,14 @@ class Problem:
     lanes: int  # of the algorithm
 
     @property
+    def slices(self) -> int:
+        """The parts of a's rows that each turn takes from: in reduce-scatter, one for each rank."""
+        return self.ranks if self.collective == "reduce_scatter" else 1
+
+    @property
     def slice_rows(self) -> int:
         """The rows that the turns move: in reduce-scatter, of each rank's slice."""
-        return self.m // self.ranks if self.collective == "reduce_scatter" else self.m
+        return self.m // self.slices
 
     @property
     def two_way(self) -> bool:
