@@ -12,11 +12,13 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from mc2emu import QuantizedTensor, reference
 from mc2emu.runtime._launch import find_mpiexec, launch_environment
 
 ROOT = Path(__file__).parent.parent
+MC2EMU = Path(sys.executable).with_name("mc2emu")
 BF16 = np.dtype(ml_dtypes.bfloat16)
 PLAIN = ["float32", "float16", "bfloat16"]
 ELEMENTS = ["int8", "fp8_e4m3", "fp8_e5m2", "hif8", "fp4_e2m1", "fp4_e1m2", "int4"]
@@ -67,12 +69,12 @@ def mpiexec(ranks):
 
 
 @contextlib.contextmanager
-def started(*command, env=None, **settings):
+def started(*command, env=None, stdout=subprocess.PIPE, **settings):
     """Start a command, and end it and its children if it outlives the block."""
     with subprocess.Popen(
         [str(word) for word in command],
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
         env=launch_environment() | (env or {}),
@@ -95,6 +97,43 @@ def run(*command, timeout=60, **settings):
     with started(*command, **settings) as job:
         out, err = job.communicate(timeout=timeout)
     return subprocess.CompletedProcess(command, job.returncode, out, err)
+
+
+def in_namespaces(*kinds):
+    """Return the words that run a command as root of new namespaces, or skip the test."""
+    user = ["--map-root-user"] if os.geteuid() else []
+    words = ["unshare", *user, *(f"--{kind}" for kind in kinds)]
+    if run("env", *words, "true").returncode:
+        pytest.skip(f"cannot make namespaces: {' '.join(kinds)}")
+    return words
+
+
+def with_tmpfs(folder, size, then=":"):
+    """Return the words that run a command, and `then`, with a small file system on a folder."""
+    script = (
+        f'mount -t tmpfs -o size={size} tmpfs {folder} && "$@"; status=$?; {then}; exit $status'
+    )
+    return [*in_namespaces("mount"), "sh", "-c", script, "sh"]
+
+
+def sabotage(action, rank=1, turn=0):
+    """Return code that makes a rank act in the middle of a doublering all-reduce on three ranks.
+
+    That has four sums. After two of them the rank has sent some messages, and owes others.
+    """
+    return f"""
+import itertools, os, signal, sys, time
+from mc2emu.formats import _kernel
+from mc2emu.runtime import _environment, _executor
+if (place := _environment.launched()) and place.rank == {rank}:
+    sums, add = itertools.count(), _kernel.add
+    class Kernel:
+        def add(*args, **kwargs):
+            if next(sums) == {4 * turn + 2}:
+                {action}
+            add(*args, **kwargs)
+    _executor._kernel = Kernel
+"""
 
 
 def assert_gone(pids):

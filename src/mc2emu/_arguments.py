@@ -6,12 +6,14 @@ import numbers
 import numpy as np
 
 
-def whole_number(value: object, argument: str, least: int) -> int:
-    """Return a Python or NumPy integer of at least `least`."""
+def whole_number(value: object, argument: str, least: int, most: float = math.inf) -> int:
+    """Return a Python or NumPy integer from `least` to `most`."""
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{argument} must be a whole number, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, got {value}")
+    if int(value) > most:
+        raise ValueError(f"{argument} must be at most {most}, got {value}")
     return int(value)
 
 

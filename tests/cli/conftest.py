@@ -2,14 +2,17 @@ import json
 
 import pytest
 
-from mc2emu.cli._main import main
+from mc2emu.cli._commands import run_command
 
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Run a command line in this process and in an empty folder: (status, stdout, stderr)."""
     monkeypatch.chdir(tmp_path)
-    return lambda line, *words: (main([*line.split(), *map(str, words)]), *capsys.readouterr())
+    return lambda line, *words: (
+        run_command([*line.split(), *map(str, words)]),
+        *capsys.readouterr(),
+    )
 
 
 @pytest.fixture

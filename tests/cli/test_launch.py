@@ -1,9 +1,7 @@
 """The installed command, on real MPI ranks."""
 
 import json
-import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,32 +10,7 @@ import pytest
 from mc2emu import load, quantize, reference, save
 from mc2emu.study._inputs import _SAMPLE
 
-from support import assert_gone, assert_same, mpiexec, python, run, started
-
-MC2EMU = Path(sys.executable).with_name("mc2emu")
-
-# An algorithm file, as a way to run code on chosen ranks within the command.
-HOOK = """\
-import os, signal, time
-from pathlib import Path
-from mc2emu.algorithms import BUILTIN
-from mc2emu.runtime import _environment, _executor
-mesh = BUILTIN["fullmesh"]
-job = _environment.launched()
-if job:
-    Path(f"{{os.getpid()}}.pid").touch()
-    if job.rank == 1:
-        _executor.Executor.run = lambda *_: {action}
-"""
-
-
-def hooked(folder, action):
-    (folder / "hook.py").write_text(HOOK.format(action=action))
-    return [MC2EMU, "run", "all_reduce", "--ranks", 3, "--algorithm", "hook.py:mesh"]
-
-
-def pids(folder):
-    return [path.stem for path in folder.glob("*.pid")]
+from support import MC2EMU, assert_same, mpiexec, python, run
 
 
 def test_the_main_job_needs_no_path_and_no_settings(tmp_path):
@@ -89,33 +62,6 @@ def test_a_file_that_only_one_rank_finds_bad(tmp_path):
     assert (alone.returncode, alone.stderr.count("\n"), joined.returncode) == (2, 1, 2)
     assert "x1.npy is not a readable .npy file" in alone.stderr
     assert "rank 1: x1.npy is not a readable .npy file" in joined.stderr
-
-
-def test_an_exception_on_one_rank(tmp_path):
-    done = run(*hooked(tmp_path, "1 / 0"), cwd=tmp_path)
-    assert (done.returncode, done.stderr.count("Traceback")) == (1, 1)
-    assert "on rank 1 of 3" in done.stderr
-    assert_gone(pids(tmp_path))
-
-
-def test_a_rank_that_is_killed(tmp_path):
-    done = run(*hooked(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)"), cwd=tmp_path)
-    assert done.returncode == 1
-    assert "a rank died" in done.stderr
-    assert_gone(pids(tmp_path))
-
-
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_the_command_ends_its_ranks(tmp_path, ending):
-    with started(*hooked(tmp_path, "time.sleep(600)"), cwd=tmp_path) as job:
-        give_up = time.monotonic() + 60
-        while len(pids(tmp_path)) < 3:
-            assert time.monotonic() < give_up
-            time.sleep(0.05)
-        job.send_signal(ending)
-        job.communicate(timeout=60)
-    assert job.returncode != 0
-    assert_gone(pids(tmp_path))
 
 
 def test_without_mpi():

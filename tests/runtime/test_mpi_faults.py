@@ -7,7 +7,7 @@ import pytest
 
 from mc2emu.runtime._mpi import library
 
-from support import assert_gone, mpiexec, python, run
+from support import assert_gone, mpiexec, python, run, sabotage, with_tmpfs
 
 PRELUDE = """\
 import os, sys, time
@@ -70,6 +70,29 @@ def test_a_rank_that_leaves_early_is_noticed(leave, cause):
     """)
     assert done.returncode != 0
     assert f"waits for rank 1 in vain: rank 1 {cause}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "turn"),
+    [("all_reduce(x", 0), ("matmul_all_reduce(x[:512, None], x[None, :512], tile_m=64", 2)],
+    ids=["collective", "fused turn"],
+)
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "signal 9"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1 never answered"),
+        ("sys.exit()", "rank 1 raised SystemExit"),
+    ],
+    ids=["killed", "stopped", "exits"],
+)
+def test_a_rank_fails_in_the_middle_of_a_call(call, turn, action, cause):
+    script = f"mc2emu.Communicator(timeout=3).{call}, algorithm='doublering'); say('finished')"
+    done = job(sabotage(action, turn=turn) + script)
+    assert done.returncode != 0
+    assert "finished" not in done.stdout
+    assert cause in done.stderr + done.stdout  # the launcher tells of a signal
+    assert done.stderr.count("Traceback") <= 1
 
 
 def test_a_timeout_names_the_rank_and_every_later_call_raises_it():
@@ -208,13 +231,9 @@ def test_one_process_needs_no_launcher():
 
 
 def test_64_mb_of_shared_memory_is_enough():
-    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-    small = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, "sh"]
-    if run("env", *small, "true").returncode:
-        pytest.skip("cannot make a mount namespace")
     script = """
         total = mc2emu.Communicator().all_reduce(np.ones(16 << 20, np.float32))
         say(f"sum {total.min()} {total.max()}")
     """
-    done = job(script, ranks=8, wrapper=small)
+    done = job(script, ranks=8, wrapper=with_tmpfs("/dev/shm", "64m"))
     assert (done.returncode, done.stdout.count("sum 8.0 8.0")) == (0, 8), done.stderr

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 
 from mc2emu._arguments import whole_number
+from mc2emu._limits import rank_count
 from mc2emu.algorithms._checker import Trace, trace
 from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
 from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, SumTree
@@ -73,7 +74,7 @@ class Algorithm:
         For each rank, the result maps a (block, lane) to its SumTree; in all_gather, to its source.
         Raises ScheduleError on a deadlock, or unless every contribution arrives exactly once.
         """
-        results = traced(self, op, whole_number(size, "size", 1), None).results
+        results = traced(self, op, rank_count(size, "size"), None).results
         return [{(v.piece.block, v.piece.lane): v.origin for v in values} for values in results]
 
     def _phases(self, op: str) -> tuple[ScheduleFunction, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mc2emu.algorithms._algorithm import OPS
-from mc2emu.cli._flags import load_algorithm, parse_shape
+from mc2emu.cli._flags import Reader, load_algorithm, parse_shape
 from mc2emu.collectives._options import OPTION_NAMES
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
@@ -29,7 +29,7 @@ ALL_OPS = tuple(_OPTIONS)
 _COMMON = {"algorithm", "format", "scale_rule", "dtype", "seed", "output", "trace"}
 
 
-def experiment_of(op: str, flags: Mapping[str, Any]) -> Experiment:
+def experiment_of(op: str, flags: Mapping[str, Any], read: Reader) -> Experiment:
     """Build the experiment that `op` and the flags describe; one that was not given is None."""
     name = op.lower().replace("-", "_")
     if name not in ALL_OPS:
@@ -42,7 +42,9 @@ def experiment_of(op: str, flags: Mapping[str, Any]) -> Experiment:
         raise ValueError("--seed is for generated data, so it cannot go with input files")
 
     options = {flag: given[flag] for flag in given.keys() & _OPTIONS[name]}
-    options["algorithm"] = load_algorithm(given["algorithm"]) if "algorithm" in given else None
+    options["algorithm"] = (
+        load_algorithm(given["algorithm"], read) if "algorithm" in given else None
+    )
     format = parse_encoding(given["format"], "--format") if "format" in given else None
     files = flags["output"], flags["trace"]
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None

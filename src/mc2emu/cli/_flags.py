@@ -6,10 +6,16 @@ import ast
 import re
 import sys
 import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
 
 from mc2emu.algorithms import Algorithm
 from mc2emu.study._blame import USER_MODULE
 from mc2emu.study._rankfiles import path_of
+
+# Gives the bytes of a file that a flag names, wherever they are.
+Reader: TypeAlias = Callable[[Path], bytes]
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -20,13 +26,13 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, lengths))
 
 
-def load_algorithm(spec: str) -> str | Algorithm:
+def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
     """Leave a built-in name as it is, and load file.py:name or file.py:name:key=value,..."""
     match = re.fullmatch(r"(.+\.py)(?::([^:]*)(?::(.*))?)?", spec)
     if not match:
         return spec
     file, name, parameters = match.groups()
-    code = compile(path_of(file, 0).read_bytes(), file, "exec", dont_inherit=True)
+    code = compile(read(path_of(file, 0)), file, "exec", dont_inherit=True)
     module = sys.modules[USER_MODULE] = types.ModuleType(USER_MODULE)
     module.__file__, names = file, vars(module)
     exec(code, names)

@@ -1,60 +1,46 @@
-"""The entry point: its commands, and how errors become exit statuses."""
+"""The entry point. It imports little, so that it can take a signal from the start."""
 
 from __future__ import annotations
 
+import io
+import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from typing import NoReturn
 
-import typer
-
-import mc2emu
-from mc2emu.cli._info import info
-from mc2emu.cli._output import complain
-from mc2emu.cli._run import run
 from mc2emu.runtime._environment import launched
-from mc2emu.runtime._mpi import MpiSetupError
-from mc2emu.study._blame import InputError
 
-_app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-_app.command()(run)
-_app.command()(info)
+_ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"mc2emu {mc2emu.__version__}")
-        raise typer.Exit
+class _Ended(BaseException):
+    """A signal asks the process to end."""
 
 
-@_app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Ascend's MC2 collectives and fused matmuls, emulated bit for bit on CPU ranks.
-
-    Exit status: 0 good, 1 a check failed or a rank died, 2 bad usage or input.
-    """
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    command = typer.main.get_command(_app)
-    silent = (launch := launched()) and launch.rank
-    if silent and (arguments[0] == "info" or {"-h", "--help", "--version"} & set(arguments)):
-        return 0
+def main() -> int:
+    """Run the process's command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # A rank just dies, and its launcher tells why, once.
+    _on_ending(signal.SIG_DFL if launched() else _end)
     try:
-        return command.main(arguments, "mc2emu", standalone_mode=False, obj=arguments) or 0
-    except MpiSetupError as error:
-        complain(str(error))
-        return 2
-    except (typer.TyperException, InputError) as error:
-        # Every rank meets the same error. A launcher may kill rank 0 as soon as another rank
-        # fails, so rank 0 alone reports it, and its status becomes the job's.
-        if silent:
-            return 0
-        complain(error.format_message() if isinstance(error, typer.TyperException) else str(error))
-        return 2
+        from mc2emu.cli._commands import run_command
+
+        return run_command(sys.argv[1:])
+    except _Ended as ended:
+        ending = signal.Signals(*ended.args)
+        print(f"mc2emu: error: interrupted by {ending.name}", file=sys.stderr, flush=True)
+        # A shell leaves its loop only if we die of the signal. A container's first process cannot.
+        signal.signal(ending, signal.SIG_DFL)
+        signal.raise_signal(ending)
+        return 128 + ending
+
+
+def _end(number: int, _frame: object) -> NoReturn:
+    _on_ending(signal.SIG_DFL)
+    raise _Ended(number)
+
+
+def _on_ending(handler: signal._HANDLER) -> None:
+    for ending in _ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, handler)

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import typer
 
-from mc2emu.cli._output import complain
-from mc2emu.runtime._communicator import Communicator
+from mc2emu._limits import rank_count, read_small
+from mc2emu._memory import require_memory
+from mc2emu.cli._flags import Reader
+from mc2emu.cli._job import run_as_job
+from mc2emu.runtime._communicator import Communicator, links_of
+from mc2emu.runtime._control import share_object
 from mc2emu.runtime._environment import launched
-from mc2emu.runtime._launch import launch
 from mc2emu.runtime._links import check_settings
+from mc2emu.runtime._mpi import unlink_shared_memory
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._blame import InputError, blaming_input, together
 from mc2emu.study._experiment import Experiment, Outcome
+
+# What Python, NumPy and MPI take in each process, besides the pages that they share.
+_PROCESS_BYTES = 32 << 20
 
 
 class Placement(NamedTuple):
@@ -28,7 +36,7 @@ class Placement(NamedTuple):
 
 
 def run_on_ranks(
-    prepare: Callable[[], Experiment], placement: Placement, arguments: Sequence[str]
+    prepare: Callable[[Reader], Experiment], placement: Placement, arguments: Sequence[str]
 ) -> tuple[Experiment, list[Outcome]]:
     """Run an experiment, and return it with all outcomes in the one process that is to report.
 
@@ -38,11 +46,13 @@ def run_on_ranks(
     job = launched()
     with blaming_input():
         check_settings(timeout, link_gb_per_s)
+        rank_count(job.size if job else ranks or 1, "the number of ranks")
     if job and transport == "mpi":
         with Communicator(None, timeout, link_gb_per_s) as comm:
+            unlink_shared_memory()
             if ranks not in (None, comm.size):
                 raise InputError(f"--ranks is {ranks}, but {job.launcher} started {comm.size}")
-            experiment = together(comm, prepare)
+            experiment = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
             outcomes = experiment.run(comm)
         if not outcomes:
             raise typer.Exit
@@ -53,14 +63,16 @@ def run_on_ranks(
         )
 
     with blaming_input():
-        experiment = prepare()
-        ranks = ranks or experiment.ranks()
+        experiment = prepare(read_small)
+        ranks = rank_count(ranks or experiment.ranks(), "the number of ranks")
+        if transport == "mpi":
+            require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes")
         experiment.check(ranks)
     if transport == "threads":
         return experiment, spawn(experiment.run, ranks, timeout, link_gb_per_s)[0]
-    # -P: a file in the user's folder must not stand in for a module, as it does not for us.
-    status = launch(ranks, [sys.executable, "-P", "-m", "mc2emu", *arguments])
-    if status not in (0, 1, 2):
-        complain(f"a rank died; mpiexec ended with status {status}")
-        status = 1
-    raise typer.Exit(status)
+    raise typer.Exit(run_as_job(ranks, arguments))
+
+
+def _read_on_rank_0(comm: Communicator, path: Path) -> bytes:
+    raw = together(comm, lambda: b"" if comm.rank else read_small(path))
+    return b"".join(share_object(links_of(comm), raw))

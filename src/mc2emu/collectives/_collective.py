@@ -13,6 +13,7 @@ from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, DType, plain_dtype
 from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.formats._layout import byte_count, whole
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class Collective:
         if self.op == "reduce_scatter" and len(self.shape) > 2:
             return math.prod(self.shape[:-1]), self.shape[-1]
         return self.shape
+
+    @property
+    def result_bytes(self) -> int:
+        """The size of a rank's result, on average."""
+        size = byte_count(self.out, whole(self.whole_shape))
+        return size // self.ranks if self.op == "reduce_scatter" else size
 
     def trace(self) -> Trace:
         """Return the checked steps of all ranks."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from mc2emu._memory import LARGE, require_memory
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -39,10 +42,19 @@ def plain_dtype(spec: DTypeLike, argument: str) -> DType:
     return dtype
 
 
+def new_array(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Allocate an array that there is room to fill."""
+    if (size := math.prod(shape) * dtype.itemsize) >= LARGE:
+        require_memory(size, f"{dtype} {shape}")
+    return np.empty(shape, dtype)
+
+
 def contiguous(x: object) -> Array:
     """Return `x` in C order and native byte order, copying only if it is not."""
     array = np.asarray(x)
-    return np.asarray(array, dtype=_in_native_order(array.dtype), order="C")
+    if array.flags.c_contiguous and array.dtype.isnative:
+        return array
+    return _copy(array, _in_native_order(array.dtype))
 
 
 def kernel_input(x: object, argument: str) -> Array:
@@ -53,7 +65,7 @@ def kernel_input(x: object, argument: str) -> Array:
     if not np.can_cast(array.dtype, FLOAT32, "same_kind"):
         raise TypeError(f"{argument} must be an array of real numbers, got {describe(x)}")
     with np.errstate(all="ignore"):
-        return array.astype(FLOAT32)
+        return _copy(array, FLOAT32)
 
 
 def bytes_of(array: Array) -> Bytes:
@@ -64,6 +76,12 @@ def bytes_of(array: Array) -> Bytes:
 def describe(x: object) -> str:
     """Say what kind of thing a caller passed, for an error message."""
     return f"an array of {x.dtype}" if isinstance(x, np.ndarray) else type(x).__name__
+
+
+def _copy(array: Array, dtype: DType) -> Array:
+    copy = new_array(array.shape, dtype)
+    copy[...] = array
+    return copy
 
 
 def _in_native_order(dtype: DType) -> DType:

@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mc2emu.formats import _kernel
-from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe, plain_dtype
+from mc2emu.formats._dtypes import (
+    Array,
+    DType,
+    bytes_of,
+    contiguous,
+    describe,
+    new_array,
+    plain_dtype,
+)
 from mc2emu.formats._format import (
     ELEMENTS,
     SCALES,
@@ -68,7 +76,7 @@ class QuantizedTensor:
 
         As on the NPU, the e8m0 scale code 0 is +0.0 and 255 is NaN.
         """
-        out = np.empty(self.shape, plain_dtype(dtype, "dtype"))
+        out = new_array(self.shape, plain_dtype(dtype, "dtype"))
         _kernel.add([stored(self)], stored(out), whole(self.shape))
         return out
 
@@ -89,9 +97,9 @@ def stored(x: Tensor) -> Stored:
 def empty(shape: tuple[int, ...], encoding: Encoding, scale_rule: str = "floor") -> Tensor:
     """Allocate a tensor."""
     if not isinstance(encoding, Format):
-        return np.empty(shape, encoding)
+        return new_array(shape, encoding)
     *rows, width = shape
-    data = np.empty((*rows, data_width(encoding, width)), np.uint8)
+    data = new_array((*rows, data_width(encoding, width)), np.dtype(np.uint8))
     scales = np.empty((*rows, ceil_div(width, encoding.group)), SCALES[encoding.scale].storage)
     return QuantizedTensor(data, scales, encoding, shape, scale_rule)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from mc2emu._arguments import number_above, whole_number
+from mc2emu._limits import read_small
 
 BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
@@ -33,12 +34,13 @@ def parse_machine(spec: str | os.PathLike[str] | Machine) -> Machine:
     if path.suffix.lower() != ".toml":
         names = ", ".join(BUILTIN_MACHINES)
         raise ValueError(f"machine must be one of {names}, or a .toml file; got {spec!r}")
+    raw = read_small(path)
     try:
-        table = {"name": path.stem, **tomllib.loads(path.read_text("utf-8-sig"))}
+        table = {"name": path.stem, **tomllib.loads(raw.decode("utf-8-sig"))}
         keys = [key.name for key in fields(Machine)]
         for problem, found in ("unknown", table.keys() - keys), ("missing", keys - table.keys()):
             if found:
                 raise ValueError(f"{problem} key {min(found)!r}; the keys are {', '.join(keys)}")
         return Machine(**table)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None

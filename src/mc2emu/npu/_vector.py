@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu.formats import _kernel
-from mc2emu.formats._dtypes import Array, contiguous, describe, kernel_input, plain_dtype
+from mc2emu.formats._dtypes import Array, contiguous, describe, kernel_input, new_array, plain_dtype
 from mc2emu.formats._layout import whole
 from mc2emu.formats._tensor import QuantizedTensor, stored
 
@@ -44,13 +44,14 @@ def dequant_sum(
     shape = terms[0].shape if terms else np.shape(initial)  # type: ignore[arg-type]
     if initial is not None:
         operands.insert(0, stored(_broadcast(kernel_input(initial, "initial"), shape)))
-    out = np.empty(shape, dtype)
+    out = new_array(shape, dtype)
     _kernel.add(operands, stored(out), whole(shape), from_zero=initial is None)
     return out
 
 
 def _broadcast(initial: Array, shape: tuple[int, ...]) -> Array:
     try:
-        return contiguous(np.broadcast_to(initial, shape))
+        spread = np.broadcast_to(initial, shape)
     except ValueError:
         raise ValueError(f"initial has shape {initial.shape}, the terms {shape}") from None
+    return contiguous(spread)

@@ -151,13 +151,20 @@ class _Reduction:
         """Work out a sum in float32, all but the rounding of its last addition."""
         if isinstance(tree, int):
             return self._values[tree][units]
-        total = self._term(tree.terms[0], units)
-        if self._quantized and all(isinstance(term, int) for term in tree.terms[:2]):
+        # A ring nests its first term once for each rank, which is too deep for recursion.
+        nest = [tree]
+        while not isinstance(first := nest[-1].terms[0], int):
+            nest.append(first)
+        total: Array = self._values[first][units]
+        if self._quantized and all(isinstance(term, int) for term in nest[-1].terms[:2]):
             total = np.float32(0) + total
-        for index, term in enumerate(tree.terms[1:]):
-            if index:
-                total = self._partial_sum(total, sent=False)
-            total = total + self._term(term, units)
+        for inner in reversed(nest):
+            for index, term in enumerate(inner.terms[1:]):
+                if index:
+                    total = self._partial_sum(total, sent=False)
+                total = total + self._term(term, units)
+            if inner is not tree:
+                total = self._partial_sum(total, inner.sent)
         return total
 
     def _term(self, tree: int | Tree, units: Array) -> Array:

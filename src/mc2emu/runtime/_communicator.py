@@ -11,13 +11,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from numpy.typing import DTypeLike
 
+from mc2emu._memory import LARGE
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.formats._format import Encoding, EncodingLike
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.runtime import _blas, _excepthook
+from mc2emu.runtime import _excepthook
 from mc2emu.runtime._agreement import Terms, agree, refuse, terms_of
 from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
@@ -25,6 +26,7 @@ from mc2emu.runtime._fused import FusedCall
 from mc2emu.runtime._links import Links, Stats, check_settings
 from mc2emu.runtime._mpi import MpiComm
 from mc2emu.runtime._mpi_transport import MpiTransport
+from mc2emu.runtime._neighbours import meet_neighbours
 from mc2emu.runtime._transport import Transport
 
 _TIMEOUT = 300
@@ -86,10 +88,8 @@ class Communicator:
     ) -> None:
         self._links = links = Links(transport, timeout, link_gb_per_s)
         agree(links, Terms({"collective": "Communicator"}))
-        cores = _blas.cores_id()
-        greetings = exchange_records(links, [cores + os.urandom(8)] * links.size)
-        self._name = "mc2emu_" + greetings[0][len(cores) :].hex()
-        self._executor = Executor(links, sum(other.startswith(cores) for other in greetings))
+        self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
+        self._executor = Executor(links, meet_neighbours(links))
 
     @property
     def rank(self) -> int:
@@ -176,6 +176,8 @@ class Communicator:
         own, payload, scale_rule = payload_of(x)
         call = gathering(self.size, own.shape, payload, scale_rule, algorithm=algorithm)
         call = replace(call, lengths=agree(self._links, terms_of(call), own.shape[0]))
+        if call.result_bytes * self.size >= LARGE:
+            self._agree_on_room(call)
         self._executor.prepare(call)
         return cast(_Gathered, self._run(call, own))
 
@@ -272,9 +274,16 @@ class Communicator:
     def _reduce(self, op: str, x: Tensor, **options: Any) -> Array:
         x, payload, scale_rule = payload_of(x)
         call = reduction(op, self.size, x.shape, payload, scale_rule, **options)
+        self._executor.neighbours.require_room(call.result_bytes)
         self._executor.prepare(call)
         agree(self._links, terms_of(call))
         return cast(Array, self._run(call, x))
+
+    @_collective
+    def _agree_on_room(self, call: Collective) -> None:
+        """Agree once more, as only the first agreement tells the size of an all-gather."""
+        self._executor.neighbours.require_room(call.result_bytes)
+        agree(self._links, terms_of(call))
 
     def _run(self, call: Collective, x: Tensor) -> Tensor:
         with self._links.phase(), self._links.recording("comm", call.op):

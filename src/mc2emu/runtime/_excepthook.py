@@ -7,11 +7,15 @@ import signal
 import sys
 import time
 import traceback
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import TracebackType
 
 from mc2emu.runtime._environment import PMI_LAUNCHER, launched
-from mc2emu.runtime._errors import RankExitError
+from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
+
+# How long the ranks that are still alive take to notice a timeout.
+_ECHO = 2.0
 
 
 @cache
@@ -20,17 +24,9 @@ def install() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        from mc2emu.runtime import _mpi
-
-        world, launch = _mpi.running_world(), launched()
-        if world is not None and world.Get_size() > 1:
-            if isinstance(error, RankExitError):
-                # Let the rank that caused this report first, and failing that the lowest one.
-                time.sleep(1 + min(world.Get_rank(), 8) / 4)
-            status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-            _mpi.abort(world, _report(world.Get_rank(), world.Get_size(), error), status)
-        elif launch and launch.size > 1:
-            print(_report(launch.rank, launch.size, error), end="", file=sys.stderr, flush=True)
+        end_job(error, partial(_report, error))
+        if (launch := launched()) and launch.size > 1:
+            print(_report(error, launch.rank, launch.size), end="", file=sys.stderr, flush=True)
             if launch.launcher == PMI_LAUNCHER:
                 # The others wait in MPI_Init, and MPICH's launcher ends them only after a signal.
                 sys.stdout.flush()
@@ -41,6 +37,26 @@ def install() -> None:
     sys.excepthook = hook
 
 
-def _report(rank: int, size: int, error: BaseException) -> str:
+def end_job(error: BaseException, report: Callable[[int, int], str]) -> None:
+    """If MPI runs on several ranks, end them all; one that failed prints `report(rank, size)`."""
+    from mc2emu.runtime import _mpi
+
+    world = _mpi.running_world()
+    if world is None or world.Get_size() == 1:
+        return
+    if isinstance(error, RankTimeoutError):
+        from mc2emu.runtime._mpi_transport import silent_ranks
+
+        # In a ring, most ranks wait for one that is itself waiting.
+        if stuck := silent_ranks(_ECHO):
+            error.add_note(f"{name_ranks(stuck)} never answered")
+    if isinstance(error, RankExitError | RankTimeoutError):
+        # Let a rank that caused this report first, and failing that the lowest one.
+        time.sleep(isinstance(error, RankExitError) + min(world.Get_rank(), 8) / 2)
+    status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    _mpi.abort(world, report(world.Get_rank(), world.Get_size()), status)
+
+
+def _report(error: BaseException, rank: int, size: int) -> str:
     heading = f"mc2emu: uncaught exception on rank {rank} of {size}:\n"
     return heading + "".join(traceback.format_exception(error))

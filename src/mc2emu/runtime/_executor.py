@@ -19,6 +19,7 @@ from mc2emu.formats._dtypes import Bytes
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._tensor import Tensor, empty, stored
 from mc2emu.runtime._links import CONTROL, Links
+from mc2emu.runtime._neighbours import Neighbours
 
 _WINDOW_ELEMENTS = 1 << 20  # of one piece
 _SCRATCH_BYTES = 64 << 20
@@ -103,9 +104,9 @@ class _Executable:
 class Executor:
     """Runs one rank's collectives, keeping what it has bound and its scratch for the next call."""
 
-    def __init__(self, links: Links, neighbours: int) -> None:
+    def __init__(self, links: Links, neighbours: Neighbours) -> None:
         self.links = links
-        self.neighbours = neighbours  # the ranks on this one's cores, itself included
+        self.neighbours = neighbours
         self.prepare = lru_cache(maxsize=64)(partial(_Executable, rank=links.rank))
         self._scratch: Bytes = np.empty(0, np.uint8)
 

@@ -38,6 +38,7 @@ class FusedCall:
         self._executor, self._options = executor, options
         self._matmul = matmul = Matmul(a, b, options)
         self._call = fused(op, executor.links.size, matmul.shape, *matmul.kinds, options)
+        executor.neighbours.require_room(_footprint(self._call))
         self._fields = _spell(self._call, matmul, options)
 
     def matmul_all_reduce(self) -> Array:
@@ -76,9 +77,21 @@ class FusedCall:
         for call in {job.call for job in jobs if job.call}:
             self._executor.prepare(call)
         agree(links, Terms(self._fields))
-        with links.phase(), _blas.shared_among(self._executor.neighbours):
+        with links.phase(), _blas.shared_among(self._executor.neighbours.on_cores):
             run_jobs(jobs, operator.work, links)
         return operator
+
+
+def _footprint(call: Fused) -> int:
+    """Count the bytes of a rank's result, and of one turn's float32 product beside it."""
+    problem, turn = call.problem, max(call.cut.tile_m, call.cut.tail_m)
+    if problem.collective == "all_gather":
+        kept = problem.k if call.keeps_gathered else 0
+        return problem.m * (problem.ranks * (problem.n * call.out.itemsize + kept) + 4 * problem.n)
+    results = 2 if call.op.endswith("rms_norm") else 1
+    return problem.n * (
+        results * problem.slice_rows * call.out.itemsize + 4 * turn * problem.slices
+    )
 
 
 def _spell(call: Fused, matmul: Matmul, options: Mapping[str, Any]) -> dict[str, str]:

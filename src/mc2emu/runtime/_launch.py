@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from mc2emu.runtime._mpi import MpiSetupError, library
@@ -21,6 +24,7 @@ _OPEN_MPI_SETTINGS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+_PR_SET_PDEATHSIG = 1
 
 
 def find_mpiexec() -> Path:
@@ -44,15 +48,24 @@ def launch_environment() -> dict[str, str]:
     return _OPEN_MPI_SETTINGS | dict(os.environ)
 
 
-def launch(ranks: int, command: Sequence[str]) -> int:
-    """Run a command on `ranks` ranks, and return the launcher's exit status."""
-    arguments = [str(find_mpiexec()), "-n", str(ranks), *command]
-    with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=launch_environment()) as job:
-        # Only the launcher knows the ranks, so a signal to end must reach it.
-        previous = signal.signal(signal.SIGTERM, lambda *_: job.terminate())
+@contextmanager
+def launching(ranks: int, command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
+    """Start a command on ranks, with a pipe from their output. They do not outlive the block."""
+    with subprocess.Popen(
+        [str(find_mpiexec()), "-n", str(ranks), *command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors="backslashreplace",
+        env=launch_environment(),
+        # Only the launcher can end the ranks, and a second signal makes Open MPI's abandon them.
+        # So it is out of a terminal's reach, and gets its one signal from us or at our death.
+        start_new_session=True,
+        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+    ) as job:
         try:
-            return job.wait()
+            yield job
         finally:
-            signal.signal(signal.SIGTERM, previous)
             job.terminate()
-            job.wait()
+            with suppress(subprocess.TimeoutExpired):
+                job.communicate(timeout=10)
+            job.kill()

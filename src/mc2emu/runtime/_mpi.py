@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import os
+import re
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
@@ -20,6 +22,7 @@ MpiComm: TypeAlias = "MPI.Intracomm"
 
 # Starting many ranks can take seconds, however short the user's timeout.
 _SHORTEST_START = 10.0
+_MAPS = Path("/proc/self/maps")
 
 
 class MpiSetupError(RuntimeError):
@@ -63,9 +66,21 @@ def abort(world: MpiComm, message: str, status: int = 1) -> NoReturn:
         sys.stderr.write(message)
         sys.stderr.flush()
         sys.stdout.flush()
+        unlink_shared_memory()
     finally:
         time.sleep(0.1)  # a launcher drops the output that it has not yet forwarded
         world.Abort(status)
+
+
+def unlink_shared_memory() -> None:
+    """Remove the name of MPICH's segment, once all ranks have mapped it.
+
+    MPICH does so only when it finalizes, and what a few failed jobs leave would fill a container's
+    /dev/shm.
+    """
+    with suppress(OSError):
+        for name in re.findall(rb"/dev/shm/mpich_shm_\w+$", _MAPS.read_bytes(), re.MULTILINE):
+            Path(name.decode()).unlink()
 
 
 def _load(start: bool) -> None:

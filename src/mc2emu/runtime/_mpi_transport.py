@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
+from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankTimeoutError, name_ranks
 from mc2emu.runtime._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
@@ -40,7 +41,7 @@ class MpiTransport(Transport["MPI.Request"]):
             parent = world
         elif not isinstance(parent, MPI.Intracomm) or parent == MPI.COMM_NULL:
             raise TypeError(f"mpi_comm must be an intracommunicator with this rank, got {parent!r}")
-        super().__init__(parent.Get_rank(), parent.Get_size())
+        super().__init__(parent.Get_rank(), rank_count(parent.Get_size(), "the number of ranks"))
         for transport in list(_transports):
             transport._free_if_quiet()
         self._test_all = MPI.Request.Testall
@@ -99,9 +100,9 @@ class MpiTransport(Transport["MPI.Request"]):
                 self._comm.Free()
             _transports.remove(self)
 
-    def _linger(self) -> list[int]:
-        """Wait for every peer's farewell, and return the peers that are stuck."""
-        give_up = time.monotonic() + _LAST_CHANCE
+    def _linger(self, patience: float) -> list[int]:
+        """Wait for every peer's farewell; after a timeout, return those that stay silent."""
+        give_up = time.monotonic() + patience
         requests = [*self._said, *self._heard.values()]
         while requests := [requests[index] for index in self.wait(requests)]:
             if self._timed_out and time.monotonic() > give_up:
@@ -138,6 +139,11 @@ class MpiTransport(Transport["MPI.Request"]):
 _transports: list[MpiTransport] = []
 
 
+def silent_ranks(patience: float) -> list[int]:
+    """After a timeout, return the ranks that do not say farewell within so many seconds."""
+    return next((t._linger(patience) for t in _transports if t._timed_out), [])
+
+
 @cache
 def _say_farewell_at_the_end() -> None:
     from mpi4py import MPI
@@ -155,5 +161,5 @@ def _finish(how: str) -> None:
     for transport in transports:
         transport.close(f"rank {transport.rank} {how}")
     for transport in transports:
-        if stuck := transport._linger():
+        if stuck := transport._linger(_LAST_CHANCE):
             abort(transport._comm, f"mc2emu: ending the job: {name_ranks(stuck)} never answered\n")

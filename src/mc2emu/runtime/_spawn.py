@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from mc2emu._arguments import whole_number
+from mc2emu._limits import rank_count
 from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, over
 from mc2emu.runtime._errors import RankExitError
@@ -38,7 +38,7 @@ def spawn(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of a Communicator, got {fn!r}")
-    ranks = whole_number(ranks, "ranks", 1)
+    ranks = rank_count(ranks)
     check_settings(timeout, link_gb_per_s)
 
     world = ThreadWorld(ranks)

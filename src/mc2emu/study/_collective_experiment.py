@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from mc2emu.runtime._communicator import payload_of
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
-from mc2emu.study._rankfiles import check_holds
+from mc2emu.study._rankfiles import Shape, check_holds
 from mc2emu.study._report import Report, bfloat16_bytes, settings_of
 
 
@@ -39,6 +40,11 @@ class CollectiveExperiment(Experiment):
             uneven = scatters and len(set(map(Ownership(call).result_shape, range(ranks)))) > 1
             check_holds(self.output, isinstance(call.out, Format), uneven)
         return {"x": payload, **self.options}
+
+    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+        results = {"reduce_scatter": 1, "all_reduce": ranks, "all_gather": ranks**2}[self.op]
+        # As measured: every input and result is held several times, once in float64.
+        return 12 * math.prod(shapes["x"]) * (ranks + results)
 
     def judge(self, outcomes: Sequence[Outcome]) -> Report:
         originals = [outcome.inputs["x"] for outcome in outcomes]

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu._memory import require_memory
 from mc2emu.formats._tensor import Tensor
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._recorder import Recorder
 from mc2emu.study import _rankfiles
-from mc2emu.study._atomic import check_writable
-from mc2emu.study._blame import InputError, blaming_input, together
+from mc2emu.study._atomic import Writer, check_writable, drafted
+from mc2emu.study._blame import InputError, together
 from mc2emu.study._files import suffix_of
 from mc2emu.study._inputs import Source
+from mc2emu.study._rankfiles import Shape, path_of
 from mc2emu.study._report import Report
 from mc2emu.study._trace import write_trace
 
@@ -52,12 +56,17 @@ class Experiment(ABC):
     def judge(self, outcomes: Sequence[Outcome]) -> Report:
         """Report on every rank's outcome."""
 
+    @abstractmethod
+    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+        """Estimate the bytes that rank 0 needs to judge a run on inputs of these shapes."""
+
     def ranks(self) -> int:
         """Return the number of ranks to use if the user names none."""
         return next(iter(self.sources.values())).ranks()
 
     def check(self, ranks: int) -> None:
         """Raise what is wrong with the files or with rank 0's call, without starting any rank."""
+        self._foresee(ranks)
         for source in self.sources.values():
             for rank in range(1, len(source.files(ranks))):
                 source.read(rank, ranks)
@@ -66,6 +75,7 @@ class Experiment(ABC):
     def run(self, comm: Communicator) -> list[Outcome]:
         """Take this rank's part. Rank 0 gets every rank's outcome, and the others none."""
         links, inputs = links_of(comm), {}
+        together(comm, lambda: None if comm.rank else self._foresee(comm.size))
         for name, source in self.sources.items():
             provided = together(comm, partial(source.read, comm.rank, comm.size))
             [inputs[name]] = exchange_objects(links, provided).values()
@@ -84,31 +94,48 @@ class Experiment(ABC):
 
         own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, recorder)
         outcomes = list(exchange_objects(links, {0: own}).values())
-        if self.output is not None and _rankfiles.per_rank(self.output):
-            together(comm, partial(_rankfiles.write_own, self.output, comm.rank, result))
-        if outcomes:
-            with blaming_input():
-                self._write(outcomes)
+        # No file is replaced until all of them are on the disk.
+        with ExitStack() as drafts:
+            files = self._writers(comm.rank, result, outcomes)
+            together(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
+            together(comm, drafts.close)
         return outcomes
+
+    def _foresee(self, ranks: int) -> None:
+        shapes = {name: source.foreseen() for name, source in self.sources.items()}
+        if known := {name: shape for name, shape in shapes.items() if shape}:
+            self._require_room(known, ranks)
+
+    def _require_room(self, shapes: Mapping[str, Shape], ranks: int) -> None:
+        purpose = f"checking {self.op} of {' and '.join(map(str, shapes.values()))} on {ranks} rank"
+        require_memory(self.footprint(shapes, ranks), purpose + "s" * (ranks > 1))
 
     def _prepare(self, inputs: Mapping[str, Any], rank: int, ranks: int) -> dict[str, Any]:
         written = []
         if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
-            written.append(_rankfiles.path_of(self.output, rank))
+            written.append(path_of(self.output, rank))
             suffix_of(written[0])
         if self.trace is not None and rank == 0:
-            written.append(_rankfiles.path_of(self.trace, rank))
+            written.append(path_of(self.trace, rank))
         taken = {path.resolve() for s in self.sources.values() for path in s.files(ranks)}
         for path in written:
             check_writable(path)
             if path.resolve() in taken:
                 raise ValueError(f"writing {path} would overwrite another file of this run")
             taken.add(path.resolve())
+        if rank == 0:
+            shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
+            self._require_room(shapes, ranks)
         return self.arguments(inputs, ranks)
 
-    def _write(self, outcomes: Sequence[Outcome]) -> None:
-        if self.output is not None and not _rankfiles.per_rank(self.output):
-            _rankfiles.write_all(self.output, [outcome.result for outcome in outcomes])
-        if self.trace is not None:
-            slices = [outcome.recorder.slices for outcome in outcomes]
-            write_trace(_rankfiles.path_of(self.trace, 0), slices)
+    def _writers(
+        self, rank: int, result: Tensor, outcomes: Sequence[Outcome]
+    ) -> Iterator[tuple[Path, Writer]]:
+        output, trace = self.output, self.trace
+        if output is not None and _rankfiles.per_rank(output):
+            yield path_of(output, rank), partial(_rankfiles.write_own, output, rank, result)
+        elif output is not None and outcomes:
+            results = [outcome.result for outcome in outcomes]
+            yield path_of(output, 0), partial(_rankfiles.write_all, output, results)
+        if trace is not None and outcomes:
+            yield path_of(trace, 0), partial(write_trace, [o.recorder.slices for o in outcomes])

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mc2emu._limits import file_size
+from mc2emu._memory import TooLargeError, require_memory
 from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe, parse_dtype
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.study import _notes, _npy, _safetensors
-from mc2emu.study._atomic import replacing
+from mc2emu.study._atomic import write_whole
 
 CONTAINERS = {".safetensors": _safetensors, ".npz": _npy}
 _SUFFIXES = (*CONTAINERS, ".npy", ".bin")
@@ -38,17 +41,22 @@ def load(
     suffix = suffix_of(path)
     if dtype is not None and (wanted is None or wanted.hasobject or not wanted.itemsize):
         raise ValueError(f"dtype must be a type such as float32 or bfloat16, got {dtype!r}")
+    size = file_size(path)
+    # The safetensors library copies the tensors out of the file's bytes.
+    require_memory(size * (2 if suffix == ".safetensors" else 1), f"reading {path}")
     if suffix == ".bin":
-        return _read_raw(path, None if shape is None else as_shape(shape), wanted)
+        return _read_raw(path, size, None if shape is None else as_shape(shape), wanted)
     if shape is not None:
         raise ValueError(f"{path} states its own shapes; shape is for raw .bin files")
 
     with path.open("rb") as file:
         try:
             if suffix == ".npy":
-                found: Tensor | dict[str, Tensor] = _npy.read_array(file)
+                found: Tensor | dict[str, Tensor] = _npy.read_array(file, size)
             else:
                 found = _notes.restore(*CONTAINERS[suffix].read(path))
+        except TooLargeError:
+            raise
         except Exception as error:  # the parsers raise a dozen kinds for a damaged file
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from error
@@ -63,7 +71,11 @@ def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[str, Tensor]) -
     .safetensors and .npz hold any number of plain and quantized tensors. .npy holds one array, and
     .bin only its bytes.
     """
-    path = Path(path)
+    write_whole(Path(path), partial(encode, Path(path), tensors))
+
+
+def encode(path: Path, tensors: Tensor | Mapping[str, Tensor], file: BinaryIO) -> None:
+    """Write to `file` what a file named `path` would hold."""
     suffix = suffix_of(path)
     if isinstance(tensors, Mapping):
         if not all(isinstance(name, str) for name in tensors):
@@ -72,18 +84,17 @@ def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[str, Tensor]) -
     else:
         tensors = _storable(tensors)
 
-    with replacing(path) as file:
-        if suffix in CONTAINERS:
-            CONTAINERS[suffix].write(file, *_notes.flatten(tensors))
-        elif not isinstance(tensors, np.ndarray):
-            raise ValueError(
-                f"{path}: a {suffix} file holds one plain array; "
-                "use .safetensors or .npz for named or quantized tensors"
-            )
-        elif suffix == ".npy":
-            _npy.write_array(file, tensors)
-        else:
-            file.write(bytes_of(tensors).data)
+    if suffix in CONTAINERS:
+        CONTAINERS[suffix].write(file, *_notes.flatten(tensors))
+    elif not isinstance(tensors, np.ndarray):
+        raise ValueError(
+            f"{path}: a {suffix} file holds one plain array; "
+            "use .safetensors or .npz for named or quantized tensors"
+        )
+    elif suffix == ".npy":
+        _npy.write_array(file, tensors)
+    else:
+        file.write(bytes_of(tensors).data)
 
 
 def suffix_of(path: Path) -> str:
@@ -101,8 +112,7 @@ def _storable(x: Tensor) -> Tensor:
     return contiguous(x)
 
 
-def _read_raw(path: Path, shape: Sequence[int] | None, dtype: DType | None) -> Array:
-    size = path.stat().st_size
+def _read_raw(path: Path, size: int, shape: Sequence[int] | None, dtype: DType | None) -> Array:
     if shape is None or dtype is None:
         raise ValueError(f"{path} is raw bytes; give its shape and dtype (--shape, --dtype)")
     known = [length for length in shape if length != -1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from mc2emu.reference._fused import Statement
 from mc2emu.study import _report
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
+from mc2emu.study._rankfiles import Shape
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 
 _EPSILON = 1e-6
@@ -30,6 +32,15 @@ class FusedExperiment(Experiment):
 
     def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
         return self._bind(inputs, ranks)[0]
+
+    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+        if not shapes["a"] or len(shapes["b"]) != 2:
+            return 0  # the operator will refuse them
+        (*leading, k), (first, second) = shapes["a"], shapes["b"]
+        rows = math.prod(leading) * (ranks if self.op == "all_gather_matmul" else 1)
+        n = second if first == k else first
+        # As measured: every operand and product is held several times, once in float64.
+        return ranks * (13 * (rows + n) * k + 16 * rows * n)
 
     def judge(self, outcomes: Sequence[Outcome]) -> _report.Report:
         arguments, call, accumulate = self._bind(outcomes[0].inputs, len(outcomes))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mc2emu._limits import read_small
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
@@ -30,6 +31,10 @@ class Source(ABC):
     def ranks(self) -> int:
         """Return the number of ranks to use if the user names none."""
         return 8
+
+    def foreseen(self) -> Shape | None:
+        """Return the shape of a tensor that would be made from nothing."""
+        return None
 
     def files(self, ranks: int) -> set[Path]:
         """Return the user's files that it reads."""
@@ -81,6 +86,9 @@ class Generated(Source):
             return {rank: rng.integers(-limit, limit, self.shape, np.int8).astype(self.kind)}
         return {rank: rng.standard_normal(self.shape, np.float32).astype(self.kind, copy=False)}
 
+    def foreseen(self) -> Shape:
+        return self.shape
+
     def __str__(self) -> str:
         spread = "uniform" if is_integer(self.kind) else "standard normal"
         return f"{spread} {self.kind}, seed {self.seed}"
@@ -107,7 +115,7 @@ class MessageFile(Source):
         if rank:
             return {}
         [path] = self.files(1)
-        raw, dump_size = path.read_bytes(), len(Mc2Msg().to_bytes())
+        raw, dump_size = read_small(path), len(Mc2Msg().to_bytes())
         dump = len(raw) == dump_size and path.suffix.lower() != ".json"
         try:
             msg = Mc2Msg.from_bytes(raw) if dump else Mc2Msg.from_json(raw)

@@ -7,24 +7,31 @@ named after the type, so that we read it back typed and anyone else can view it.
 from __future__ import annotations
 
 import io
+import math
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, BinaryIO
 
 import ml_dtypes
 import numpy as np
 
+from mc2emu._limits import NOTES_BYTES, NPY_HEADER_BYTES
+from mc2emu._memory import require_memory
 from mc2emu.formats._dtypes import Array
 
 _NOTES = "mc2emu.json"
 
 
-def read_array(file: IO[bytes]) -> Array:
-    """Read one array. Nothing is unpickled."""
+def read_array(file: IO[bytes], size: int) -> Array:
+    """Read the one array that fills `size` bytes. Nothing is unpickled."""
     head = file.read(32)
     if b"'<f1'" in head:  # np.save gives float8_e5m2 a type that NumPy cannot read back
         file = io.BytesIO(head.replace(b"'<f1'", b"'|V1'") + file.read())
+    file.seek(0)
+    _check_header(file, size)
     file.seek(0)
     array = np.lib.format.read_array(file, allow_pickle=False)
     names = array.dtype.names or ()
@@ -36,22 +43,30 @@ def read_array(file: IO[bytes]) -> Array:
 
 
 def write_array(file: IO[bytes], array: Array) -> None:
-    """Write one array."""
+    """Write one contiguous array."""
     if _is_ml_dtype(array.dtype.name):
         array = array.view([(array.dtype.name, f"V{array.itemsize}")])
-    np.lib.format.write_array(file, array, allow_pickle=False)
+    # Given a real file, NumPy writes past Python, and reports a full disk as a count of items.
+    np.lib.format.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 def read(path: Path) -> tuple[dict[str, Array], str | None]:
     """Return an archive's arrays, and our notes on them if it has any."""
     arrays, notes = {}, None
     with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                if name == _NOTES:
-                    notes = member.read().decode()
+        members = archive.infolist()
+        require_memory(sum(member.file_size for member in members), f"the arrays in {path}")
+        for name, count in Counter(archive.namelist()).items():
+            if count > 1:
+                raise ValueError(f"it has {count} members named {name!r}")
+        for member in members:
+            with archive.open(member) as file:
+                if member.filename == _NOTES:
+                    _check_length(_NOTES, member.file_size, NOTES_BYTES)
+                    notes = file.read().decode()
                 else:
-                    arrays[name.removesuffix(".npy")] = read_array(member)
+                    name = member.filename.removesuffix(".npy")
+                    arrays[name] = read_array(file, member.file_size)
     return arrays, notes
 
 
@@ -59,10 +74,37 @@ def write(file: BinaryIO, arrays: Mapping[str, Array], notes: str | None) -> Non
     """Write arrays as an archive, with notes on them."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
+            if "\0" in name:  # a zip file would cut the name there
+                raise ValueError(f".npz cannot hold the name {name!r}; use .safetensors")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 write_array(member, array)
         if notes:
             archive.writestr(zipfile.ZipInfo(_NOTES), notes)
+
+
+def _check_header(file: IO[bytes], size: int) -> None:
+    """Raise unless the header describes the rest of the file, as NumPy allocates on its word."""
+    first_version = np.lib.format.read_magic(file) == (1, 0)
+    start = file.tell()
+    length = int.from_bytes(file.read(2 if first_version else 4), "little")
+    _check_length("its header", length, NPY_HEADER_BYTES)
+    file.seek(start)
+    # Version 3 is version 2 with field names in UTF-8, and names change no size.
+    reader = (
+        np.lib.format.read_array_header_1_0
+        if first_version
+        else np.lib.format.read_array_header_2_0
+    )
+    shape, _, dtype = reader(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if (wanted := math.prod(shape) * dtype.itemsize) != (found := size - file.tell()):
+        raise ValueError(f"{dtype} {shape} takes {wanted:,} bytes, but {found:,} follow its header")
+
+
+def _check_length(part: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{part} has {size:,} bytes, and the limit is {limit:,}")
 
 
 def _is_ml_dtype(name: str) -> bool:

@@ -10,11 +10,13 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
+from mc2emu._limits import RANKS
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.study._files import CONTAINERS, load, save, suffix_of
+from mc2emu.study._files import CONTAINERS, encode, load, suffix_of
 
 Shape = tuple[int, ...]
 
@@ -73,10 +75,10 @@ def read_all(name: str, ranks: int | None, shape: Shape | None, dtype: str | Non
     return [_shaped(x, shape, path) for x in tensors]
 
 
-def write_own(name: str, rank: int, x: Tensor) -> None:
+def write_own(name: str, rank: int, x: Tensor, file: BinaryIO) -> None:
     """Write a rank's own file."""
     path = path_of(name, rank)
-    save(path, {f"rank{rank}": x} if suffix_of(path) in CONTAINERS else x)
+    encode(path, {f"rank{rank}": x} if suffix_of(path) in CONTAINERS else x, file)
 
 
 def check_holds(name: str, quantized: bool, uneven: bool) -> None:
@@ -92,13 +94,13 @@ def check_holds(name: str, quantized: bool, uneven: bool) -> None:
         )
 
 
-def write_all(name: str, tensors: Sequence[Tensor]) -> None:
+def write_all(name: str, tensors: Sequence[Tensor], file: BinaryIO) -> None:
     """Write every rank's tensor to one file."""
     path = path_of(name, 0)
     if suffix_of(path) in CONTAINERS:
-        save(path, dict(zip(_names(len(tensors)), tensors, strict=True)))
+        encode(path, dict(zip(_names(len(tensors)), tensors, strict=True)), file)
     else:
-        save(path, np.array(tensors))
+        encode(path, np.array(tensors), file)
 
 
 def _names(ranks: int) -> list[str]:
@@ -112,6 +114,10 @@ def _listed(found: Mapping[str, Tensor]) -> str:
 def _unstack(x: Tensor, path: Path) -> list[Tensor]:
     if len(x.shape) < 2 or x.shape[0] == 0:
         raise ValueError(f"{path} has shape {x.shape}; it needs an axis of ranks and one more")
+    if x.shape[0] > RANKS:
+        raise ValueError(
+            f"{path} has shape {x.shape}, but its first axis is the rank: at most {RANKS}"
+        )
     if isinstance(x, np.ndarray):
         return list(x)
     parts = zip(x.data, x.scales, strict=True)

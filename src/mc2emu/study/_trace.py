@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import BinaryIO
 
 from mc2emu.runtime._recorder import Slice
-from mc2emu.study._atomic import replacing
 
 _ENGINES = "cube", "vector", "comm"
 
 
-def write_trace(path: Path, ranks: Sequence[Sequence[Slice]]) -> None:
+def write_trace(ranks: Sequence[Sequence[Slice]], file: BinaryIO) -> None:
     """Write each rank's slices, in microseconds of host time from the first."""
     origin = min((piece.start for slices in ranks for piece in slices), default=0.0)
     tracks = [*_ENGINES, *(f"link to rank {to}" for to in range(len(ranks)))]
     events = [e for rank, own in enumerate(ranks) for e in _events(rank, own, tracks, origin)]
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": "host time"}}
-    with replacing(path) as file:
-        file.write(json.dumps(trace).encode())
+    file.write(json.dumps(trace).encode())
 
 
 def _events(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mc2emu._limits import TURNS
 from mc2emu.formats._format import ELEMENTS, Encoding, Format
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.tiling._structs import Mc2Msg
@@ -107,6 +108,11 @@ def even_cut(problem: Problem, tile_m: int | None) -> Cut:
     if tile_m >= rows or not problem.width:
         return Cut(1, rows)
     tiles, rest = divmod(rows, tile_m)
+    if (turns := tiles + (rest > 0)) > TURNS:
+        raise ValueError(
+            f"tile_m {tile_m} makes {turns:,} turns, and the limit is {TURNS:,}; "
+            f"take {ceil_div(rows, TURNS)} or more"
+        )
     return Cut(tiles, tile_m, int(rest > 0), rest)
 
 
@@ -172,6 +178,8 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
         _expect(msg, "reduce_op", 0, "as the fused operators only sum")
     _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
     _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
+    if msg.turn_num > TURNS:
+        raise ValueError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
     if not 0 <= msg.tail_num <= msg.turn_num:
         raise ValueError(f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}")
     # Stride 0 means packed, which the vendor writes for reduce-scatter whatever the turns.
