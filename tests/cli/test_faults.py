@@ -12,6 +12,8 @@ from support import MC2EMU, assert_gone, mpiexec, run, sabotage, started, with_t
 HOOK = """
 import os
 from mc2emu.algorithms import BUILTIN
+
+pytestmark = pytest.mark.launches
 ring = BUILTIN["doublering"]
 open(f"{os.getpid()}.pid", "w").close()
 """
@@ -55,10 +57,10 @@ def await_file(path):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        (KILL, "a rank was killed by SIGKILL"),
+        (KILL, "rank 1 was killed by SIGKILL"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1 never answered"),
         ("sys.exit()", "rank 1 raised SystemExit"),
-        ("os._exit(0)", "a rank died"),
+        ("os._exit(0)", "rank 1 exited early with status 0"),
     ],
     ids=["killed", "stopped", "exits", "vanishes"],
 )
@@ -158,6 +160,14 @@ def test_a_full_disk_under_the_output(tmp_path, name):
     done = run(*disk, MC2EMU, "run", "all_reduce", "--ranks", 2, "--output", tmp_path / name)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert done.stderr.endswith(f"{name[-4:]}: No space left on device\n")
+
+
+def test_too_little_shared_memory_is_named():
+    done = run(*with_tmpfs("/dev/shm", "1m"), MC2EMU, "run", "all_reduce")
+    if done.returncode:  # Open MPI can do without
+        assert "MiB free, and MPI takes about 48" in ours(done.stderr)[0]
+    else:
+        assert "matches bit for bit" in done.stdout
 
 
 def test_failed_jobs_do_not_fill_a_small_shared_memory(hooked):

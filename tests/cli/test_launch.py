@@ -12,6 +12,8 @@ from mc2emu.study._inputs import _SAMPLE
 
 from support import MC2EMU, assert_same, mpiexec, python, run
 
+pytestmark = pytest.mark.launches
+
 
 def test_the_main_job_needs_no_path_and_no_settings(tmp_path):
     line = "run all_reduce --ranks 8 --algorithm doublering --format mxfp8_e4m3 --output y.npz"
@@ -79,3 +81,16 @@ def test_info():
     assert len(facts["formats"]) == 14
     assert facts["algorithms"]["oneshot"] == ["all_reduce"]
     assert f"kernel path  {facts['kernel_path']}" in run(MC2EMU, "info").stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_a_users_names_stay_text(tmp_path, encoding):
+    name = "=[red]\u5f20\x1b[2J\n\udcff {0} $HOME's.npy"
+    save(tmp_path / name, np.ones((2, 4), np.float32))
+    command = MC2EMU, "run", "all_reduce", "--input", name, "--output", f"-{name}"
+    settings = {"cwd": tmp_path, "env": {"PYTHONIOENCODING": encoding}}
+    text, fields = run(*command, **settings).stdout, run(*command, "--json", **settings).stdout
+    shown = "=[red]\u5f20\\x1b[2J\\n\\udcff {0} $HOME's.npy"
+    assert text.count(shown.encode(encoding, "backslashreplace").decode()) == 2
+    assert json.loads(fields)["input"] == name
+    assert load(tmp_path / f"-{name}").tolist() == [[2] * 4] * 2

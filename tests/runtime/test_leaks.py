@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import mc2emu
 from mc2emu.runtime._mpi_transport import MpiTransport
+
+pytestmark = pytest.mark.launches
 
 
 def test_ten_thousand_calls_leak_nothing():

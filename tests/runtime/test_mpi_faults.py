@@ -9,6 +9,8 @@ from mc2emu.runtime._mpi import library
 
 from support import assert_gone, mpiexec, python, run, sabotage, with_tmpfs
 
+pytestmark = pytest.mark.launches
+
 PRELUDE = """\
 import os, sys, time
 import numpy as np

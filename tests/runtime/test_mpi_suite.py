@@ -8,6 +8,8 @@ import pytest
 
 from support import ROOT, mpiexec, run
 
+pytestmark = pytest.mark.launches
+
 PYTEST = [
     sys.executable,
     "-m",

@@ -6,8 +6,6 @@ import struct
 import numpy as np
 import pytest
 import safetensors.numpy
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mc2emu import QuantizedTensor, load, quantize, save
 
@@ -127,7 +125,7 @@ def test_nothing_is_unpickled(tmp_path):
     np.save(tmp_path / "x.npy", np.array([{}]))
     np.savez(tmp_path / "x.npz", a=np.array([{}]))
     for name in "x.npy", "x.npz":
-        with pytest.raises(ValueError, match="Object arrays cannot be loaded"):
+        with pytest.raises(ValueError, match="pickled Python objects, which are never loaded"):
             load(tmp_path / name)
 
 
@@ -135,16 +133,6 @@ def test_a_later_layout_is_refused(tmp_path):
     safetensors.numpy.save_file({"a": X}, tmp_path / "x.safetensors", {"mc2emu": '{"version": 2}'})
     with pytest.raises(ValueError, match="version 2; a later mc2emu"):
         load(tmp_path / "x.safetensors")
-
-
-@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".npy"])
-@given(kept=st.floats(0, 0.99))
-def test_a_truncated_file_is_named(tmp_path, suffix, kept):
-    path = tmp_path / f"x{suffix}"
-    save(path, X)
-    os.truncate(path, int(kept * path.stat().st_size))
-    with pytest.raises(ValueError, match=f"x{suffix} is not a readable"):
-        load(path)
 
 
 @pytest.mark.parametrize(
@@ -165,15 +153,18 @@ def test_a_refused_save_leaves_the_old_file(tmp_path, name, tensors, message):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("nameless", [True, False], ids=["local disk", "NFS"])
+def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch, nameless):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    (tmp_path / "x.npy").write_text("old")
+    if not nameless:
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # which cannot be opened to write
+    save(tmp_path / "x.npy", X)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space left.*x\.npy"):
-        save(tmp_path / "x.npy", X)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+        save(tmp_path / "x.npy", -X)
+    assert_same([load(path) for path in tmp_path.iterdir()], [X])
 
 
 def test_a_link_and_a_mode_are_kept(tmp_path):

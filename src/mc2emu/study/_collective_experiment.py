@@ -75,7 +75,7 @@ class CollectiveExperiment(Experiment):
             if self.format is not None and self.format != original.format:
                 raise ValueError(f"the input is already {original.format}; leave out --format")
             return replace(original, scale_rule=self.scale_rule or original.scale_rule)
-        values = kernel_input(original, "the input")
+        values = kernel_input(original, f"a rank's tensor in {self.sources['x']}")
         if isinstance(self.format, Format):
             return quantizer(values, self.format, self.scale_rule or "floor")
         check_scale_rule(self.scale_rule, self.format)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import io
 import math
 import zipfile
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -52,20 +51,19 @@ def write_array(file: IO[bytes], array: Array) -> None:
 
 def read(path: Path) -> tuple[dict[str, Array], str | None]:
     """Return an archive's arrays, and our notes on them if it has any."""
-    arrays, notes = {}, None
+    arrays: dict[str, Array] = {}
+    notes = None
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         require_memory(sum(member.file_size for member in members), f"the arrays in {path}")
-        for name, count in Counter(archive.namelist()).items():
-            if count > 1:
-                raise ValueError(f"it has {count} members named {name!r}")
         for member in members:
             with archive.open(member) as file:
                 if member.filename == _NOTES:
                     _check_length(_NOTES, member.file_size, NOTES_BYTES)
                     notes = file.read().decode()
+                elif (name := member.filename.removesuffix(".npy")) in arrays:
+                    raise ValueError(f"it has two members named {name!r}")
                 else:
-                    name = member.filename.removesuffix(".npy")
                     arrays[name] = read_array(file, member.file_size)
     return arrays, notes
 
