@@ -8,12 +8,12 @@ import pytest
 
 from support import MC2EMU, assert_gone, mpiexec, run, sabotage, started, with_tmpfs
 
+pytestmark = pytest.mark.launches
+
 # An algorithm file, as a way to run code on the ranks of the command.
 HOOK = """
 import os
 from mc2emu.algorithms import BUILTIN
-
-pytestmark = pytest.mark.launches
 ring = BUILTIN["doublering"]
 open(f"{os.getpid()}.pid", "w").close()
 """

@@ -45,7 +45,16 @@ def on_two_hosts(tmp_path, monkeypatch):
     hosts = [*in_namespaces("mount", "net"), Path(__file__).with_name("two-hosts"), own]
     # MPICH's launcher has /usr/bin/ssh built in.
     ssh = f"HYDRA_LAUNCHER_EXEC={Path(__file__).with_name('ssh')}"
-    return [*hosts, "env", ssh, *mpiexec(RANKS), "-hostfile", "hosts"]
+    # If it may oversubscribe, Open MPI 5 puts all ranks on the first host.
+    return [
+        *hosts,
+        "env",
+        "--unset=PRTE_MCA_rmaps_default_mapping_policy",
+        ssh,
+        *mpiexec(RANKS),
+        "-hostfile",
+        "hosts",
+    ]
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -130,7 +130,7 @@ def test_ranks_share_the_hosts_blas_threads(world, monkeypatch, own_limit):
         return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
     multiply, seen = Cube.multiply, set()
-    monkeypatch.setattr(_blas, "_cores", lambda: list(range(6)))
+    monkeypatch.setattr(_blas, "cores", lambda: list(range(6)))
     monkeypatch.setattr(Cube, "multiply", lambda *a: seen.update(threads()) or multiply(*a))
     with threadpool_limits(own_limit):
         world.run(lambda comm: comm.matmul_all_reduce(B.T, B))

@@ -54,6 +54,8 @@ class MpiTransport(Transport["MPI.Request"]):
         self._abandoned: Sequence[MPI.Request] = ()
         self._timed_out = False
         _transports.append(self)
+        if self.size == world.Get_size():
+            _everyone[:] = [world]
 
     def send(self, buffer: Bytes, to: int, tag: int) -> MPI.Request:
         return self._comm.Isend(buffer, to, tag)
@@ -137,6 +139,8 @@ class MpiTransport(Transport["MPI.Request"]):
 
 # Those that are open, and those that are closed but may still have messages on the way.
 _transports: list[MpiTransport] = []
+# COMM_WORLD, once all its ranks are known to end through _finish.
+_everyone: list[MpiComm] = []
 
 
 def silent_ranks(patience: float) -> list[int]:
@@ -163,3 +167,8 @@ def _finish(how: str) -> None:
     for transport in transports:
         if stuck := transport._linger(_LAST_CHANCE):
             abort(transport._comm, f"mc2emu: ending the job: {name_ranks(stuck)} never answered\n")
+    # Open MPI 4's launcher can hang if one rank aborts while another is in MPI_Finalize.
+    while _everyone:
+        barrier = _everyone.pop().Ibarrier()
+        while transports[0].wait([barrier]):
+            pass
