@@ -132,5 +132,5 @@ def _start() -> MpiComm:
 def _wrong_launcher(symptom: str) -> MpiSetupError:
     return MpiSetupError(
         f"{symptom}: that launcher does not belong to the {library().vendor} library that mpi4py "
-        "loaded; use the mpiexec that `mc2emu info` shows"
+        "loaded; use the mpiexec that `mc2emu info` shows, or give srun that library's --mpi"
     )
