@@ -49,11 +49,10 @@ def test_turns():
     problem = {"m": 10**9, "k": 1, "n": 1, "ranks": 2, "dtype": "bf16"}
     with pytest.raises(ValueError, match=r"1,000,000,000 turns.*131,072; take 7630 or more"):
         mc2emu.plan("matmul_all_reduce", **problem, tile_m=1)
-    msg = mc2emu.plan("matmul_all_reduce", **problem, tile_m=7630).msg
-    with pytest.raises(ValueError, match="turn_num is 4000000000, and the limit is 131,072"):
-        mc2emu.plan(
-            "matmul_all_reduce", **problem, msg=dataclasses.replace(msg, turn_num=4 * 10**9)
-        )
+    unit = mc2emu.plan("matmul_all_reduce", **{**problem, "m": 1}).msg
+    msg = dataclasses.replace(unit, turn_num=10**9, total_cnt=10**9)
+    with pytest.raises(ValueError, match="turn_num is 1000000000, and the limit is 131,072"):
+        mc2emu.plan("matmul_all_reduce", **problem, msg=msg)
 
 
 def test_a_tensor_beyond_the_real_memory():

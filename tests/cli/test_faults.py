@@ -170,8 +170,8 @@ def test_too_little_shared_memory_is_named():
         assert "matches bit for bit" in done.stdout
 
 
-def test_failed_jobs_do_not_fill_a_small_shared_memory(hooked):
-    small = with_tmpfs("/dev/shm", "64m", then="ls -A /dev/shm >shm.txt")
-    done = run(*small, *hooked(sabotage(KILL)))
+def test_failed_jobs_do_not_fill_a_small_shared_memory(request):
+    small = with_tmpfs("/dev/shm", "64m", then="ls -A /dev/shm >shm.txt")  # which may skip
+    done = run(*small, *request.getfixturevalue("hooked")(sabotage(KILL)))
     assert "SIGKILL" in done.stderr
     assert run("cat", "shm.txt").stdout == ""

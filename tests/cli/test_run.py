@@ -132,7 +132,7 @@ def test_algorithms_from_files(report):
         ("all_reduce --format fp9", "--format 'fp9' is not a format"),
         ("all_reduce --scale-rule ceil", "for a quantized payload"),
         ("all_reduce --shape 4,-1", "--shape must be"),
-        ("all_reduce --shape 99999999,99999999", "allocate"),
+        ("all_reduce --shape 99999999,99999999", "GiB of memory"),
         ("all_reduce --dtype int8", "--dtype of generated data"),
         ("all_reduce --algorithm ring", "one of fullmesh"),
         ("all_reduce --algorithm doublering --deterministic", "cannot choose the order"),

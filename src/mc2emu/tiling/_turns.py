@@ -178,8 +178,6 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
         _expect(msg, "reduce_op", 0, "as the fused operators only sum")
     _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
     _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
-    if msg.turn_num > TURNS:
-        raise ValueError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
     if not 0 <= msg.tail_num <= msg.turn_num:
         raise ValueError(f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}")
     # Stride 0 means packed, which the vendor writes for reduce-scatter whatever the turns.
@@ -200,6 +198,8 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
             f"msg.turn_num {msg.turn_num} and tail_num {tails} cover {cut}, which is {covered}; "
             f"expected {problem.rows}{' on each ring' * problem.two_way}{hint}"
         )
+    if msg.turn_num > TURNS:
+        raise ValueError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
     return cut
 
 
