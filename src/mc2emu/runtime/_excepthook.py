@@ -47,12 +47,13 @@ def end_job(error: BaseException, report: Callable[[int, int], str]) -> None:
     if isinstance(error, RankTimeoutError):
         from mc2emu.runtime._mpi_transport import silent_ranks
 
-        # In a ring, most ranks wait for one that is itself waiting.
+        # In a ring, most ranks wait for one that is itself waiting. The lowest of them reports.
         if stuck := silent_ranks(_ECHO):
             error.add_note(f"{name_ranks(stuck)} never answered")
-    if isinstance(error, RankExitError | RankTimeoutError):
-        # Let a rank that caused this report first, and failing that the lowest one.
-        time.sleep(isinstance(error, RankExitError) + min(world.Get_rank(), 8) / 2)
+        time.sleep(_ECHO * min(len(set(range(world.Get_rank())) - set(stuck)), 3))
+    elif isinstance(error, RankExitError):
+        # Let the rank that caused this report first, and failing that the lowest one.
+        time.sleep(1 + min(world.Get_rank(), 8) / 2)
     status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     _mpi.abort(world, report(world.Get_rank(), world.Get_size()), status)
 

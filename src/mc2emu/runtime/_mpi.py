@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -69,7 +70,9 @@ def abort(world: MpiComm, message: str, status: int = 1) -> NoReturn:
         unlink_shared_memory()
     finally:
         time.sleep(0.1)  # a launcher drops the output that it has not yet forwarded
-        world.Abort(status)
+        abort_all: Callable[[int], None] = world.Abort
+        abort_all(status)
+        os._exit(status)  # MPICH's call can return before the launcher has killed this process
 
 
 def unlink_shared_memory() -> None:
