@@ -68,6 +68,7 @@ def test_a_rank_fails_in_the_middle_of_the_operator(hooked, op, action, cause):
     done = run(*hooked(sabotage(action, turn=OPERATORS[op]), op, "--ranks 3 --timeout 4"))
     assert done.returncode == 1
     assert cause in ours(done.stderr)[0]
+    assert len(set(ours(done.stderr))) == len(ours(done.stderr))
     assert "Traceback" not in done.stderr
 
 
@@ -104,7 +105,9 @@ def test_a_rank_is_killed_while_it_writes(hooked):
 def test_a_signal_to_the_command_ends_its_ranks(hooked, tmp_path, op, ending, send):
     with started(*hooked(sabotage(WAIT, turn=OPERATORS[op]), op)) as job:
         await_file(tmp_path / "ready")
-        send(job.pid, ending)
+        for _ in range(2):  # as an impatient user does
+            send(job.pid, ending)
+            time.sleep(0.01)
         out, err = job.communicate(timeout=30)
     assert (job.returncode, out) == (-ending, "")
     said = [f"mc2emu: error: interrupted by {ending.name}"] * (ending != signal.SIGKILL)

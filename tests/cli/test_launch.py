@@ -94,3 +94,11 @@ def test_a_users_names_stay_text(tmp_path, encoding):
     assert text.count(shown.encode(encoding, "backslashreplace").decode()) == 2
     assert json.loads(fields)["input"] == name
     assert load(tmp_path / f"-{name}").tolist() == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize("shape", [b"(2, 6L)  ", b"(2, 6or 4)"])
+def test_numpy_adds_no_warning_about_a_garbled_header(tmp_path, shape):
+    save(path := tmp_path / "x.npy", np.ones((2, 64), np.float32))
+    path.write_bytes(path.read_bytes().replace(b"(2, 64), }   ", shape.ljust(10) + b", }"))
+    done = run(MC2EMU, "run", "all_reduce", "--input", path)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)

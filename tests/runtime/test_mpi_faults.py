@@ -97,6 +97,29 @@ def test_a_rank_fails_in_the_middle_of_a_call(call, turn, action, cause):
     assert done.stderr.count("Traceback") <= 1
 
 
+def test_mpi4pys_own_abort_at_exit_still_ends_the_job():
+    done = job("""
+        import mpi4py.run
+        from mpi4py import MPI
+        mc2emu.Communicator().close()
+        mc2emu.runtime._mpi_transport._LAST_CHANCE = 1
+        if rank == 1:
+            mpi4py.run.set_abort_status(3)  # as `python -m mpi4py` does for sys.exit(3)
+            sys.exit(3)
+        MPI.COMM_WORLD.bcast(None, root=1)
+    """)
+    assert done.returncode != 0
+
+
+def test_a_rank_may_go_on_long_after_the_others():
+    done = job("""
+        mc2emu.Communicator().close()
+        mc2emu.runtime._mpi_transport._LAST_CHANCE = 0.1
+        time.sleep(rank == 1)
+    """)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_timeout_names_the_rank_and_every_later_call_raises_it():
     done = job("""
         from mpi4py import MPI

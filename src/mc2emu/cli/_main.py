@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 from mc2emu.runtime._environment import launched
@@ -12,32 +13,32 @@ from mc2emu.runtime._environment import launched
 _ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-class _Ended(BaseException):
-    """A signal asks the process to end."""
-
-
 def main() -> int:
     """Run the process's command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # NumPy warns as it evaluates a garbled header, of which our error says enough.
+    warnings.filterwarnings("ignore", "Reading `.npy`")
+    warnings.filterwarnings("ignore", module="<unknown>")
+    received: list[signal.Signals] = []
+
+    def end(number: int, _frame: object) -> NoReturn:
+        _on_ending(signal.SIG_IGN)  # cleaning up takes seconds at most, and must not be cut short
+        received.append(signal.Signals(number))
+        raise SystemExit(128 + number)
+
     # A rank just dies, and its launcher tells why, once.
-    _on_ending(signal.SIG_DFL if launched() else _end)
+    _on_ending(signal.SIG_DFL if launched() else end)
     try:
         from mc2emu.cli._commands import run_command
 
         return run_command(sys.argv[1:])
-    except _Ended as ended:
-        ending = signal.Signals(*ended.args)
-        print(f"mc2emu: error: interrupted by {ending.name}", file=sys.stderr, flush=True)
-        # A shell leaves its loop only if we die of the signal. A container's first process cannot.
-        signal.signal(ending, signal.SIG_DFL)
-        signal.raise_signal(ending)
-        return 128 + ending
-
-
-def _end(number: int, _frame: object) -> NoReturn:
-    _on_ending(signal.SIG_DFL)
-    raise _Ended(number)
+    finally:
+        for ending in received:  # whatever an import under way has made of the exception
+            print(f"mc2emu: error: interrupted by {ending.name}", file=sys.stderr, flush=True)
+            # A shell leaves its loop only if we die of the signal, which PID 1 cannot.
+            signal.signal(ending, signal.SIG_DFL)
+            signal.raise_signal(ending)
 
 
 def _on_ending(handler: signal._HANDLER) -> None:

@@ -54,7 +54,8 @@ class MpiTransport(Transport["MPI.Request"]):
         self._abandoned: Sequence[MPI.Request] = ()
         self._timed_out = False
         _transports.append(self)
-        if self.size == world.Get_size():
+        vendor, version = MPI.get_vendor()
+        if self.size == world.Get_size() and vendor == "Open MPI" and version < (5,):
             _everyone[:] = [world]
 
     def send(self, buffer: Bytes, to: int, tag: int) -> MPI.Request:
@@ -139,7 +140,7 @@ class MpiTransport(Transport["MPI.Request"]):
 
 # Those that are open, and those that are closed but may still have messages on the way.
 _transports: list[MpiTransport] = []
-# COMM_WORLD, once all its ranks are known to end through _finish.
+# Under Open MPI 4, COMM_WORLD, once all its ranks are known to end through _finish.
 _everyone: list[MpiComm] = []
 
 
@@ -167,8 +168,9 @@ def _finish(how: str) -> None:
     for transport in transports:
         if stuck := transport._linger(_LAST_CHANCE):
             abort(transport._comm, f"mc2emu: ending the job: {name_ranks(stuck)} never answered\n")
-    # Open MPI 4's launcher can hang if one rank aborts while another is in MPI_Finalize.
+    # Open MPI 4's launcher can hang if one rank aborts while another is in MPI_Finalize. The wait
+    # is bounded, as it may be this rank that is about to abort, under `python -m mpi4py`.
     while _everyone:
-        barrier = _everyone.pop().Ibarrier()
-        while transports[0].wait([barrier]):
+        barrier, give_up = _everyone.pop().Ibarrier(), time.monotonic() + _LAST_CHANCE
+        while transports[0].wait([barrier]) and time.monotonic() < give_up:
             pass

@@ -31,7 +31,12 @@ class FusedExperiment(Experiment):
     seed: int
 
     def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-        return self._bind(inputs, ranks)[0]
+        try:
+            return self._bind(inputs, ranks)[0]
+        except ValueError as error:
+            if str(error).startswith("msg."):
+                raise ValueError(f"{self.sources['msg']}: {error}") from None
+            raise
 
     def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
         if not shapes["a"] or len(shapes["b"]) != 2:
