@@ -14,6 +14,7 @@ from support import python
 PUBLIC = {
     "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
     "dequant_sum load quantize reference save spawn plan Plan Machine Mc2Msg RCSTiling TileInfo "
+    "compare predict_collective predict_fused Prediction "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
     "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter "

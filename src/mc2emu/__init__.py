@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from mc2emu.runtime._communicator import Communicator
     from mc2emu.runtime._errors import RankExitError, RankTimeoutError
     from mc2emu.runtime._spawn import spawn
+    from mc2emu.study._compare import compare
     from mc2emu.study._files import load, save
     from mc2emu.tiling._structs import (
         MC2HcommCfg,
@@ -30,6 +31,7 @@ if _typing.TYPE_CHECKING:
         TileL2Tiling,
     )
     from mc2emu.timing._plan import Plan, plan
+    from mc2emu.timing._predict import Prediction, predict_collective, predict_fused
 
 __version__ = "0.1.0"
 
@@ -42,6 +44,7 @@ __all__ = [
     "Machine",
     "Mc2Msg",
     "Plan",
+    "Prediction",
     "QuantizedTensor",
     "RCSTiling",
     "RankExitError",
@@ -49,9 +52,12 @@ __all__ = [
     "TileInfo",
     "TileL2Tiling",
     "algorithms",
+    "compare",
     "dequant_sum",
     "load",
     "plan",
+    "predict_collective",
+    "predict_fused",
     "quantize",
     "reference",
     "save",
@@ -64,6 +70,7 @@ _HOMES = {
     "QuantizedTensor": "formats._tensor",
     "RankExitError": "runtime._errors",
     "RankTimeoutError": "runtime._errors",
+    "compare": "study._compare",
     "dequant_sum": "npu._vector",
     "load": "study._files",
     "quantize": "formats._quantize",
@@ -79,6 +86,9 @@ _HOMES = {
     "Machine": "machines._machine",
     "Plan": "timing._plan",
     "plan": "timing._plan",
+    "Prediction": "timing._predict",
+    "predict_collective": "timing._predict",
+    "predict_fused": "timing._predict",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import stat
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from mc2emu._arguments import whole_number
 # Every process checks the schedules of all ranks, and that work grows with their square.
 RANKS = 1024
 TURNS = 1 << 17
+# Of a tensor that is only predicted. The bytes of all ranks then fit 64 bits.
+ELEMENTS = 1 << 40
 NPY_HEADER_BYTES = 10_000  # as in np.load
 NOTES_BYTES = 100_000_000  # as for the header of a safetensors file
 TEXT_BYTES = 16 << 20
@@ -19,6 +22,12 @@ TEXT_BYTES = 16 << 20
 def rank_count(value: object, argument: str = "ranks") -> int:
     """Return a number of ranks to emulate."""
     return whole_number(value, argument, 1, RANKS)
+
+
+def check_size(*lengths: int) -> None:
+    """Raise unless a tensor of this shape can be predicted."""
+    if math.prod(max(length, 1) for length in lengths) > ELEMENTS:
+        raise ValueError(f"a tensor of shape {lengths} is beyond the limit of 2^40 elements")
 
 
 def file_size(path: Path) -> int:

@@ -8,8 +8,8 @@ import pytest
 
 from mc2emu import quantize
 from mc2emu.collectives._collective import reduction
-from mc2emu.collectives._program import wire_bytes
 from mc2emu.runtime._links import CONTROL
+from mc2emu.timing._traffic import bytes_sent
 
 from support import ALGORITHMS, BF16, payloads
 
@@ -66,7 +66,7 @@ def test_bytes_on_each_link(world, algorithm, payload, partial, gather):
         wanted.update(dict.fromkeys(range(1, n), 2 * (first + back)))
     assert world.run(job) == [(wanted, wanted.total())] * n
     call = reduction("all_reduce", n, x.shape, getattr(x, "format", None) or x.dtype, **options)
-    assert wire_bytes(call) == n * wanted.total()
+    assert bytes_sent(call).sum() == n * wanted.total()
 
 
 def test_the_packed_bytes_and_scales_themselves_travel(world):

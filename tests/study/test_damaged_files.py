@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from mc2emu import _limits, load, plan, quantize, save
 from mc2emu.cli._commands import run_command
-from mc2emu.machines._machine import BUILTIN_MACHINES
+from mc2emu.machines._files import BUILTIN_MACHINES
 
 from support import assert_same
 
@@ -68,7 +68,7 @@ def read(path, capsys):
         assert (status, out, err[-1]) == (2, "", "\n")
         assert err[:-1].isprintable()
         assert len(err) < 2000
-        assert path.name in err or "msg." in err
+        assert path.name in err
     return status
 
 

@@ -6,8 +6,10 @@ transport's buffering.
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,6 +62,19 @@ def _hash_step(step: TracedStep) -> int:
     return hash((*transfers, *sums))
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the cycle collector, which would keep going through millions of live objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@without_collection()
 def trace(op: str, schedules: Sequence[Iterable[Step]], blocks: int, lanes: int) -> Trace:
     """Run one schedule for each rank, and raise ScheduleError unless together they make `op`."""
     wire = _Wire()

@@ -8,8 +8,12 @@ from typing import Annotated
 import typer
 
 import mc2emu
+from mc2emu.cli._bench import bench
+from mc2emu.cli._calibrate import calibrate
+from mc2emu.cli._compare import compare
 from mc2emu.cli._info import info
 from mc2emu.cli._output import complain, emit, error_line
+from mc2emu.cli._plan import plan
 from mc2emu.cli._run import run
 from mc2emu.runtime._environment import launched
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError
@@ -18,8 +22,10 @@ from mc2emu.runtime._mpi import MpiSetupError
 from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-_app.command()(run)
-_app.command()(info)
+for _command in run, compare, bench, plan, calibrate, info:
+    _app.command()(_command)
+# In a job, rank 0 runs these alone.
+_RANKLESS = "compare", "plan", "calibrate", "info"
 
 
 def _print_version(asked: bool) -> None:
@@ -43,9 +49,13 @@ def _root(
 def run_command(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     arguments = list(arguments) or ["--help"]
+    if "--csv" in arguments:  # its file is optional, which Typer cannot express
+        after = arguments.index("--csv") + 1
+        if after == len(arguments) or arguments[after].startswith("--"):
+            arguments.insert(after, "-")
     command = typer.main.get_command(_app)
     silent = (launch := launched()) and launch.rank
-    if silent and (arguments[0] == "info" or {"-h", "--help", "--version"} & set(arguments)):
+    if silent and (arguments[0] in _RANKLESS or {"-h", "--help", "--version"} & set(arguments)):
         return 0
     try:
         return command.main(arguments, "mc2emu", standalone_mode=False, obj=arguments) or 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mc2emu.algorithms._algorithm import OPS
-from mc2emu.cli._flags import Reader, load_algorithm, parse_shape
+from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.collectives._options import OPTION_NAMES
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
@@ -26,14 +26,12 @@ _OPTIONS = {
     **{op: names - {"msg", "algorithm"} for op, names in OPTION_NAMES.items()},
 }
 ALL_OPS = tuple(_OPTIONS)
-_COMMON = {"algorithm", "format", "scale_rule", "dtype", "seed", "output", "trace"}
+_COMMON = {"algorithm", "format", "scale_rule", "dtype", "seed", "output", "trace", "machine"}
 
 
 def experiment_of(op: str, flags: Mapping[str, Any], read: Reader) -> Experiment:
     """Build the experiment that `op` and the flags describe; one that was not given is None."""
-    name = op.lower().replace("-", "_")
-    if name not in ALL_OPS:
-        raise ValueError(f"OP must be one of {', '.join(ALL_OPS)}, got {op!r}")
+    name = parse_op(op, ALL_OPS)
     given = {flag: value for flag, value in flags.items() if value is not None}
     data = {"input", "shape"} if name in OPS else {"a", "b", "m", "k", "n", "msg"}
     if stray := given.keys() - _COMMON - data - _OPTIONS[name]:
@@ -46,14 +44,14 @@ def experiment_of(op: str, flags: Mapping[str, Any], read: Reader) -> Experiment
         load_algorithm(given["algorithm"], read) if "algorithm" in given else None
     )
     format = parse_encoding(given["format"], "--format") if "format" in given else None
-    files = flags["output"], flags["trace"]
+    names = flags["output"], flags["trace"], flags["machine"]
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
     if name not in OPS:
         check_scale_rule(rule, format)
         options["comm_format"] = format
-        return FusedExperiment(name, _operands(given), options, *files, given.get("seed", 0))
+        return FusedExperiment(name, _operands(given), options, *names, given.get("seed", 0))
     options["algorithm"] = options["algorithm"] or "fullmesh"
-    return CollectiveExperiment(name, {"x": _tensors(given)}, options, *files, format, rule)
+    return CollectiveExperiment(name, {"x": _tensors(given)}, options, *names, format, rule)
 
 
 def _tensors(given: Mapping[str, Any]) -> Source:

@@ -6,16 +6,69 @@ import ast
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Annotated, Any, TypeAlias
+
+import typer
 
 from mc2emu.algorithms import Algorithm
+from mc2emu.machines._files import BUILTIN_MACHINES
+from mc2emu.study import _atomic
 from mc2emu.study._blame import USER_MODULE
 from mc2emu.study._rankfiles import path_of
 
 # Gives the bytes of a file that a flag names, wherever they are.
 Reader: TypeAlias = Callable[[Path], bytes]
+
+
+MachineFlag = Annotated[str, typer.Option(help=f"{', '.join(BUILTIN_MACHINES)} or a .toml file.")]
+
+
+def option(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    """Declare a flag under a heading of the help."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+def parse_op(text: str, known: Collection[str]) -> str:
+    """Read an operator's name, in either case and with dashes or underscores."""
+    if (op := text.lower().replace("-", "_")) not in known:
+        raise ValueError(f"OP must be one of {', '.join(known)}, got {text!r}")
+    return op
+
+
+def writable(name: str | None, flag: str, *suffixes: str) -> Path | None:
+    """Return the path of an output file, having checked it before any work is done."""
+    if name is None:
+        return None
+    path = path_of(name, 0)
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, got {name!r}")
+    _atomic.check_writable(path)
+    return path
+
+
+def check_apart(outputs: Iterable[Path | None], inputs: Iterable[str | None]) -> None:
+    """Raise if an output file is an input too, or another output."""
+    _atomic.check_apart(filter(None, outputs), (path_of(name, 0) for name in inputs if name))
+
+
+def split_lists(given: Iterable[str] | None) -> list[str]:
+    """Read a flag that may be repeated, or hold commas. Those of file.py:name:k=v,k=v stay."""
+    items = (item for text in given or () for item in re.split(r",(?![^,:]*=)", text))
+    return [item.strip() for item in items if item.strip()]
+
+
+def parse_counts(text: str | None, name: str) -> list[int] | None:
+    """Read 1,32,8192."""
+    if text is None:
+        return None
+    items = re.split(r"\s*,\s*|\s+", text.strip(" ,"))
+    # A leading zero is a sign of 8,192 or 4,096 being meant as one number.
+    if not all(item.isdecimal() and item[0] != "0" for item in items):
+        flag = name.replace("_", "-")
+        raise ValueError(f"--{flag} must be numbers from 1 such as 1,32,8192, got {text!r}")
+    return list(map(int, items))
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

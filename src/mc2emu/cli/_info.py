@@ -10,12 +10,13 @@ from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._output import JsonFlag, print_fields, print_json
 from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
+from mc2emu.machines._files import BUILTIN_MACHINES
 from mc2emu.runtime._launch import find_mpiexec
 from mc2emu.runtime._mpi import MpiSetupError, library
 
 
 def info(as_json: JsonFlag = False) -> None:
-    """Show versions, the MPI library, the kernel path in use, formats and algorithms."""
+    """Show versions, the MPI library, the kernel path in use, formats, algorithms and machines."""
     versions = {"mc2emu": mc2emu.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "mpi4py")}
     mpi: dict[str, str] = {}
@@ -29,7 +30,14 @@ def info(as_json: JsonFlag = False) -> None:
     if as_json:
         algorithms = {name: algorithm.ops for name, algorithm in BUILTIN.items()}
         facts = {"versions": versions, "mpi": mpi, "kernel_path": kernel_path()}
-        print_json({**facts, "formats": FORMAT_NAMES, "algorithms": algorithms})
+        print_json(
+            {
+                **facts,
+                "formats": FORMAT_NAMES,
+                "algorithms": algorithms,
+                "machines": list(BUILTIN_MACHINES),
+            }
+        )
         return
     print_fields(
         {
@@ -39,5 +47,6 @@ def info(as_json: JsonFlag = False) -> None:
             "KG formats": " ".join(name for name in FORMAT_NAMES if not name.startswith("mx")),
             "MX formats": " ".join(name for name in FORMAT_NAMES if name.startswith("mx")),
             "algorithms": " ".join(BUILTIN),
+            "machines": " ".join(BUILTIN_MACHINES),
         }
     )

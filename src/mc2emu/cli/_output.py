@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -31,12 +35,45 @@ def emit(text: str) -> None:
 def print_fields(fields: Mapping[str, str]) -> None:
     """Print labelled lines."""
     width = max(map(len, fields))
-    emit("".join(f"{label:<{width}}  {_visible(text)}\n" for label, text in fields.items()))
+    emit("".join(f"{label:<{width}}  {visible(text)}\n" for label, text in fields.items()))
 
 
-def print_json(fields: Mapping[str, object]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print columns. One whose heading begins with > is flush right."""
+    lines = [[heading.lstrip(">") for heading in headings], *([*map(visible, r)] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    specs = [f"{'>' if h[:1] == '>' else '<'}{w}" for h, w in zip(headings, widths, strict=True)]
+    emit("".join("  ".join(map(format, line, specs)).rstrip() + "\n" for line in lines))
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Show a bar on a terminal's standard error, and give the function that moves it on."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(label, total=total))
+
+
+def print_json(fields: object) -> None:
     """Print strict JSON, which has no infinity or NaN: those become null."""
     emit(json.dumps(_finite(fields), indent=2) + "\n")
+
+
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Spell rows as CSV, in which no text can pass for a spreadsheet's formula."""
+
+    def cell(value: object) -> object:
+        text = "; ".join(value) if isinstance(value, list) else value
+        if not isinstance(text, str):
+            return text
+        return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + visible(text)
+
+    table = csv.writer(out := io.StringIO(), lineterminator="\n")
+    table.writerows([list(rows[0]), *(list(map(cell, row.values())) for row in rows)])
+    return out.getvalue()
 
 
 def complain(message: str) -> None:
@@ -49,10 +86,10 @@ def error_line(message: str) -> str:
     line = " ".join(part.strip() for part in message.splitlines())
     if len(line) > _LONGEST_ERROR:
         line = f"{line[: _LONGEST_ERROR // 2]} ... {line[-_LONGEST_ERROR // 2 :]}"
-    return f"mc2emu: error: {_visible(line)}\n"
+    return f"mc2emu: error: {visible(line)}\n"
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """Escape what a terminal would act on, as a user's names may hold anything."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -60,4 +97,6 @@ def _visible(text: str) -> str:
 def _finite(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import typer
 
@@ -20,10 +20,25 @@ from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._mpi import unlink_shared_memory
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._blame import InputError, blaming_input, together
-from mc2emu.study._experiment import Experiment, Outcome
 
 # What Python, NumPy and MPI take in each process, besides the pages that they share.
 _PROCESS_BYTES = 32 << 20
+
+
+class Task(Protocol):
+    """Work for all ranks."""
+
+    def ranks(self) -> int:
+        """Return the number of ranks to use if the user names none."""
+
+    def check(self, ranks: int) -> None:
+        """Raise what is wrong, without starting any rank."""
+
+    def run(self, comm: Communicator) -> list[Any]:
+        """Take this rank's part. Rank 0 gets outcomes, and the others none."""
+
+
+_Task = TypeVar("_Task", bound=Task)
 
 
 class Placement(NamedTuple):
@@ -36,9 +51,9 @@ class Placement(NamedTuple):
 
 
 def run_on_ranks(
-    prepare: Callable[[Reader], Experiment], placement: Placement, arguments: Sequence[str]
-) -> tuple[Experiment, list[Outcome]]:
-    """Run an experiment, and return it with all outcomes in the one process that is to report.
+    prepare: Callable[[Reader], _Task], placement: Placement, arguments: Sequence[str]
+) -> tuple[_Task, list[Any]]:
+    """Run a task, and return it with its outcomes in the one process that is to report.
 
     Every other process exits here. To start MPI ranks, it runs `arguments` again under mpiexec.
     """
@@ -52,24 +67,24 @@ def run_on_ranks(
             unlink_shared_memory()
             if ranks not in (None, comm.size):
                 raise InputError(f"--ranks is {ranks}, but {job.launcher} started {comm.size}")
-            experiment = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
-            outcomes = experiment.run(comm)
+            task = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
+            outcomes = task.run(comm)
         if not outcomes:
             raise typer.Exit
-        return experiment, outcomes
+        return task, outcomes
     if job and job.size > 1:
         raise InputError(
             f"--transport threads is one process, but {job.launcher} started {job.size}"
         )
 
     with blaming_input():
-        experiment = prepare(read_small)
-        ranks = rank_count(ranks or experiment.ranks(), "the number of ranks")
+        task = prepare(read_small)
+        ranks = rank_count(ranks or task.ranks(), "the number of ranks")
         if transport == "mpi":
             require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes")
-        experiment.check(ranks)
+        task.check(ranks)
     if transport == "threads":
-        return experiment, spawn(experiment.run, ranks, timeout, link_gb_per_s)[0]
+        return task, spawn(task.run, ranks, timeout, link_gb_per_s)[0]
     raise typer.Exit(run_as_job(ranks, arguments))
 
 

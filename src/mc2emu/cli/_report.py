@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
 from typing import Any
 
+from mc2emu.cli._notes import verdict_lines
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.study._report import Report
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
+from mc2emu.timing._predict import Prediction
 
 _DEBUG_MODES = {CUBE_ONLY: "; cube only", COMMUNICATION_ONLY: "; communication only"}
 
 
 def as_fields(report: Report, transport: str) -> dict[str, Any]:
     """Return the JSON object."""
-    fields = asdict(report) | {"error": report.error._asdict()}
+    fields = vars(report) | {"error": report.error._asdict(), "machine": report.machine.name}
+    fields["predicted"] = prediction_fields(report.predicted)
     if report.matmul:
-        fields["matmul"]["turns"] = report.matmul.turns._asdict()
+        fields["matmul"] = vars(report.matmul) | {"turns": report.matmul.turns._asdict()}
     return fields | {"transport": transport, "kernel_path": kernel_path()}
+
+
+def prediction_fields(prediction: Prediction) -> dict[str, Any]:
+    """Return a prediction's JSON object, which leaves its timeline to --trace."""
+    derived = "wire_bytes", "overlap_efficiency", "speedup"
+    fields = vars(prediction) | {name: getattr(prediction, name) for name in derived}
+    return {name: value for name, value in fields.items() if name != "timeline"}
 
 
 def as_lines(report: Report, transport: str) -> dict[str, str]:
@@ -48,6 +57,8 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
         "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
         "wire bytes": f"{wire:,} from all ranks{share}",
         "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
+        "predicted time": f"{report.predicted.time_us:,.1f} us on {report.machine.name}",
+        **verdict_lines(report.predicted, report.machine),
     }
     return lines | ({"output": report.output} if report.output else {})
 

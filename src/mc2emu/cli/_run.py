@@ -1,11 +1,12 @@
 """mc2emu run"""
 
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from mc2emu.cli._experiments import ALL_OPS, experiment_of
+from mc2emu.cli._flags import MachineFlag, option
 from mc2emu.cli._output import JsonFlag, print_fields, print_json
 from mc2emu.cli._ranks import Placement, run_on_ranks
 from mc2emu.cli._report import as_fields, as_lines
@@ -13,22 +14,18 @@ from mc2emu.cli._report import as_fields, as_lines
 _FUSED = "Fused operators"
 
 
-def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
-
-
 def run(
     context: typer.Context,
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(ALL_OPS))],
     algorithm: Annotated[
         str | None,
-        _option(
+        option(
             "Numerics", "fullmesh (the default), doublering, switchwing, oneshot or file.py:name."
         ),
     ] = None,
     format: Annotated[
         str | None,
-        _option(
+        option(
             "Numerics",
             "What travels, such as mxfp8. By default a plain dtype.",
             "--format",
@@ -36,64 +33,65 @@ def run(
         ),
     ] = None,
     scale_rule: Annotated[
-        str | None, _option("Numerics", "For MX scales: floor (the default) or ceil.")
+        str | None, option("Numerics", "For MX scales: floor (the default) or ceil.")
     ] = None,
     partial_format: Annotated[
-        str | None, _option("Numerics", "What partial sums round to. By default the payload's.")
+        str | None, option("Numerics", "What partial sums round to. By default the payload's.")
     ] = None,
     gather_format: Annotated[
-        str | None, _option("Numerics", "What finished sums travel in. By default --out-dtype.")
+        str | None, option("Numerics", "What finished sums travel in. By default --out-dtype.")
     ] = None,
     out_dtype: Annotated[
-        str | None, _option("Numerics", "By default a plain payload's own, else bfloat16.")
+        str | None, option("Numerics", "By default a plain payload's own, else bfloat16.")
     ] = None,
     deterministic: Annotated[
-        bool | None, _option("Numerics", "Add in one order for every block.", "--deterministic")
+        bool | None, option("Numerics", "Add in one order for every block.", "--deterministic")
     ] = None,
     input: Annotated[
         str | None,
-        _option(
+        option(
             "Data",
             "A .safetensors, .npz, .npy or .bin file: tensors rank0, rank1, ..., or one whose "
             "first axis is the rank. With {rank} in the name, one file per rank.",
         ),
     ] = None,
     shape: Annotated[
-        str | None, _option("Data", "One rank's, such as 48,768: of generated data or a .bin.")
+        str | None, option("Data", "One rank's, such as 48,768: of generated data or a .bin.")
     ] = None,
     dtype: Annotated[
-        str | None, _option("Data", "Of generated data or operands, a .bin, or raw .npy records.")
+        str | None, option("Data", "Of generated data or operands, a .bin, or raw .npy records.")
     ] = None,
-    seed: Annotated[int | None, _option("Data", "Of generated data (0).", min=0)] = None,
+    seed: Annotated[int | None, option("Data", "Of generated data (0).", min=0)] = None,
     output: Annotated[
-        str | None, _option("Data", "Write each rank's result, laid out as for --input.")
+        str | None, option("Data", "Write each rank's result, laid out as for --input.")
     ] = None,
     trace: Annotated[
-        str | None, _option("Data", "Write what happened, in host time, as JSON for Perfetto.")
+        str | None, option("Data", "Write what happened, in host time, as JSON for Perfetto.")
     ] = None,
-    m: Annotated[int | None, _option(_FUSED, "Rows of one rank's a (1024).", "--m", min=0)] = None,
-    k: Annotated[int | None, _option(_FUSED, "Columns of a (256).", "--k", min=0)] = None,
-    n: Annotated[int | None, _option(_FUSED, "Columns of b (512).", "--n", min=0)] = None,
+    m: Annotated[int | None, option(_FUSED, "Rows of one rank's a (1024).", "--m", min=0)] = None,
+    k: Annotated[int | None, option(_FUSED, "Columns of a (256).", "--k", min=0)] = None,
+    n: Annotated[int | None, option(_FUSED, "Columns of b (512).", "--n", min=0)] = None,
     a: Annotated[
-        str | None, _option(_FUSED, "Each rank's a, laid out as for --input.", "--a")
+        str | None, option(_FUSED, "Each rank's a, laid out as for --input.", "--a")
     ] = None,
-    b: Annotated[str | None, _option(_FUSED, "Each rank's b, likewise.", "--b")] = None,
-    tile_m: Annotated[int | None, _option(_FUSED, "Rows in a turn.", min=1)] = None,
+    b: Annotated[str | None, option(_FUSED, "Each rank's b, likewise.", "--b")] = None,
+    tile_m: Annotated[int | None, option(_FUSED, "Rows in a turn.", min=1)] = None,
     msg: Annotated[
-        str | None, _option(_FUSED, "An Mc2Msg that gives the turns: its 128 bytes, or JSON.")
+        str | None, option(_FUSED, "An Mc2Msg that gives the turns: its 128 bytes, or JSON.")
     ] = None,
     accumulate: Annotated[
         str | None,
-        _option(_FUSED, "float32 (the default), or float64 for bits that BLAS cannot change."),
+        option(_FUSED, "float32 (the default), or float64 for bits that BLAS cannot change."),
     ] = None,
     ranks: Annotated[
-        int | None, _option("Ranks", "By default as many as the input has, or 8.", min=1)
+        int | None, option("Ranks", "By default as many as the input has, or 8.", min=1)
     ] = None,
     transport: Annotated[
-        Literal["mpi", "threads"], _option("Ranks", "Threads need no MPI.")
+        Literal["mpi", "threads"], option("Ranks", "Threads need no MPI.")
     ] = "mpi",
-    timeout: Annotated[float, _option("Ranks", "Seconds to wait without progress.")] = 300,
-    link_gb_per_s: Annotated[float | None, _option("Ranks", "Slow each link to this rate.")] = None,
+    timeout: Annotated[float, option("Ranks", "Seconds to wait without progress.")] = 300,
+    link_gb_per_s: Annotated[float | None, option("Ranks", "Slow each link to this rate.")] = None,
+    machine: MachineFlag = "atlas-a2",
     as_json: JsonFlag = False,
 ) -> int:
     """Run one operator on real ranks, and check it against the reference.

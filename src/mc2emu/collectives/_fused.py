@@ -57,8 +57,12 @@ def fused(
     a: Encoding,
     b: Encoding,
     options: Mapping[str, Any],
+    cut: Cut | None = None,
 ) -> Fused:
-    """Check the values of an operator's options, but for its tensors, for (m, k, n) = `shape`."""
+    """Check the values of an operator's options, but for its tensors, for (m, k, n) = `shape`.
+
+    `cut` takes the place of the default one.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     collective, (m, k, n) = COLLECTIVE_OF[op], shape
     if collective == "reduce_scatter" and m % ranks:
@@ -81,8 +85,10 @@ def fused(
         # The vendor's all-reduce leaves the choice to the server.
         chosen = "algorithm" in given or collective != "all_reduce"
         comm_alg = (algorithm.comm_alg or 0) if chosen else 0
-        cut = even_cut(problem, None if tile_m is None else whole_number(tile_m, "tile_m", 1))
-        msg = write_msg(problem, cut, comm_alg, keeps_gathered, static_int8)
+        tile_m = None if tile_m is None else whole_number(tile_m, "tile_m", 1)
+        msg = write_msg(
+            problem, cut or even_cut(problem, tile_m), comm_alg, keeps_gathered, static_int8
+        )
     turn = _turn(problem, algorithm, out, given)
     if static_int8:
         # The sums are whole numbers, so they are exact under any algorithm.

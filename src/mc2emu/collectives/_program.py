@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from mc2emu.algorithms._checker import Piece, TracedStep, Value
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._ownership import Ownership
 from mc2emu.formats._dtypes import FLOAT32, DType
 from mc2emu.formats._format import Encoding, Format
-from mc2emu.formats._layout import byte_count
 
 
 class Home(Enum):
@@ -131,16 +129,3 @@ class Program:
         self.steps[-1].additions.append(Addition((slot,), len(self.slots)))
         self.slots.append(Slot(self.slots[slot].piece, encoding, home))
         return len(self.slots) - 1
-
-
-def wire_bytes(call: Collective) -> int:
-    """Count the data and scale bytes that all ranks together send."""
-    ownership = Ownership(call)
-    total = 0
-    for rank in range(call.ranks):
-        program = Program(call, rank)
-        for step in program.steps:
-            for send in step.sends:
-                piece, encoding, _ = program.slots[send.slot]
-                total += byte_count(encoding, ownership.piece(piece))
-    return total

@@ -16,6 +16,8 @@ import numpy as np
 from mc2emu.formats._dtypes import Array, Bytes
 from mc2emu.formats._format import ELEMENTS, SCALES, Encoding, Format
 
+_NIBBLE_DTYPES = {element.dtype_name for element in ELEMENTS.values() if element.bits == 4}
+
 
 class Span(NamedTuple):
     """Elements start..stop, counted in row-major order, of a tensor with rows `width` long."""
@@ -58,6 +60,13 @@ def ceil_div(a: int, b: int) -> int:
 def round_up(a: int, b: int) -> int:
     """Return the first multiple of b from a on."""
     return ceil_div(a, b) * b
+
+
+def element_size(encoding: Encoding) -> float:
+    """Return the bytes in an element on the NPU, without its share of a scale."""
+    if isinstance(encoding, Format):
+        return ELEMENTS[encoding.element].bits / 8
+    return 0.5 if encoding.name in _NIBBLE_DTYPES else encoding.itemsize
 
 
 def data_width(format: Format, width: int) -> int:

@@ -1,46 +1,81 @@
-"""A machine, and the TOML files that describe one."""
+"""A machine: the constants of the timing model, and what its vendor's operators accept."""
 
 from __future__ import annotations
 
-import os
-import tomllib
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import Field, dataclass, field, fields
+from typing import Any
 
 from mc2emu._arguments import number_above, whole_number
-from mc2emu._limits import read_small
+from mc2emu.machines._scope import Scope
 
-BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+TOPOLOGIES = ("mesh", "switch")
+# Far beyond any hardware, and far enough within a float's range that no time overflows.
+_LEAST, _MOST = 1e-9, 1e12
+
+
+def _constant(default: float, fitted_by: str | None = None, zero: bool = False) -> Any:
+    """Declare a constant, with the kind of measurement that can tell it, and whether 0 will do."""
+    return field(default=default, metadata={"fitted_by": fitted_by, "zero": zero})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """One NPU die of a machine: its cube cores, and its L2 cache in MiB."""
+    """One NPU die, and its links to the others. The manual's page on timing explains each field.
+
+    Rates are in one direction, and GB are 10^9 bytes. The defaults are round figures for Atlas A2.
+    """
 
     name: str
     cube_cores: int
     l2_mib: float
 
+    clock_ghz: float = _constant(1.8)
+    memory_gb_per_s: float = _constant(1300, "matmul")
+    cube_efficiency: float = _constant(0.9, "matmul")
+    launch_us: float = _constant(10, "matmul", zero=True)
+    block_us: float = _constant(0.5, "matmul", zero=True)
+    unaligned_penalty: float = _constant(0.4, "matmul", zero=True)
+    l2_penalty: float = _constant(0.3, "matmul", zero=True)
+
+    vector_gops: float = _constant(4608, "quantized")
+    task_us: float = _constant(1, zero=True)
+
+    topology: str = "mesh"
+    link_gb_per_s: float = _constant(19, "collective")
+    reduce_gb_per_s: float = _constant(1600, "collective")
+    collective_launch_us: float = _constant(10, "collective", zero=True)
+    step_us: float = _constant(1.5, "collective", zero=True)
+    message_us: float = _constant(0.6, zero=True)
+    window_mib: float = _constant(200)
+
+    ranks_per_server: int = 8
+    network_gb_per_s: float = _constant(20, "network")
+    network_step_us: float = _constant(8.5, "network", zero=True)
+
+    turn_us: float = _constant(3, "fused", zero=True)
+    fused_link_share: float = _constant(1, "fused")
+    row_overhead_bytes: float = _constant(64, "fused", zero=True)
+    stride_penalty: float = _constant(0.1, "fused", zero=True)
+    contention: float = _constant(0.05, "fused", zero=True)
+
+    # None if nothing is known of the machine's operators.
+    accepts: tuple[Scope, ...] | None = None
+    measured: tuple[Scope, ...] = ()
+
     def __post_init__(self) -> None:
-        whole_number(self.cube_cores, "cube_cores", 1)
+        if not isinstance(self.name, str):
+            raise TypeError(f"name must be a string, got {self.name!r}")
+        whole_number(self.cube_cores, "cube_cores", 1, 2**30)
+        whole_number(self.ranks_per_server, "ranks_per_server", 1, 2**30)
         number_above(self.l2_mib, "l2_mib", 0, most=2**30)
+        if self.topology not in TOPOLOGIES:
+            raise ValueError(f"topology must be 'mesh' or 'switch', got {self.topology!r}")
+        for constant in CONSTANTS:
+            value = getattr(self, constant.name)
+            if value != 0 or not constant.metadata["zero"]:
+                number_above(
+                    value, constant.name, 0 if constant.metadata["zero"] else _LEAST, _MOST
+                )
 
 
-def parse_machine(spec: str | os.PathLike[str] | Machine) -> Machine:
-    """Return the machine that `spec` is, names, or gives the TOML file of."""
-    if isinstance(spec, Machine):
-        return spec
-    path = BUILTIN_MACHINES.get(str(spec).lower(), Path(spec))
-    if path.suffix.lower() != ".toml":
-        names = ", ".join(BUILTIN_MACHINES)
-        raise ValueError(f"machine must be one of {names}, or a .toml file; got {spec!r}")
-    raw = read_small(path)
-    try:
-        table = {"name": path.stem, **tomllib.loads(raw.decode("utf-8-sig"))}
-        keys = [key.name for key in fields(Machine)]
-        for problem, found in ("unknown", table.keys() - keys), ("missing", keys - table.keys()):
-            if found:
-                raise ValueError(f"{problem} key {min(found)!r}; the keys are {', '.join(keys)}")
-        return Machine(**table)
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path}: {error}") from None
+CONSTANTS: tuple[Field[Any], ...] = tuple(key for key in fields(Machine) if key.metadata)

@@ -1,24 +1,13 @@
-"""Notes what a rank's engines and links really did, in host time."""
+"""Notes what a rank's engines and links really did, by the host's wall clock."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from mc2emu.formats._dtypes import Array
-
-
-class Slice(NamedTuple):
-    """A stretch of work on one track. Times are seconds of the wall clock."""
-
-    track: str
-    name: str
-    turn: int | None
-    start: float
-    stop: float
-    bytes: int | None = None
+from mc2emu.timing._stages import Slice
 
 
 class Recorder:
@@ -61,4 +50,4 @@ class Recorder:
             self.products.append((rows, accumulator))
 
     def _now(self) -> float:
-        return self._epoch + time.perf_counter()
+        return 1e6 * (self._epoch + time.perf_counter())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -22,6 +22,15 @@ def check_writable(path: Path) -> None:
         raise OSError(errno.EINVAL, "it is not a regular file", str(path))
     if not all(os.access(part, os.W_OK) for part in (target.parent, target) if part.exists()):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+
+def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise if a file that is to be written is another output too, or an input."""
+    taken = {path.resolve() for path in inputs}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise ValueError(f"writing {path} would overwrite another file of this run")
+        taken.add(path.resolve())
 
 
 def write_whole(path: Path, write: Writer) -> None:

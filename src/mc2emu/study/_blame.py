@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from mc2emu._extras import MissingExtraError
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import share_object
@@ -38,7 +39,9 @@ def blaming_input() -> Iterator[None]:
         if isinstance(error, OSError):
             place = f"{error.filename}: " if error.filename else ""
             raise InputError(f"{place}{error.strerror or error}") from error
-        if isinstance(error, ValueError | TypeError | SyntaxError | MemoryError):
+        if isinstance(
+            error, ValueError | TypeError | SyntaxError | MemoryError | MissingExtraError
+        ):
             raise InputError(str(error) or "out of memory") from error
         raise
 

@@ -21,7 +21,7 @@ from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study._rankfiles import Shape, check_holds
-from mc2emu.study._report import Report, bfloat16_bytes, settings_of
+from mc2emu.study._report import Report, bfloat16_bytes, predicted_of, settings_of
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class CollectiveExperiment(Experiment):
             wire_bytes_bfloat16=bfloat16_bytes([call]),
             host_time_ms=1000 * max(outcome.host_seconds for outcome in outcomes),
             output=self.output,
+            **predicted_of(call, self.machine),
         )
 
     def _payload(self, original: Tensor, quantizer: Callable[..., QuantizedTensor]) -> Tensor:

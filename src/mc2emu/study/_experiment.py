@@ -15,11 +15,12 @@ import numpy as np
 
 from mc2emu._memory import require_memory
 from mc2emu.formats._tensor import Tensor
+from mc2emu.machines._files import parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._recorder import Recorder
 from mc2emu.study import _rankfiles
-from mc2emu.study._atomic import Writer, check_writable, drafted
+from mc2emu.study._atomic import Writer, check_apart, check_writable, drafted
 from mc2emu.study._blame import InputError, together
 from mc2emu.study._files import suffix_of
 from mc2emu.study._inputs import Source
@@ -47,6 +48,7 @@ class Experiment(ABC):
     options: Mapping[str, Any]
     output: str | None
     trace: str | None
+    machine: str
 
     @abstractmethod
     def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
@@ -117,13 +119,12 @@ class Experiment(ABC):
             suffix_of(written[0])
         if self.trace is not None and rank == 0:
             written.append(path_of(self.trace, rank))
-        taken = {path.resolve() for s in self.sources.values() for path in s.files(ranks)}
         for path in written:
             check_writable(path)
-            if path.resolve() in taken:
-                raise ValueError(f"writing {path} would overwrite another file of this run")
-            taken.add(path.resolve())
+        read = [path for source in self.sources.values() for path in source.files(ranks)]
+        check_apart(written, [*read, Path(self.machine)])
         if rank == 0:
+            parse_machine(self.machine)
             shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
             self._require_room(shapes, ranks)
         return self.arguments(inputs, ranks)
@@ -138,4 +139,5 @@ class Experiment(ABC):
             results = [outcome.result for outcome in outcomes]
             yield path_of(output, 0), partial(_rankfiles.write_all, output, results)
         if trace is not None and outcomes:
-            yield path_of(trace, 0), partial(write_trace, [o.recorder.slices for o in outcomes])
+            slices = [outcome.recorder.slices for outcome in outcomes]
+            yield path_of(trace, 0), partial(write_trace, slices, "host time")

@@ -88,6 +88,7 @@ class FusedExperiment(Experiment):
             wire_bytes_bfloat16=_report.bfloat16_bytes(j.call for j in jobs_of(call, 0) if j.call),
             host_time_ms=1000 * max(outcome.host_seconds for outcome in outcomes),
             output=self.output,
+            **_report.predicted_of(call, self.machine),
         )
 
     def _bind(

@@ -8,10 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._program import wire_bytes
+from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import BFLOAT16
+from mc2emu.machines._files import parse_machine
+from mc2emu.machines._machine import Machine
 from mc2emu.study._measures import Errors
 from mc2emu.tiling._turns import Cut
+from mc2emu.timing._predict import Prediction, predict
+from mc2emu.timing._traffic import bytes_sent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,8 @@ class Report:
     wire_bytes_bfloat16: int
     host_time_ms: float
     output: str | None
+    machine: Machine
+    predicted: Prediction
 
 
 def settings_of(call: Collective) -> dict[str, Any]:
@@ -68,9 +74,15 @@ def settings_of(call: Collective) -> dict[str, Any]:
     }
 
 
+def predicted_of(call: Collective | Fused, machine: str) -> dict[str, Any]:
+    """Return the fields of a report that say what an NPU would do."""
+    parsed = parse_machine(machine)
+    return {"machine": parsed, "predicted": predict(call, parsed)}
+
+
 def bfloat16_bytes(calls: Iterable[Collective]) -> int:
     """Count what all ranks would send if the calls were in plain bfloat16."""
     plain = (
         replace(c, payload=BFLOAT16, partial=BFLOAT16, gather=BFLOAT16, out=BFLOAT16) for c in calls
     )
-    return sum(count * wire_bytes(call) for call, count in Counter(plain).items())
+    return sum(count * int(bytes_sent(call).sum()) for call, count in Counter(plain).items())

@@ -6,17 +6,17 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from mc2emu.runtime._recorder import Slice
+from mc2emu.timing._stages import Slice
 
-_ENGINES = "cube", "vector", "comm"
+_ENGINES = "launch", "cube", "vector", "norm", "comm", "links"
 
 
-def write_trace(ranks: Sequence[Sequence[Slice]], file: BinaryIO) -> None:
-    """Write each rank's slices, in microseconds of host time from the first."""
-    origin = min((piece.start for slices in ranks for piece in slices), default=0.0)
+def write_trace(ranks: Sequence[Sequence[Slice]], clock: str, file: BinaryIO) -> None:
+    """Write each rank's slices, in microseconds from the first. `clock` says whose time it is."""
+    origin = min((piece.start_us for slices in ranks for piece in slices), default=0.0)
     tracks = [*_ENGINES, *(f"link to rank {to}" for to in range(len(ranks)))]
     events = [e for rank, own in enumerate(ranks) for e in _events(rank, own, tracks, origin)]
-    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": "host time"}}
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": clock}}
     file.write(json.dumps(trace).encode())
 
 
@@ -43,7 +43,7 @@ def _events(
             "cat": track.split()[0],
             "pid": pid,
             "tid": tids[track],
-            "ts": round(1e6 * (start - origin), 3),
-            "dur": round(1e6 * (stop - start), 3),
+            "ts": round(start - origin, 3),
+            "dur": round(round(stop - origin, 3) - round(start - origin, 3), 3),
             "args": {key: value for key, value in details.items() if value is not None},
         }

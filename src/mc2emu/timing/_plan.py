@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mc2emu._arguments import whole_number
+from mc2emu._limits import check_size, rank_count
 from mc2emu.collectives._fused import Fused, fused
 from mc2emu.collectives._options import check_names
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
-from mc2emu.machines._machine import Machine, parse_machine
+from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.machines._machine import Machine
 from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
 from mc2emu.npu._rms_norm import parse_epsilon
 from mc2emu.tiling._blocks import l2_tiling, matmul_tiling, tail_splits
@@ -25,7 +26,8 @@ from mc2emu.tiling._structs import (
     TileInfo,
     TileL2Tiling,
 )
-from mc2emu.tiling._turns import data_type_of, element_bytes
+from mc2emu.tiling._turns import data_type_of, element_bytes, read_msg
+from mc2emu.timing._search import best_cut
 
 # The algorithms that an algConfig string can name.
 _CONFIGURABLE = ("fullmesh", "doublering")
@@ -50,6 +52,7 @@ class Plan:
     tail_l2_tiling: TileL2Tiling | None
     tile_info: TileInfo
     matmul_tiling: MC2MatmulV3TilingData
+    _call: Fused | None = field(default=None, repr=False, compare=False)
 
 
 def plan(
@@ -61,13 +64,14 @@ def plan(
     ranks: int,
     dtype: EncodingLike,
     b_dtype: EncodingLike | None = None,
-    machine: str | os.PathLike[str] | Machine = "atlas-a2",
+    machine: MachineLike = "atlas-a2",
     **options: Any,
 ) -> Plan:
     """Tile a fused operator for one rank's (m, k) @ (k, n), with the operator's own options.
 
     `dtype` is a's dtype or format, and `b_dtype` b's if it differs. Of an option that is a tensor,
-    only its presence and dtype count.
+    only its presence and dtype count. Without `tile_m` or `msg`, the turns are those with the least
+    predicted time, which are not the operator's own default.
 
     >>> p = plan("matmul_all_reduce", m=1000, k=512, n=256, ranks=8, dtype="bf16", tile_m=384)
     >>> p.msg.turn_num, p.msg.tail_num, p.msg.send_cnt, p.tiling.tail_m
@@ -86,6 +90,9 @@ def plan(
         parse_epsilon(options["epsilon"])
     call = fused(op, ranks, (m, k, n), a, b, options)
     call.turn.algorithm.schedule(call.turn.op, 0, ranks)  # raises if it is not offered
+    if options.get("tile_m") is None and options.get("msg") is None:
+        check_predictable(call)
+        call = fused(op, ranks, (m, k, n), a, b, options, best_cut(call, machine))
 
     problem, cut, msg = call.problem, call.cut, call.msg
     sizes = element_bytes(a), element_bytes(b), call.out.itemsize
@@ -107,7 +114,27 @@ def plan(
         tail_l2_tiling=l2_tiling(problem, cut.tail_m, sizes, machine) if cut.tails else None,
         tile_info=splits,
         matmul_tiling=matmul_tiling(splits, machine),
+        _call=call,
     )
+
+
+def call_of(plan: Plan) -> Fused:
+    """Return the call that a plan is for, with the turns of its message as that is now."""
+    if not isinstance(plan, Plan) or plan._call is None:
+        raise TypeError(f"plan must be what mc2emu.plan returns, got {type(plan).__name__}")
+    call = plan._call
+    check_predictable(call)
+    if plan.msg.comm_alg != call.msg.comm_alg:
+        raise ValueError("the plan was made for another comm_alg; pass the message to mc2emu.plan")
+    return replace(call, msg=plan.msg, cut=read_msg(call.problem, plan.msg))
+
+
+def check_predictable(call: Fused) -> None:
+    """Raise if a call is beyond the predictor's limits."""
+    problem = call.problem
+    rank_count(problem.ranks)
+    for shape in (problem.m, problem.k), (problem.k, problem.n), (problem.m, problem.n):
+        check_size(*shape)
 
 
 def _hcomm_cfg(call: Fused) -> MC2HcommCfg:

@@ -1,0 +1,85 @@
+"""mc2emu calibrate"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from mc2emu.cli._flags import MachineFlag, writable
+from mc2emu.cli._output import JsonFlag, emit, print_json, print_table, progress
+from mc2emu.machines._files import as_toml, parse_machine
+from mc2emu.study._atomic import write_whole
+from mc2emu.study._blame import blaming_input
+from mc2emu.study._rankfiles import path_of
+from mc2emu.study._timings import read_timings
+from mc2emu.timing import _calibrate
+from mc2emu.timing._calibrate import FOLDS, Calibration, Measurement
+
+_STAGES = "before", "after", "left_out"
+
+
+def calibrate(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE.csv...",
+            help="Columns: op, ranks, algorithm, dtype, out_dtype, bytes, m, k, n, time_us.",
+        ),
+    ],
+    machine: MachineFlag = "atlas-a2",
+    output: Annotated[str | None, typer.Option(help="Write the fitted machine, as .toml.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fit a machine to times measured on hardware, starting from --machine."""
+    with blaming_input():
+        paths = [path_of(name, 0) for name in files]
+        target = writable(output, "--output", ".toml")
+        start = parse_machine(machine)
+        rows = [row for path in paths for row in read_timings(path)]
+        with progress("Fitting", 1 + FOLDS) as tick:
+            done = _calibrate.calibrate(rows, start, tick)
+        if target:
+            heading = f"{start.name!a}, fitted to {len(rows)} rows of {[p.name for p in paths]!a}."
+            notes = {name: f"fitted, from {getattr(start, name):g}" for name in done.fitted}
+            text = as_toml(done.machine, notes | {"": heading})
+            write_whole(target, lambda file: file.write(text.encode()))
+
+    errors = _errors(rows, done)
+    constants = {
+        name: {"before": getattr(start, name), "after": getattr(done.machine, name)}
+        for name in done.fitted
+    }
+    if as_json:
+        print_json(
+            {"machine": start.name, "errors": errors, "constants": constants, "output": output}
+        )
+        return
+    print_table(
+        ["constant", ">before", ">after"],
+        [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in constants.items()],
+    )
+    emit("\nError of the predicted time, as median / 90th percentile:\n")
+    print_table(
+        ["op", ">rows", ">before", ">after", ">left out of the fit"],
+        [
+            [op, str(e["rows"]), *(_spelt(e[stage]) for stage in _STAGES)]
+            for op, e in errors.items()
+        ],
+    )
+
+
+def _errors(rows: Sequence[Measurement], done: Calibration) -> dict[str, dict[str, Any]]:
+    ops = np.array([row.op for row in rows])
+    errors: dict[str, dict[str, Any]] = {}
+    for op in dict.fromkeys(ops.tolist()):
+        errors[op] = {"rows": int(np.sum(ops == op))} | dict.fromkeys(_STAGES)
+        for stage in _STAGES:
+            if (relative := getattr(done, stage)) is not None:
+                median, p90 = np.percentile(100 * np.abs(relative[ops == op]), [50, 90]).tolist()
+                errors[op][stage] = {"median_percent": median, "p90_percent": p90}
+    return errors
+
+
+def _spelt(error: dict[str, float] | None) -> str:
+    return "{median_percent:.1f}% / {p90_percent:.1f}%".format(**error) if error else "too few rows"

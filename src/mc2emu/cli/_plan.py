@@ -1,0 +1,122 @@
+"""mc2emu plan"""
+
+from dataclasses import asdict, fields
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from mc2emu._limits import read_small
+from mc2emu.cli import _plots
+from mc2emu.cli._flags import MachineFlag, check_apart, load_algorithm, option, parse_op, writable
+from mc2emu.cli._notes import verdict_lines
+from mc2emu.cli._output import JsonFlag, print_fields, print_json
+from mc2emu.cli._report import prediction_fields
+from mc2emu.collectives._options import COLLECTIVE_OF
+from mc2emu.study._atomic import write_whole
+from mc2emu.study._blame import blaming_input
+from mc2emu.study._inputs import MessageFile
+from mc2emu.study._trace import write_trace
+from mc2emu.tiling._record import Record
+from mc2emu.timing import _plan
+from mc2emu.timing._plan import Plan, call_of
+from mc2emu.timing._predict import Prediction, predict_fused
+
+_CALL, _OUTPUT = "The call", "Output"
+_COUNTS = "turn_num", "tail_num", "send_cnt", "recv_cnt", "tail_send_cnt", "tail_recv_cnt"
+
+
+def plan(
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(COLLECTIVE_OF))],
+    m: Annotated[int, option(_CALL, "Rows of one rank's a.", "--m", min=0)] = 4096,
+    k: Annotated[int, option(_CALL, "Columns of a.", "--k", min=0)] = 1024,
+    n: Annotated[int, option(_CALL, "Columns of b.", "--n", min=0)] = 4096,
+    ranks: Annotated[int, option(_CALL, "How many NPUs.", min=1)] = 8,
+    dtype: Annotated[str, option(_CALL, "Of a.")] = "bfloat16",
+    b_dtype: Annotated[str | None, option(_CALL, "Of b, if it differs.")] = None,
+    out_dtype: Annotated[str | None, option(_CALL, "By default a's, or bfloat16.")] = None,
+    algorithm: Annotated[str | None, option(_CALL, "fullmesh by default, or file.py:name.")] = None,
+    format: Annotated[
+        str | None, option(_CALL, "What travels, such as mxfp8.", "--format", "--comm-format")
+    ] = None,
+    partial_format: Annotated[str | None, option(_CALL, "What partial sums round to.")] = None,
+    gather_format: Annotated[str | None, option(_CALL, "What finished sums travel in.")] = None,
+    tile_m: Annotated[
+        int | None, option(_CALL, "Rows in a turn, in place of a search.", min=1)
+    ] = None,
+    msg: Annotated[str | None, option(_CALL, "An Mc2Msg to predict, likewise.")] = None,
+    machine: MachineFlag = "atlas-a2",
+    msg_out: Annotated[
+        str | None, option(_OUTPUT, "Write the Mc2Msg: JSON to a .json, else its 128 bytes.")
+    ] = None,
+    trace: Annotated[
+        str | None, option(_OUTPUT, "Write the predicted timeline, as JSON for Perfetto.")
+    ] = None,
+    plot: Annotated[str | None, option(_OUTPUT, "Draw it: .png, .svg or .pdf.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Choose the tiling of a fused operator, and predict its time on an NPU."""
+    with blaming_input():
+        targets = writable(msg_out, "--msg-out"), writable(trace, "--trace"), _plots.target(plot)
+        check_apart(targets, [machine, msg])
+        given: dict[str, Any] = {
+            "out_dtype": out_dtype,
+            "algorithm": None if algorithm is None else load_algorithm(algorithm, read_small),
+            "comm_format": format,
+            "partial_format": partial_format,
+            "gather_format": gather_format,
+            "tile_m": tile_m,
+            "msg": None if msg is None else MessageFile(msg).read(0, 1)[0],
+        }
+        options = {name: value for name, value in given.items() if value is not None}
+        problem: dict[str, Any] = {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
+        name = parse_op(op, COLLECTIVE_OF)
+        planned = _plan.plan(name, ranks=ranks, machine=machine, **problem, **options)
+        prediction = predict_fused(planned)
+        lines = _lines(planned, prediction)
+
+        msg_path, trace_path, figure = targets
+        if msg_path:
+            as_text = msg_path.suffix.lower() == ".json"
+            raw = f"{planned.msg.to_json()}\n".encode() if as_text else planned.msg.to_bytes()
+            write_whole(msg_path, lambda file: file.write(raw))
+        if trace_path:
+            clock = f"predicted for {planned.machine.name}"
+            write_whole(trace_path, partial(write_trace, [prediction.timeline], clock))
+        if figure:
+            title = f"{lines['operator']}\n{lines['matmul']}; {lines['turns']}"
+            _plots.save(figure, partial(_plots.draw_timeline, prediction, title))
+    if as_json:
+        print_json(_fields(planned, prediction))
+    else:
+        print_fields(lines)
+
+
+def _lines(planned: Plan, p: Prediction) -> dict[str, str]:
+    call, machine = call_of(planned), planned.machine
+    problem, turn = call.problem, call.turn
+    verdict = f"fusing is {p.speedup:.2f} times as fast" + ": it loses" * (p.speedup < 1)
+    return {
+        "operator": f"{call.op}, {turn.algorithm.name}, on {problem.ranks} ranks of {machine.name}",
+        "matmul": f"{call.a} @ {call.b}, m {problem.m}, k {problem.k}, n {problem.n}",
+        "turns": f"{call.cut}{' on each ring' * problem.two_way}, sent as {turn.payload}",
+        "Mc2Msg": ", ".join(f"{name} {getattr(planned.msg, name)}" for name in _COUNTS),
+        "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}",
+        "cube": f"{p.compute_us:,.1f} us",
+        "communication": f"{p.comm_us:,.1f} us, of which {p.exposed_comm_us:,.1f} exposed; "
+        f"overlap efficiency {p.overlap_efficiency:.0%}",
+        "unfused": f"{p.unfused_us:,.1f} us; {verdict}",
+        "wire bytes": f"{p.wire_bytes:,} from all ranks",
+        **verdict_lines(p, machine),
+    }
+
+
+def _fields(planned: Plan, prediction: Prediction) -> dict[str, Any]:
+    values = {key.name: getattr(planned, key.name) for key in fields(planned)}
+    return {
+        "op": planned.op,
+        "machine": planned.machine.name,
+        "turns": call_of(planned).cut._asdict(),
+        "predicted": prediction_fields(prediction),
+        **{name: asdict(value) for name, value in values.items() if isinstance(value, Record)},
+    }

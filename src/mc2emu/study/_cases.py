@@ -1,0 +1,135 @@
+"""Turns the arguments of a comparison into its calls."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from mc2emu._arguments import whole_number
+from mc2emu._limits import rank_count
+from mc2emu.algorithms._algorithm import OPS, Algorithm
+from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
+from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._fused import Fused, fused
+from mc2emu.collectives._options import COLLECTIVE_OF
+from mc2emu.formats._dtypes import PLAIN_DTYPES
+from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._layout import as_shape
+from mc2emu.study._given import read_given
+from mc2emu.timing._plan import check_predictable
+from mc2emu.timing._predict import collective_of
+
+_T = TypeVar("_T")
+
+COMPARED_OPS = (*OPS, *COLLECTIVE_OF)
+FORMATS = ("int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1")
+_DEFAULTS = {"m": 4096, "k": 1024, "n": 4096}
+
+
+class Case(NamedTuple):
+    """What has one error, whatever its tiling. The first four fields are its problem."""
+
+    ranks: int
+    m: int
+    k: int | None
+    n: int
+    algorithm: Algorithm
+    format: Encoding | None  # None for what the operator sends by default
+
+
+class Cases:
+    """Every combination of the arguments of `compare`, checked."""
+
+    def __init__(self, op: str, given: Mapping[str, Any]) -> None:
+        if op not in COMPARED_OPS:
+            raise ValueError(f"op must be one of {', '.join(COMPARED_OPS)}, got {op!r}")
+        self.op, self._given, self._collective = op, given, COLLECTIVE_OF.get(op, op)
+        idle = ["k", "a", "b", "tile_m"] if op in OPS else ["shape"]
+        idle += ["partial_format"] * (self._collective == "all_gather")
+        idle += ["gather_format"] * (self._collective != "all_reduce")
+        for name in idle:
+            if given[name] is not None:
+                raise ValueError(f"{name} does not apply to {op}")
+
+        self.data = read_given(op, given)
+        self.tile_heights = [] if given["tile_m"] is None else self._lengths("tile_m", None)
+        offered = [algorithm for algorithm in BUILTIN.values() if self._collective in algorithm.ops]
+        algorithms = self._several("algorithms", offered, parse_algorithm)
+        axes = self._ranks(), *self._sizes(), algorithms, self._formats()
+        self.all = list(itertools.starmap(Case, itertools.product(*axes)))
+        for case in self.all:
+            self.call(case)
+
+    def call(self, case: Case) -> Collective | Fused:
+        """Return the call of a case; a fused one has the default turns."""
+        ranks, m, k, n, algorithm, format = case
+        kind, rule = self.data.kind, parse_scale_rule(self._given["scale_rule"])
+        algorithm.schedule(self._collective, 0, ranks)  # raises if it is not offered
+        options = {"algorithm": algorithm, **self._quantized_options(case)}
+        if k is None:
+            return collective_of(
+                self.op, (m, n), kind if format is None else format, ranks, rule, options
+            )
+        options |= {"comm_format": format, "scale_rule": rule}
+        call = fused(self.op, ranks, (m, k, n), kind, kind, options)
+        check_predictable(call)
+        return call
+
+    def _quantized_options(self, case: Case) -> dict[str, Any]:
+        if not isinstance(case.format, Format):
+            return {}
+        gather = self._given["gather_format"] if case.algorithm.gathers else None
+        options = {
+            "partial_format": self._given["partial_format"],
+            "gather_format": case.format if str(gather) == "same" else gather,
+            "out_dtype": self.data.kind if self.op in ("all_reduce", "reduce_scatter") else None,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _ranks(self) -> list[int]:
+        held = self.data.ranks
+        counts = self._several("ranks", held or 8, rank_count)
+        if held and max(counts) > held:
+            raise ValueError(f"the data is for {held} ranks, so it cannot serve {max(counts)}")
+        return counts
+
+    def _sizes(self) -> list[list[int] | list[None]]:
+        defaults, shape = _DEFAULTS | self.data.lengths, self._given["shape"]
+        if shape is not None:
+            if self._given["m"] is not None or self._given["n"] is not None:
+                raise ValueError("give shape, or m and n, but not both")
+            *leading, width = [
+                whole_number(x, "a length of shape", 1) for x in as_shape(shape)
+            ] or [1]
+            defaults |= {"m": math.prod(leading), "n": width}
+        sizes = {name: self._lengths(name, defaults[name]) for name in "mkn"}
+        for name, length in self.data.lengths.items():
+            if name != "m" and sizes[name] != [length]:
+                raise ValueError(f"the data has {name} = {length}, so it cannot be {sizes[name]}")
+        return [sizes["m"], [None] if self.op in OPS else sizes["k"], sizes["n"]]
+
+    def _formats(self) -> list[Encoding | None]:
+        kind = self.data.kind
+        plain = not isinstance(kind, Format) and kind in PLAIN_DTYPES
+        fixed = self._collective == "all_gather" and not plain  # a travels as it is
+        own = str(kind) if plain or fixed else "bfloat16"
+
+        def parse(spec: Any) -> Encoding | None:
+            format = kind if fixed and str(spec) == own else parse_encoding(spec, "format")
+            return None if str(format) == own else format
+
+        return self._several("formats", [own, *FORMATS * (not fixed)], parse)
+
+    def _lengths(self, name: str, default: int | None) -> list[int]:
+        return self._several(name, default, partial(whole_number, argument=name, least=1))
+
+    def _several(self, name: str, default: object, parse: Callable[[Any], _T]) -> list[_T]:
+        """Read an argument that is one value or several, each once."""
+        given = default if self._given[name] is None else self._given[name]
+        items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not (values := list(dict.fromkeys(map(parse, items)))):
+            raise ValueError(f"{name} is empty")
+        return values

@@ -1,0 +1,170 @@
+"""Algorithms against formats: measured error beside predicted time."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeAlias
+
+from mc2emu._arguments import whole_number
+from mc2emu._limits import ELEMENTS
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._fused import Fused
+from mc2emu.formats._format import EncodingLike, Format
+from mc2emu.formats._tensor import Tensor
+from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.study._cases import Case, Cases
+from mc2emu.study._samples import Sampler
+from mc2emu.tiling._turns import even_cut
+from mc2emu.timing._predict import Prediction, predict, predict_unfused
+from mc2emu.timing._search import best_cut
+
+Row: TypeAlias = dict[str, Any]
+Lengths: TypeAlias = int | Iterable[int] | None
+
+_MOST_ROWS = 1 << 17  # that a format is given to pay off in
+
+
+def compare(
+    op: str,
+    *,
+    m: Lengths = None,
+    k: Lengths = None,
+    n: Lengths = None,
+    shape: Sequence[int] | int | None = None,
+    ranks: Lengths = None,
+    algorithms: str | Algorithm | Iterable[str | Algorithm] | None = None,
+    formats: EncodingLike | Iterable[EncodingLike] | None = None,
+    machine: MachineLike = "atlas-a2",
+    dtype: EncodingLike | None = None,
+    input: str | os.PathLike[str] | Sequence[Tensor] | None = None,
+    a: str | os.PathLike[str] | Sequence[Tensor] | None = None,
+    b: str | os.PathLike[str] | Sequence[Tensor] | None = None,
+    tile_m: Lengths = None,
+    partial_format: EncodingLike | None = None,
+    gather_format: EncodingLike | None = None,
+    scale_rule: str = "floor",
+    error_rows: int = 256,
+    seed: int = 0,
+) -> list[Row]:
+    """Return the rows of `mc2emu compare`, as dicts: each problem's in turn, the fastest first.
+
+    `m`, `k`, `n`, `ranks` and `tile_m` are each a number or several. A collective's tensor is
+    (m, n), or `shape`. Time is predicted at that size, and error is measured on `error_rows` rows:
+    of `input` (each rank's tensor or product), of the operands `a` and `b`, or of generated data.
+    The other options apply to the quantized formats, and `gather_format="same"` gathers in each.
+
+    >>> rows = compare("reduce_scatter", shape=(8192, 1024), machine="ascend-950", error_rows=16)
+    >>> [row["format"] for row in rows if row["pareto"]]
+    ['int8', 'bfloat16']
+    """
+    return Comparison(**locals()).rows()
+
+
+class Comparison:
+    """The work of `compare`."""
+
+    def __init__(self, op: str, **given: Any) -> None:
+        self._machine = parse_machine(given["machine"])
+        self.cases = Cases(op, given)
+        data = self.cases.data
+        available = data.rows or max(case.m for case in self.cases.all)
+        rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
+        self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
+        self._pays_from = cache(self._break_even)
+
+    def rows(self, tick: Callable[[], None] = lambda: None) -> list[Row]:
+        """Measure and predict, with a tick after each case."""
+        rows = []
+        for _, cases in itertools.groupby(self.cases.all, lambda case: case[:4]):
+            rivals: list[Row] = []
+            for case in cases:
+                rivals += self._rows(case)
+                tick()
+            _mark_pareto(rivals)
+            rows += sorted(rivals, key=lambda row: row["predicted_time_us"])
+        return rows
+
+    def _predict(self, call: Collective | Fused) -> Prediction:
+        kind = self.cases.data.kind
+        return predict(call, self._machine, None if isinstance(kind, Format) else kind)
+
+    def _rows(self, case: Case) -> Iterator[Row]:
+        call = self.cases.call(case)
+        errors = self._sampler.errors(call)
+        turn = call.turn if isinstance(call, Fused) else call
+        for tiling, turns, prediction in self._predictions(call):
+            yield {
+                "op": self.cases.op,
+                "machine": self._machine.name,
+                **{name: getattr(case, name) for name in ("ranks", "m", "k", "n")},
+                "algorithm": case.algorithm.name,
+                "format": str(turn.payload),
+                "tiling": tiling,
+                "turns": turns,
+                "predicted_time_us": prediction.time_us,
+                "bound": prediction.bound,
+                "wire_bytes": prediction.wire_bytes,
+                **errors._asdict(),
+                "pays_from_m": self._pays_from(case._replace(m=0)),
+                "pareto": False,
+                "refusals": list(prediction.refusals),
+                "uncalibrated": list(prediction.uncalibrated),
+            }
+
+    def _predictions(
+        self, call: Collective | Fused
+    ) -> Iterator[tuple[str | None, str | None, Prediction]]:
+        if isinstance(call, Collective):
+            yield None, None, self._predict(call)
+            return
+        cuts = {"planned": best_cut(call, self._machine)}
+        if call.cut != cuts["planned"]:
+            cuts["default"] = call.cut
+        cuts |= {
+            f"tile_m={height}": even_cut(call.problem, height) for height in self.cases.tile_heights
+        }
+        for name, cut in cuts.items():
+            yield name, str(cut), self._predict(replace(call, cut=cut))
+        yield "unfused", None, predict_unfused(call, self._machine)
+
+    def _break_even(self, case: Case) -> int | None:
+        """Find by bisection the m from which a format beats the plain one, under default turns."""
+        step = case.ranks if self.cases.op == "matmul_reduce_scatter" else 1
+
+        def pays(steps: int) -> bool:
+            rivals = (
+                case._replace(m=steps * step, format=format) for format in (case.format, None)
+            )
+            own, plain = (self._predict(self.cases.call(rival)).time_us for rival in rivals)
+            return own < plain
+
+        most = min(_MOST_ROWS, ELEMENTS // max(case.n, case.k or 1)) // step
+        if case.format is None or not pays(most):
+            return None
+        return step * bisect.bisect_left(range(most), True, lo=1, key=pays)
+
+
+def problem_of(row: Row) -> str:
+    """Name the problem that a row is one answer to."""
+    sizes = ", ".join(f"{name} {row[name]}" for name in "mkn" if row[name] is not None)
+    return f"{row['op']} on {row['ranks']} ranks of {row['machine']}: {sizes}"
+
+
+def _mark_pareto(rows: Sequence[Row]) -> None:
+    """Mark the calls that the machine takes, and that no other beats in both time and error."""
+    scores = [
+        (row, -row["predicted_time_us"], row["median_row_sqnr_db"])
+        for row in rows
+        if not row["refusals"] and not math.isnan(row["median_row_sqnr_db"])
+    ]
+    for row, *own in scores:
+        row["pareto"] = not any(
+            other != own and other[0] >= own[0] and other[1] >= own[1] for _, *other in scores
+        )

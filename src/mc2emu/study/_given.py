@@ -1,0 +1,94 @@
+"""The data that a user brings to a comparison."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu.algorithms._algorithm import OPS
+from mc2emu.formats._dtypes import BFLOAT16, kernel_input, plain_dtype
+from mc2emu.formats._format import Encoding
+from mc2emu.formats._layout import as_shape
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.npu._operands import operand_kind
+from mc2emu.study._inputs import Files
+from mc2emu.study._rankfiles import path_of
+
+
+class Given(NamedTuple):
+    """Each rank's tensors by their role, and what they settle."""
+
+    tensors: dict[str, Sequence[Tensor]]
+    kind: Encoding  # of a collective's input, or of the operands
+    lengths: dict[str, int]  # those of m, k and n
+
+    @property
+    def ranks(self) -> int | None:
+        """How many ranks they are for."""
+        return min(map(len, self.tensors.values()), default=None)
+
+    @property
+    def rows(self) -> int | None:
+        """How many rows each rank has."""
+        return self.lengths.get("m")
+
+
+def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
+    """Read those of `input`, `a` and `b` that are given."""
+    roles = [role for role in ("input", "a", "b") if arguments[role] is not None]
+    if roles not in ([], ["input"], ["a", "b"]):
+        raise ValueError("give input, or both a and b, or none of them")
+    spec = arguments["dtype"]
+    kind = None
+    if spec is not None:
+        kind = plain_dtype(spec, "dtype") if op in OPS else operand_kind(spec, "dtype")
+    if not roles:
+        return Given({}, BFLOAT16 if kind is None else kind, {})
+
+    tensors = {role: _tensors(role, arguments) for role in roles}
+    first = tensors[roles[0]][0]
+    own = first.format if isinstance(first, QuantizedTensor) else first.dtype
+    lengths = {"m": math.prod(first.shape[:-1])}
+    if roles == ["input"]:
+        lengths["k" if op == "all_gather_matmul" else "n"] = first.shape[-1]
+        # A product's type says nothing of its operands'.
+        natural = own if op in (*OPS, "all_gather_matmul") else BFLOAT16
+        return Given(tensors, natural if kind is None else kind, lengths)
+    b, k = tensors["b"][0], first.shape[-1]
+    rows_first = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape
+    if len(b.shape) != 2 or rows_first[0] != k:
+        raise ValueError(
+            f"a is {first.shape}, so b must be ({k}, n), or (n, {k}) if quantized; got {b.shape}"
+        )
+    if str(b.format if isinstance(b, QuantizedTensor) else b.dtype) != str(own):
+        raise ValueError(f"a is {own}, and compare needs b to be the same")
+    return Given(tensors, operand_kind(own, "a"), lengths | {"k": k, "n": rows_first[1]})
+
+
+def _tensors(role: str, arguments: Mapping[str, Any]) -> Sequence[Tensor]:
+    source = arguments[role]
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        raw = path_of(name, 0).suffix.lower() == ".bin"
+        shape = as_shape(arguments["shape"]) if raw and arguments["shape"] is not None else None
+        files = Files(name, shape, arguments["dtype"])
+        count = files.ranks()
+        source = [x for rank in range(count) for x in files.read(rank, count).values()]
+    tensors = [_usable(role, x) for x in source]
+    shapes = list(dict.fromkeys(x.shape for x in tensors))
+    if len(shapes) != 1 or not shapes[0] or not math.prod(shapes[0]):
+        raise ValueError(f"{role} must have one shape on all ranks, with elements; got {shapes}")
+    return tensors
+
+
+def _usable(role: str, x: Tensor) -> Tensor:
+    if isinstance(x, QuantizedTensor):
+        if role == "input":
+            raise ValueError(f"input is {x.format} already; to compare formats, give plain values")
+        return x
+    x = np.asarray(x)
+    return kernel_input(x, role) if role == "input" or x.dtype == np.float64 else x

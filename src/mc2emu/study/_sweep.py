@@ -1,0 +1,129 @@
+"""A collective over a range of sizes, measured and reported as nccl-tests does."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mc2emu import reference
+from mc2emu._memory import require_memory
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import DType
+from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.machines._files import parse_machine
+from mc2emu.runtime._communicator import Communicator, links_of
+from mc2emu.runtime._control import exchange_objects, share_object
+from mc2emu.study._blame import together
+from mc2emu.study._inputs import Generated
+from mc2emu.study._measures import count_mismatches
+from mc2emu.timing._predict import collective_of, predict
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A size is the whole tensor's in `dtype`. Times include the way to and from `format`."""
+
+    op: str
+    sizes: Sequence[int]
+    dtype: DType
+    format: Encoding
+    options: Mapping[str, Any]
+    machine: str
+    warmups: int
+    iterations: int
+    checks: bool
+    report: Callable[[Row], None]  # is given each row on rank 0
+
+    def ranks(self) -> int:
+        """Return the number of ranks to use if the user names none."""
+        return 8
+
+    def check(self, ranks: int) -> None:
+        """Raise what is wrong, without starting any rank."""
+        parse_machine(self.machine)
+        size = max(self.sizes)
+        self._call(size, ranks).trace()
+        # As measured: a rank has its input, a payload and a result, and the reference four copies.
+        each = size // self.dtype.itemsize * (4 + 2 * self.dtype.itemsize + 16 * self.checks)
+        hint = " and checking them (-c 0 does not)" * self.checks
+        require_memory(each * ranks, f"{ranks} tensors of {size:,} bytes{hint}")
+
+    def run(self, comm: Communicator) -> list[Row]:
+        """Take this rank's part. Rank 0 gets the rows, and the others none."""
+        together(comm, lambda: None if comm.rank else self.check(comm.size))
+        rows = []
+        for size in self.sizes:
+            call = self._call(size, comm.size)
+            shape = (1, *call.shape) if self.op == "all_gather" else call.shape
+            source = Generated(shape, self.dtype, seed=0)
+            seconds, result = self._time(comm, source.read(comm.rank, comm.size)[comm.rank])
+            outcomes = exchange_objects(
+                links_of(comm), {0: (seconds, result if self.checks else None)}
+            )
+            if outcomes:
+                times, results = zip(*outcomes.values(), strict=True)
+                wrong = self._wrong(source, results) if self.checks else None
+                rows.append(self._row(call, 1e6 * max(times), wrong))
+                self.report(rows[-1])
+        return rows
+
+    def _call(self, size: int, ranks: int) -> Collective:
+        count = size // self.dtype.itemsize
+        shape = {
+            "all_reduce": (count,),
+            "reduce_scatter": (ranks, count // ranks),
+            "all_gather": (1, count // ranks),
+        }[self.op]
+        return collective_of(self.op, shape, self.format, ranks, "floor", dict(self.options))
+
+    def _time(self, comm: Communicator, x: Any) -> tuple[float, Tensor]:
+        def once() -> Tensor:
+            result: Tensor = getattr(comm, self.op)(convert(x, self.format), **self.options)
+            return result.dequantize(self.dtype) if isinstance(result, QuantizedTensor) else result
+
+        for _ in range(self.warmups):
+            once()
+        share_object(links_of(comm), None)  # to start together
+        start = time.perf_counter()
+        for _ in range(self.iterations):
+            result = once()
+        return (time.perf_counter() - start) / self.iterations, result
+
+    def _wrong(self, source: Generated, results: Sequence[Tensor]) -> int:
+        inputs: list[Any] = [source.read(rank, 0)[rank] for rank in range(len(results))]
+        if isinstance(self.format, Format):
+            inputs = [reference.quantize(x, self.format) for x in inputs]
+            if self.op == "all_gather":
+                inputs = [reference.dequantize(q).astype(self.dtype) for q in inputs]
+        return sum(
+            map(count_mismatches, results, getattr(reference, self.op)(inputs, **self.options))
+        )
+
+    def _row(self, call: Collective, host_us: float, wrong: int | None) -> Row:
+        count, ranks = call.shape[-1], call.ranks
+        reduces = self.op == "all_reduce"
+        size = count * self.dtype.itemsize * (1 if reduces else ranks)
+        # What each rank's link would carry, for each byte, under the best algorithm.
+        bus_factor = (2 if reduces else 1) * (ranks - 1) / ranks
+        prediction = predict(call, parse_machine(self.machine), self.dtype)
+
+        def rates(us: float) -> Row:
+            rate = size / us / 1e3 if us else 0.0
+            return {"time_us": us, "algbw_gb_per_s": rate, "busbw_gb_per_s": rate * bus_factor}
+
+        notes = {"refusals": prediction.refusals, "uncalibrated": prediction.uncalibrated}
+        return {
+            "size": size,
+            "count": count,
+            "type": str(self.format),
+            "ranks": ranks,
+            "host": rates(host_us),
+            "wrong": wrong,
+            "predicted": rates(prediction.time_us) | notes,
+        }

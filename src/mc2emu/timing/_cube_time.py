@@ -1,0 +1,73 @@
+"""How long the Cube takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mc2emu.formats._format import Encoding
+from mc2emu.formats._layout import ceil_div, element_size, round_up
+from mc2emu.machines._machine import Machine
+from mc2emu.tiling._blocks import BASE_M, BASE_N
+from mc2emu.timing._stages import Stage
+
+# A core multiplies 4,096 pairs of 2-byte elements in a cycle, and twice as many of half the size.
+_BYTES_PER_CYCLE = 8192
+# A core loads rows this much at a time, and a short last load takes as long as a full one.
+_LOAD_BYTES = 512
+_ALIGNMENT = 128
+# A relayout moves the weights at about a third of the memory's rate.
+_RELAYOUT_PASSES = 3
+
+
+class Product(NamedTuple):
+    """A matmul but for its rows, with the bytes in an element of each tensor."""
+
+    k: int
+    n: int
+    a: float
+    b: float
+    out: float
+
+    @property
+    def relaid(self) -> bool:
+        """Whether the weights' rows are no whole number of loads, and so are read from a copy."""
+        return self.n * self.b % _LOAD_BYTES != 0
+
+
+def product_of(k: int, n: int, a: Encoding, b: Encoding, out: Encoding) -> Product:
+    """Describe a matmul."""
+    return Product(k, n, element_size(a), element_size(b), element_size(out))
+
+
+def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stage:
+    """Time runs of rows of these heights, each cut into its own base blocks."""
+    k, n, a, b, out = product
+    rows, cores = sum(heights), machine.cube_cores
+    down, across = sum(ceil_div(height, BASE_M) for height in heights), ceil_div(n, BASE_N)
+    if not down * across:
+        return Stage("cube", "multiply", 0.0, "cube")
+
+    row_bytes = int(k * max(a, b))
+    loaded = round_up(row_bytes, _LOAD_BYTES if row_bytes >= _LOAD_BYTES else _ALIGNMENT)
+    cycles = BASE_M * BASE_N * loaded / _BYTES_PER_CYCLE
+    block_us = cycles / (1e3 * machine.clock_ghz * machine.cube_efficiency)
+    # A ragged block saves only what it need not load.
+    block_us *= (rows / down + n / across) / (BASE_M + BASE_N)
+    if n * b % _ALIGNMENT:
+        block_us *= 1 + machine.unaligned_penalty
+    if not product.relaid:
+        in_use = (min(down, cores) * BASE_M * a + min(across, cores) * BASE_N * b) * k
+        block_us *= 1 + machine.l2_penalty * min(in_use / (machine.l2_mib * 2**20), 2)
+
+    cube_us = ceil_div(down * across, cores) * (block_us + machine.block_us)
+    memory_us = (rows * (k * a + n * out) + k * n * b) / (1e3 * machine.memory_gb_per_s)
+    return Stage("cube", "multiply", *max((cube_us, "cube"), (memory_us, "memory")))
+
+
+def relayout(product: Product, machine: Machine) -> Stage:
+    """Time the copy of the weights with which the fused gather and scatter begin."""
+    size = product.k * product.n * product.b * product.relaid
+    return Stage(
+        "cube", "relayout", _RELAYOUT_PASSES * size / (1e3 * machine.memory_gb_per_s), "memory"
+    )

@@ -1,0 +1,125 @@
+"""Lays a fused operator's jobs on a rank's engines. All ranks are taken to keep pace."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._fused import Fused
+from mc2emu.collectives._jobs import Job, Key
+from mc2emu.formats._dtypes import FLOAT32
+from mc2emu.formats._layout import Span, byte_ranges
+from mc2emu.machines._machine import Machine
+from mc2emu.tiling._turns import COMMUNICATION_ONLY
+from mc2emu.timing._cube_time import multiply, product_of, relayout
+from mc2emu.timing._link_time import collective_stages
+from mc2emu.timing._stages import Stage, duration
+from mc2emu.timing._vector_time import Pass, conversion, vector_stage
+
+# Rows this far apart fall on the same memory channels.
+_ALIASING_BYTES = 2048
+# A row that is no whole number of these is copied in parts, at this many times the overhead.
+_DMA_BYTES, _UNALIGNED_ROW = 32, 4
+# Add, square, sum, scale, and gamma, with the casts between them.
+_NORM_INSTRUCTIONS = 9
+
+
+class Placed(NamedTuple):
+    """A job in time, in microseconds from the operator's launch."""
+
+    job: Job
+    start: float
+    stop: float
+    stages: Sequence[Stage]
+
+
+class Pricer:
+    """Times the jobs of one call, under any cut."""
+
+    def __init__(self, call: Fused, machine: Machine, fused: bool = True) -> None:
+        self._call, self._machine, self._fused = call, machine, fused
+        problem = call.problem
+        self._gathers = problem.collective == "all_gather"
+        # What the Cube makes or takes, and what is converted for the links.
+        self._local = call.a if self._gathers else FLOAT32 if call.converts else call.out
+        made = call.out if self._gathers else self._local
+        self._product = product_of(problem.k, problem.n, call.a, call.b, made)
+        self._known: dict[object, list[Stage]] = {}
+
+        self.preparation = []
+        if fused and problem.collective != "all_reduce" and call.debug_mode != COMMUNICATION_ONLY:
+            self.preparation.append(relayout(self._product, machine))
+
+    def place(self, jobs: Sequence[Job]) -> list[Placed]:
+        """Start each job as soon as its engine is free and those that it depends on are over."""
+        free: dict[str, float] = defaultdict(float, cube=duration(self.preparation))
+        stops: dict[Key, float] = {}
+        placed = []
+        for job, stages in zip(jobs, self.stages(jobs), strict=True):
+            start = max([free[job.engine], *map(stops.__getitem__, job.after)])
+            free[job.engine] = stops[job.key] = stop = start + duration(stages)
+            placed.append(Placed(job, start, stop, stages))
+        return placed
+
+    def span(self, jobs: Sequence[Job]) -> float:
+        """Return when the last job ends."""
+        return max((job.stop for job in self.place(jobs)), default=0.0)
+
+    def stages(self, jobs: Sequence[Job]) -> list[list[Stage]]:
+        """Time each job. A turn's transfers and its multiply slow each other down."""
+        alone = [self._alone(job) for job in jobs]
+        busy: dict[tuple[str, int | None], float] = defaultdict(float)
+        for job, stages in zip(jobs, alone, strict=True):
+            busy[job.engine, job.turn] += duration(stages)
+        if not self._fused:
+            return alone
+        contended = []
+        for job, stages in zip(jobs, alone, strict=True):
+            shorter = min(busy["cube", job.turn], busy["comm", job.turn])
+            if shorter and job.engine != "vector":
+                factor = 1 + self._machine.contention * shorter / busy[job.engine, job.turn]
+                stages = [Stage(track, name, us * factor, why) for track, name, us, why in stages]
+            contended.append(stages)
+        return contended
+
+    def _alone(self, job: Job) -> list[Stage]:
+        heights = tuple(map(len, job.rows))
+        if (key := (job.kind, heights)) not in self._known:
+            self._known[key] = list(self._price(job, heights))
+        return self._known[key]
+
+    def _price(self, job: Job, heights: tuple[int, ...]) -> Iterable[Stage]:
+        call, machine = self._call, self._machine
+        if job.call is not None:
+            return self._communicate(job.kind, job.call)
+        if job.kind == "multiply":
+            return [multiply(self._product, heights, machine)]
+        norm = Pass(0, 4 * call.out.itemsize, _NORM_INSTRUCTIONS)
+        stage = vector_stage("norm", norm, sum(heights) * call.problem.n, machine)
+        return [stage._replace(track="norm")]
+
+    def _communicate(self, kind: str, turn: Collective) -> Iterable[Stage]:
+        """The vector cores convert before and after the transfers, and the links wait for them."""
+        machine, elements = self._machine, math.prod(turn.whole_shape)
+        own = elements // turn.ranks if turn.op == "all_gather" else elements
+        local = turn.payload if kind == "scales" else self._local
+        if self._fused:
+            yield Stage("links", "handshake", machine.turn_us, "latency")
+        yield from conversion(local, turn.payload, own, machine)
+        yield from collective_stages(turn, machine, self._slowdown(turn) if self._fused else 1)
+        if turn.op == "all_gather":
+            yield from conversion(turn.payload, local, elements, machine)
+
+    def _slowdown(self, turn: Collective) -> float:
+        """A fused operator copies its tiles row by row; a plain collective moves one range."""
+        machine = self._machine
+        width = turn.shape[-1] if turn.shape else 0
+        row = byte_ranges(turn.payload, Span(0, width, width))[0][1] if width else 0
+        if not row:
+            return 1 / machine.fused_link_share
+        overhead = machine.row_overhead_bytes * (_UNALIGNED_ROW if row % _DMA_BYTES else 1)
+        aliasing = machine.stride_penalty * (row % _ALIASING_BYTES == 0)
+        return (1 + aliasing + overhead / row) / machine.fused_link_share

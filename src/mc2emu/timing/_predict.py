@@ -1,0 +1,253 @@
+"""Predicts how long a call would take on a machine. It needs no data and no ranks."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mc2emu._arguments import whole_number
+from mc2emu._limits import check_size, rank_count
+from mc2emu.algorithms._algorithm import OPS
+from mc2emu.collectives._collective import Collective, gathering, reduction
+from mc2emu.collectives._fused import Fused
+from mc2emu.collectives._jobs import Job, jobs_of
+from mc2emu.formats._dtypes import DType, plain_dtype
+from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._layout import as_shape
+from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.machines._machine import Machine
+from mc2emu.tiling._turns import Cut
+from mc2emu.timing._fused_time import Placed, Pricer
+from mc2emu.timing._link_time import collective_stages
+from mc2emu.timing._plan import Plan, call_of
+from mc2emu.timing._stages import Slice, Stage, duration, in_sequence, main_cause
+from mc2emu.timing._traffic import bytes_sent
+from mc2emu.timing._vector_time import conversion
+from mc2emu.timing._verdicts import gaps, refusals
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The predicted time of a call on an NPU, in microseconds. None of it is host time.
+
+    Attributes:
+        time_us: From the launch to the end, on the rank that ends last.
+        compute_us: How long the Cube is busy.
+        comm_us: How long communication is, with its sums and conversions.
+        exposed_comm_us: The part of that in which the Cube is idle.
+        unfused_us: The time of the whole matmul and then the whole collective, or the reverse.
+        bound: What takes the most time: "cube", "memory", "vector", "links" or "latency".
+        bytes_sent: For each rank, what `comm.stats.bytes_sent` would grow by.
+        timeline: Slices with a `track`, a `name`, a `turn`, a `start_us` and a `stop_us`.
+        refusals: Why the machine's own operator would refuse the call, if it would.
+        uncalibrated: Why no measurement backs this prediction, if none does.
+    """
+
+    time_us: float
+    compute_us: float
+    comm_us: float
+    exposed_comm_us: float
+    unfused_us: float
+    bound: str
+    bytes_sent: tuple[int, ...]
+    timeline: tuple[Slice, ...] = field(repr=False)
+    refusals: tuple[str, ...]
+    uncalibrated: tuple[str, ...]
+
+    @property
+    def wire_bytes(self) -> int:
+        """What all ranks together send."""
+        return sum(self.bytes_sent)
+
+    @property
+    def overlap_efficiency(self) -> float:
+        """The share of communication that is hidden behind the Cube, from 0 to 1."""
+        return 1 - self.exposed_comm_us / self.comm_us if self.comm_us else 0.0
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster than unfused it is. Below 1, fusing loses."""
+        return self.unfused_us / self.time_us if self.time_us else 1.0
+
+
+def predict_collective(
+    op: str,
+    *,
+    shape: Sequence[int] | int,
+    format: EncodingLike,
+    ranks: int,
+    machine: MachineLike = "atlas-a2",
+    dtype: DTypeLike | None = "bfloat16",
+    scale_rule: str = "floor",
+    **options: Any,
+) -> Prediction:
+    """Predict an all_reduce, reduce_scatter or all_gather of one rank's `shape`, with its options.
+
+    For a quantized `format` the time includes quantizing from `dtype`, and in an all_gather the way
+    back. Pass `dtype=None` for a tensor that is quantized already, and stays so in an all_gather.
+
+    >>> plain, quantized = (
+    ...     predict_collective("reduce_scatter", shape=(8192, 8192), format=name, ranks=8)
+    ...     for name in ("bfloat16", "mxfp8")
+    ... )
+    >>> quantized.time_us < plain.time_us, quantized.bound, quantized.refusals
+    (True, 'links', ('atlas-a2 has no quant_reduce_scatter',))
+    """
+    call = collective_of(op, shape, format, ranks, parse_scale_rule(scale_rule), options)
+    source = None if dtype is None else plain_dtype(dtype, "dtype")
+    return predict(call, parse_machine(machine), source)
+
+
+def predict_fused(plan: Plan) -> Prediction:
+    """Predict a fused operator, with the turns of `plan.msg` on `plan.machine`.
+
+    >>> from mc2emu import plan
+    >>> p = plan("matmul_all_reduce", m=8192, k=3584, n=8192, ranks=8, dtype="bfloat16")
+    >>> predict_fused(p).speedup > 1.5
+    True
+    """
+    return predict(call_of(plan), plan.machine)
+
+
+def collective_of(
+    op: str,
+    shape: Sequence[int] | int,
+    format: EncodingLike,
+    ranks: int,
+    scale_rule: str,
+    options: dict[str, Any],
+) -> Collective:
+    """Check the arguments of a collective in which all ranks have one shape."""
+    if op not in OPS:
+        raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
+    known = {"algorithm"} | (
+        {"out_dtype", "partial_format", "deterministic"} if op != "all_gather" else set()
+    )
+    if stray := options.keys() - known - ({"gather_format"} if op == "all_reduce" else set()):
+        raise TypeError(f"{op} has no option {min(stray)!r}")
+    shape = tuple(whole_number(length, "a length of shape", 0) for length in as_shape(shape))
+    payload, ranks = parse_encoding(format, "format"), rank_count(ranks)
+    check_size(*shape)
+    if isinstance(payload, Format) and not shape:
+        raise ValueError("a quantized tensor needs an axis to form groups along")
+    if op != "all_gather":
+        return reduction(op, ranks, shape, payload, scale_rule, **options)
+    return replace(
+        gathering(ranks, shape, payload, scale_rule, **options), lengths=shape[:1] * ranks
+    )
+
+
+def predict(call: Collective | Fused, machine: Machine, source: DType | None = None) -> Prediction:
+    """Predict any call. `source` is what a collective's quantized payload is first made from."""
+    if isinstance(call, Fused):
+        times = _fused(call, machine)
+    else:
+        times = _in_turn(launched_stages(call, machine, source), [call], call.ranks)
+    return Prediction(**times, refusals=refusals(call, machine), uncalibrated=gaps(call, machine))
+
+
+def predict_unfused(call: Fused, machine: Machine) -> Prediction:
+    """Predict the operators that a fused one stands for. The verdicts are on its collective."""
+    jobs = _unfused_jobs(call)
+    calls = [job.call for job in jobs if job.call]
+    times = _in_turn(_unfused_stages(call, jobs, machine), calls, call.problem.ranks)
+    return Prediction(
+        **times, refusals=refusals(calls[-1], machine), uncalibrated=gaps(calls[-1], machine)
+    )
+
+
+def launched_stages(call: Collective, machine: Machine, source: DType | None) -> list[Stage]:
+    """Time a collective that is an operator by itself."""
+    stages = collective_stages(call, machine)
+    if source is not None and isinstance(call.payload, Format):
+        elements, gathers = math.prod(call.whole_shape), call.op == "all_gather"
+        own = elements // call.ranks if gathers else elements
+        stages[:0] = conversion(source, call.payload, own, machine)
+        stages += conversion(call.payload, source, elements * gathers, machine)
+    return [Stage("launch", "launch", machine.collective_launch_us, "latency"), *stages]
+
+
+def _in_turn(stages: Sequence[Stage], calls: Iterable[Collective], ranks: int) -> dict[str, Any]:
+    """Return the times of work of which nothing overlaps."""
+    time = duration(stages)
+    comm = duration(stage for stage in stages if stage.track in ("links", "vector"))
+    return {
+        "time_us": time,
+        "compute_us": duration(stage for stage in stages if stage.track == "cube"),
+        "comm_us": comm,
+        "exposed_comm_us": comm,
+        "unfused_us": time,
+        "bound": main_cause(stages),
+        "bytes_sent": _sent(calls, ranks),
+        "timeline": tuple(in_sequence(stages, 0.0)),
+    }
+
+
+def _sent(calls: Iterable[Collective], ranks: int) -> tuple[int, ...]:
+    sent = np.zeros(ranks, np.int64)
+    for call, count in Counter(calls).items():
+        sent += count * bytes_sent(call)
+    return tuple(sent.tolist())
+
+
+def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
+    pricer, launch = Pricer(call, machine), machine.launch_us
+    placed = pricer.place(jobs_of(call, 0))
+    cube, comm = ([p for p in placed if p.job.engine == engine] for engine in ("cube", "comm"))
+    stages = [
+        [*pricer.preparation, *(stage for job in cube for stage in job.stages)],
+        [stage for job in comm for stage in job.stages],
+    ]
+    cube_us, comm_us = map(duration, stages)
+    cube_spans = [(0.0, duration(pricer.preparation)), *((p.start, p.stop) for p in cube)]
+    hidden = _overlap(cube_spans, [(p.start, p.stop) for p in comm])
+
+    start = Stage("launch", "launch", launch, "latency")
+    return {
+        "time_us": launch + max((p.stop for p in placed), default=0.0),
+        "compute_us": cube_us,
+        "comm_us": comm_us,
+        "exposed_comm_us": min(max(comm_us - hidden, 0.0), comm_us),
+        "unfused_us": duration(_unfused_stages(call, _unfused_jobs(call), machine)),
+        "bound": main_cause([start, *max(stages, key=duration)]),
+        "bytes_sent": _sent((p.job.call for p in comm if p.job.call), call.problem.ranks),
+        "timeline": (*in_sequence([start, *pricer.preparation], 0.0), *_slices(placed, launch)),
+    }
+
+
+def _unfused_jobs(call: Fused) -> list[Job]:
+    """List the jobs of a single turn, with one multiply for all rows."""
+    jobs = jobs_of(replace(call, cut=Cut(1, call.problem.rows)), 0)
+    cube = [job for job in jobs if job.engine == "cube"]
+    rows = (range(sum(len(rows) for job in cube for rows in job.rows)),)
+    return [job._replace(rows=rows) if job in cube else job for job in jobs if job not in cube[:-1]]
+
+
+def _unfused_stages(call: Fused, jobs: Sequence[Job], machine: Machine) -> list[Stage]:
+    stages = []
+    for job, own in zip(jobs, Pricer(call, machine, fused=False).stages(jobs), strict=True):
+        launch = machine.collective_launch_us if job.call else machine.launch_us
+        stages += [Stage("launch", "launch", launch, "latency"), *own]
+    return stages
+
+
+def _slices(placed: Iterable[Placed], launch: float) -> Iterable[Slice]:
+    for job, start, stop, stages in placed:
+        if job.engine == "comm":
+            yield Slice("comm", job.kind, job.turn, launch + start, launch + stop)
+        yield from in_sequence(stages, launch + start, job.turn)
+
+
+def _overlap(first: list[tuple[float, float]], second: list[tuple[float, float]]) -> float:
+    """Measure the time that two engines' spans have in common, each list being in order."""
+    total, i, j = 0.0, 0, 0
+    while i < len(first) and j < len(second):
+        total += max(0.0, min(first[i][1], second[j][1]) - max(first[i][0], second[j][0]))
+        i, j = (i + 1, j) if first[i][1] < second[j][1] else (i, j + 1)
+    return total

@@ -1,0 +1,83 @@
+"""Finds the cut with the least predicted time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from mc2emu.collectives._fused import Fused
+from mc2emu.collectives._jobs import jobs_of
+from mc2emu.formats._layout import ceil_div
+from mc2emu.machines._machine import Machine
+from mc2emu.tiling._blocks import BASE_M
+from mc2emu.tiling._turns import Cut, even_cut
+from mc2emu.timing._fused_time import Pricer
+from mc2emu.timing._stages import duration
+
+MOST_TURNS = 32  # the vendor's host stops at 16
+
+
+class _Turn(NamedTuple):
+    """The time of a turn on the engine that takes it first, on the other, and after both."""
+
+    first: float
+    second: float
+    after: float
+
+
+def best_cut(call: Fused, machine: Machine) -> Cut:
+    """Return the fastest of the candidates; in a tie, the one with the fewest turns."""
+    problem, pricer = call.problem, Pricer(call, machine)
+    default = even_cut(problem, None)
+    if not problem.m * problem.width:
+        return default
+    engines = ("comm", "cube") if problem.collective == "all_gather" else ("cube", "comm")
+
+    def busy(height: int, turn: int | None) -> _Turn:
+        jobs = [job for job in jobs_of(replace(call, cut=Cut(1, height)), 0) if job.turn == turn]
+        times = list(zip(jobs, map(duration, pricer.stages(jobs)), strict=True))
+        return _Turn(*(sum(us for j, us in times if j.engine == e) for e in (*engines, "vector")))
+
+    turn_of = cache(lambda height: busy(height, 0))
+    ready = list(busy(problem.rows, None))
+    ready[engines.index("cube")] += duration(pricer.preparation)
+
+    def at_least(cut: Cut) -> float:
+        """The time if any number of turns could be in flight: the longest path through them."""
+        first, second = ready[:2]
+        for count, height in (cut.tiles, cut.tile_m), (cut.tails, cut.tail_m):
+            if count:
+                one, other, after = turn_of(height)
+                second = max(max(second, first + one) + count * other, first + count * one + other)
+                first += count * one
+        return second + after
+
+    # Each height costs a pass over the schedules, which grow with the square of the ranks.
+    heights = 128 if problem.ranks <= 32 else 8
+    cuts = {default, *_candidates(problem.rows, BASE_M * ceil_div(problem.rows, BASE_M * heights))}
+    best, least = default, float("inf")
+    for bound, _, cut in sorted(
+        (round(at_least(cut), 6), cut.tiles + cut.tails, cut) for cut in cuts
+    ):
+        if bound >= least:
+            break
+        if (time := round(pricer.span(jobs_of(replace(call, cut=cut), 0)), 6)) < least:
+            best, least = cut, time
+    return best
+
+
+def _candidates(rows: int, step: int) -> Iterator[Cut]:
+    """Yield turns of a multiple of `step` rows, before or after one other turn or more such."""
+    yield Cut(1, rows)
+    for height in range(step, rows, step):
+        for count in range(1, min(rows // height, MOST_TURNS) + 1):
+            rest = rows - count * height
+            if not rest:
+                yield Cut(count, height)
+                continue
+            for others in range(1, MOST_TURNS - count + 1):
+                if (others == 1 or rest % (others * step) == 0) and rest != others * height:
+                    yield Cut(count, height, others, rest // others)
+                    yield Cut(others, rest // others, count, height)
