@@ -87,7 +87,7 @@ def draw_comparison(rows: Sequence[Row], figure: Figure) -> None:
     keys += [(visible(name), key(marker, "0.3")) for name, marker in markers.items()]
     keys += [
         ("refused by the NPU", key("o", "0.3", False)),
-        ("Pareto-best", Line2D([], [], c="0.3")),
+        ("Pareto-best", Line2D([], [], c="0.3", marker="o", ms=13, mfc="none")),
     ]
     figure.legend([k for _, k in keys], [name for name, _ in keys], loc="outside right upper")
 
