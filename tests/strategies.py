@@ -30,3 +30,31 @@ def floats(draw, shape):
     values = np.where(rng.random(shape) < rate, rng.choice(specials, shape), values)
     with np.errstate(over="ignore"):
         return values.astype(np.float32)
+
+
+_JUNK = st.binary(max_size=4) | st.sampled_from(
+    [
+        b"9" * 30,
+        b"-1",
+        b"1e999",
+        b"\xff" * 8,
+        b"\n",
+        b"\x1b[2J",
+        b'"',
+        b"[" * 3000,
+        b"null",
+        b"\\",
+        b"L",
+    ]
+)
+# Where to strike, as a share of the length; how many bytes to take out; what to put in.
+BLOWS = st.lists(
+    st.tuples(st.floats(0, 1), st.integers(0, 4) | st.none(), _JUNK), min_size=1, max_size=3
+)
+
+
+def garble(raw, blows):
+    for share, taken, junk in blows:
+        at = int(share * len(raw))
+        raw = raw[:at] + junk + raw[at + (len(junk) if taken is None else taken) :]
+    return raw

@@ -14,7 +14,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mc2emu import QuantizedTensor, reference
+from mc2emu import Machine, QuantizedTensor, reference
+from mc2emu.machines._machine import CONSTANTS
 from mc2emu.runtime._launch import find_mpiexec, launch_environment
 
 ROOT = Path(__file__).parent.parent
@@ -25,6 +26,15 @@ ELEMENTS = ["int8", "fp8_e4m3", "fp8_e5m2", "hif8", "fp4_e2m1", "fp4_e1m2", "int
 FORMATS = [*ELEMENTS, *(f"mx{element}" for element in ELEMENTS)]
 GATHERING = ["fullmesh", "doublering", "switchwing"]
 ALGORITHMS = [*GATHERING, "oneshot"]
+
+# Only two things take time on it: links of 1 GB/s, and one cube core at 1 GHz.
+BARE = Machine(
+    name="bare",
+    cube_cores=1,
+    l2_mib=1,
+    **{c.name: 0 if c.metadata["zero"] else 1e12 for c in CONSTANTS}
+    | dict.fromkeys(["link_gb_per_s", "clock_ghz", "cube_efficiency", "fused_link_share"], 1),
+)
 
 
 def example(name):

@@ -102,3 +102,9 @@ def test_numpy_adds_no_warning_about_a_garbled_header(tmp_path, shape):
     path.write_bytes(path.read_bytes().replace(b"(2, 64), }   ", shape.ljust(10) + b", }"))
     done = run(MC2EMU, "run", "all_reduce", "--input", path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_bench_on_processes_and_a_rankless_command_in_a_job():
+    done = run(MC2EMU, "bench", "all_reduce", "-b", "1K", "-e", "2K", "-f", 2, "--ranks", 2)
+    assert (done.returncode, done.stdout.count("float32"), "0 OK" in done.stdout) == (0, 2, True)
+    assert run(*mpiexec(2), MC2EMU, "plan", "matmul_all_reduce").stdout.count("Mc2Msg") == 1

@@ -127,7 +127,8 @@ def test_a_rank_that_stalls_in_a_turn_is_named():
 @pytest.mark.parametrize("own_limit", [6, 2])
 def test_ranks_share_the_hosts_blas_threads(world, monkeypatch, own_limit):
     def threads():
-        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        pools = (pool for pool in threadpool_info() if "scipy.libs" not in pool["filepath"])
+        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
 
     multiply, seen = Cube.multiply, set()
     monkeypatch.setattr(_blas, "cores", lambda: list(range(6)))

@@ -16,6 +16,7 @@ from mc2emu import _limits, load, plan, quantize, save
 from mc2emu.cli._commands import run_command
 from mc2emu.machines._files import BUILTIN_MACHINES
 
+from strategies import BLOWS, garble
 from support import assert_same
 
 X = np.arange(2 * 2 * 32, dtype=np.float32).reshape(2, 2, 32)
@@ -32,32 +33,6 @@ FILES = {
     "x.msg": (lambda path: path.write_bytes(MSG.to_bytes()), FUSED),
     "x.json": (lambda path: path.write_text(MSG.to_json()), FUSED),
 }
-JUNK = st.binary(max_size=4) | st.sampled_from(
-    [
-        b"9" * 30,
-        b"-1",
-        b"1e999",
-        b"\xff" * 8,
-        b"\n",
-        b"\x1b[2J",
-        b'"',
-        b"[" * 3000,
-        b"null",
-        b"\\",
-        b"L",
-    ]
-)
-# Where to strike, as a share of the length; how many bytes to take out; what to put in.
-BLOWS = st.lists(
-    st.tuples(st.floats(0, 1), st.integers(0, 4) | st.none(), JUNK), min_size=1, max_size=3
-)
-
-
-def garble(raw, blows):
-    for share, taken, junk in blows:
-        at = int(share * len(raw))
-        raw = raw[:at] + junk + raw[at + (len(junk) if taken is None else taken) :]
-    return raw
 
 
 def read(path, capsys):

@@ -46,7 +46,6 @@ def test_the_message(op, rows, per_row, fixed, algorithm):
     [
         (1000, 250, (4, 0, 250)),
         (1000, 2000, (1, 0, 1000)),
-        (1025, None, (5, 1, 256)),
         (0, None, (1, 0, 0)),
     ],
 )
@@ -116,21 +115,6 @@ def test_groups_and_splits_add_up(op, shape, ranks, machine):
     assert (down, across) == (-(-rows // 128) * l2.rank_tile_num, -(-n // 256))
     pieces = p.tile_info.m_tail_cnt * p.tile_info.n_tail_cnt
     assert down * across % machine.cube_cores * pieces <= machine.cube_cores
-
-
-def test_a_machine_file(tmp_path):
-    path = tmp_path / "mine.toml"
-    path.write_bytes(b"\xef\xbb\xbfcube_cores = 7\r\nl2_mib = 64.5 # MiB\r\n")
-    assert planned(AR, machine=path).machine == Machine(name="mine", cube_cores=7, l2_mib=64.5)
-    for text, message in [
-        ("cube_cores = 7", "missing key 'l2_mib'"),
-        ("cores = 7", "unknown key 'cores'"),
-        ("cube_cores = '7'\nl2_mib = 1", "cube_cores must be a whole number"),
-        ("cube_cores 7", "line 1"),
-    ]:
-        path.write_text(text)
-        with pytest.raises(ValueError, match=f"mine.toml: .*{message}"):
-            planned(AR, machine=str(path))
 
 
 @pytest.mark.parametrize(

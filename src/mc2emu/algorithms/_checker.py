@@ -70,6 +70,9 @@ def without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > 100_000 and not gc.get_freeze_count():
+            gc.freeze()  # and back: they become old without being gone through twice more
+            gc.unfreeze()
         if enabled:
             gc.enable()
 

@@ -25,8 +25,11 @@ _ALL_OPS = ("matmul", *OPS, *COLLECTIVE_OF)
 _NEEDED = ("op", "dtype", "time_us")
 _COLUMNS = (*_NEEDED, "ranks", "algorithm", "out_dtype", "bytes", "m", "k", "n", "format", "tile_m")
 _NUMBER = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
-# A decimal fraction or a thousand, depending on the country.
+# Thousands, set apart by one mark, and perhaps a fraction after another.
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+# A fraction or thousands, depending on the country.
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_TIME_COLUMN = re.compile(r"time[ _]us", re.IGNORECASE)
 
 Cells = Mapping[str, str]
 
@@ -43,8 +46,8 @@ def read_timings(path: Path) -> list[Measurement]:
     if not rows:
         raise ValueError(f"{path} has no measurements")
 
-    clear = [row["time_us"] for row in rows.values() if not _AMBIGUOUS.fullmatch(row["time_us"])]
-    marks = {mark for mark in ".," if any(mark in text for text in clear)}
+    times = [_ungrouped(row["time_us"]) for row in rows.values()]
+    marks = {m for m in ".," for text in times if m in text and not _AMBIGUOUS.fullmatch(text)}
     measurements = []
     for line, cells in rows.items():
         try:
@@ -55,26 +58,24 @@ def read_timings(path: Path) -> list[Measurement]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, Cells]]:
-    """Yield the rows that hold anything, with the lines on which they end."""
-    heading = next((line for line in text.splitlines() if "time_us" in line.lower()), "")
-    delimiter = max(",;\t", key=heading.count)
-    table = csv.reader(
-        io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    header: list[str] = []
+    """Yield the rows below the header that hold anything, with the lines on which they end."""
+    lines = list(io.StringIO(text, newline=""))
+    # What stands above the header is a title, or Excel's word on the separator.
+    headings = (n for n, line in enumerate(lines) if _TIME_COLUMN.search(line) and line[0] != "#")
+    if (above := next(headings, None)) is None:
+        raise ValueError(f"no line is a header with time_us; the columns are {', '.join(_COLUMNS)}")
+    delimiter = max(",;\t", key=lines[above].count)
+    table = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    names = [name.strip().lower() for name in next(table)]
+    header = _checked([name.replace(" ", "_") for name in names])
     for row in table:
-        cells = [cell.strip().lower() for cell in row]
-        # Excel may name the separator on a line of its own.
-        if not any(cells) or cells[0].startswith(("#", "sep=")):
-            continue
-        if not header:
-            header = _checked(cells)
-        elif any(cells[len(header) :]) or len(cells) <= max(map(header.index, _NEEDED)):
-            raise ValueError(
-                f"line {table.line_num} has {len(cells)} fields, and the header {len(header)}"
-            )
-        elif cells != header:
-            yield table.line_num, dict(zip(header, cells, strict=False))
+        cells, line = [cell.strip().lower() for cell in row], above + table.line_num
+        if any(cells) and not cells[0].startswith("#") and cells != names:
+            if any(cells[len(header) :]) or len(cells) <= max(map(header.index, _NEEDED)):
+                raise ValueError(
+                    f"line {line} has {len(cells)} fields, and the header {len(header)}"
+                )
+            yield line, dict(zip(header, cells, strict=False))
 
 
 def _checked(header: list[str]) -> list[str]:
@@ -88,22 +89,30 @@ def _checked(header: list[str]) -> list[str]:
     return header
 
 
+def _ungrouped(text: str) -> str:
+    """Drop the marks between thousands, where they can be nothing else."""
+    grouped = not _AMBIGUOUS.fullmatch(text) and _GROUPED.fullmatch(text)
+    return text.replace(grouped[1], "") if grouped else text
+
+
 def _time(text: str, marks: set[str]) -> float:
     """Read a time, given the decimal marks that the column is known to have."""
     if _AMBIGUOUS.fullmatch(text) and (marks or {"."}) != {text[-4]}:
         raise ValueError(f"time_us {text!r} could be thousands or a fraction; use no grouping")
-    if not _NUMBER.fullmatch(text) or not (time := float(text.replace(",", "."))):
+    plain = _ungrouped(text)
+    if not _NUMBER.fullmatch(plain) or not 1e-6 < (time := float(plain.replace(",", "."))) < 1e15:
         raise ValueError(f"time_us must be a number above 0, got {text!r}")
     return time
 
 
 def _count(cells: Cells, name: str) -> int:
-    text = cells.get(name, "")
-    if _NUMBER.fullmatch(text) and not _AMBIGUOUS.fullmatch(text):
-        number = float(text.replace(",", "."))
-        if number.is_integer() and number > 0:
-            return int(number)
-    raise ValueError(f"{name} must be a whole number above 0, with no grouping; got {text!r}")
+    text = _ungrouped(cells.get(name, ""))
+    if _AMBIGUOUS.fullmatch(text):
+        raise ValueError(f"{name} {text!r} could be thousands or a fraction; use no grouping")
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.0
+    if not number or not number.is_integer():
+        raise ValueError(f"{name} must be a whole number above 0, got {text!r}")
+    return int(number)
 
 
 def _measurement(cells: Cells, time_us: float) -> Measurement:

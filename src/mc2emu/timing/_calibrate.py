@@ -25,7 +25,7 @@ from mc2emu.timing._search import best_cut
 from mc2emu.timing._stages import duration
 from mc2emu.timing._verdicts import described
 
-FOLDS = 4
+FOLDS = 5
 # A row that is further off than this counts less and less, as real tables have outliers.
 _TYPICAL_ERROR = 0.05
 # Doubling a constant costs as much as an error of 2% in one row. So one that the rows cannot tell
@@ -65,7 +65,7 @@ class Calibration(NamedTuple):
 
 
 def calibrate(rows: Sequence[Measurement], start: Machine, tick: Callable[[], None]) -> Calibration:
-    """Fit all rows, and then all but a quarter of the shapes at a time. Each fit ends in a tick."""
+    """Fit all rows, and then all but a fifth of the shapes at a time. Each fit ends in a tick."""
     machine = _fit(rows, start)
     tick()
     shapes = {shape: index for index, shape in enumerate(dict.fromkeys(map(_shape, rows)))}

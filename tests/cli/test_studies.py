@@ -1,0 +1,150 @@
+"""mc2emu compare, bench and plan, and the scripts that draw the manual's figures."""
+
+import csv
+import io
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import mc2emu
+from mc2emu import _extras
+from mc2emu.runtime._executor import Executor
+
+from support import ROOT
+
+PNG = b"\x89PNG"
+SMALL = "compare all_reduce --m 8,512 --n 1024 --ranks 2,4 --formats bf16,int8 --error-rows 4"
+NAMED = """
+from dataclasses import replace
+from mc2emu.algorithms import BUILTIN
+def mesh(a, b): return replace(BUILTIN["fullmesh"], name=f"={a}+{b}$_^$\\x1b[2J")
+"""
+
+
+def test_compare_prints_the_same_rows_in_each_form(cli):
+    sizes = {"m": [8, 512], "n": 1024, "ranks": [2, 4], "error_rows": 4}
+    rows = mc2emu.compare("all_reduce", **sizes, formats=["bf16", "int8"])
+    assert json.loads(cli(f"{SMALL} --json")[1]) == rows
+    table = list(csv.DictReader(io.StringIO(printed := cli(f"{SMALL} --csv")[1])))
+    assert [float(row["predicted_time_us"]) for row in table] == [
+        r["predicted_time_us"] for r in rows
+    ]
+
+    status, text, err = cli(f"{SMALL} --csv rows.csv --plot rows.png")
+    assert (status, err, Path("rows.csv").read_text()) == (0, "", printed)
+    assert Path("rows.png").read_bytes().startswith(PNG)
+    assert text.count("ranks of atlas-a2") == 4
+    assert sum(line.startswith("*  ") for line in text.splitlines()) == sum(
+        r["pareto"] for r in rows
+    )
+    assert "refused: atlas-a2 has no quant_all_reduce" in text
+    assert "uncalibrated: no all_reduce was measured" in text
+
+
+def test_a_users_name_stays_text(cli):
+    Path("own.py").write_text(NAMED)
+    line = "compare all_gather --shape 4,64 --algorithms doublering,own.py:mesh:a=1,b=2"
+    status, text, _ = cli(line, "--csv", "rows.csv", "--plot", "rows.svg")
+    shown = "=1+2$_^$\\x1b[2J"
+    assert (status, shown in text, shown in Path("rows.svg").read_text()) == (0, True, True)
+    names = {row["algorithm"] for row in csv.DictReader(Path("rows.csv").read_text().splitlines())}
+    assert names == {"doublering", f"'{shown}"}
+
+
+@pytest.mark.parametrize("suffix", [".json", ".bin"])
+def test_plan_writes_a_message_that_run_takes(cli, report, suffix):
+    problem = "all_gather_matmul --m 640 --k 256 --n 2048 --ranks 2"
+    status, out, _ = cli(f"plan {problem} --msg-out msg{suffix} --trace t.json --plot t.png --json")
+    planned, ran = json.loads(out), report(f"{problem} --msg msg{suffix}")
+    assert (status, planned["turns"], planned["predicted"]) == (
+        0,
+        ran["matmul"]["turns"],
+        ran["predicted"],
+    )
+    assert ran["predicted"]["wire_bytes"] == ran["wire_bytes"]
+    trace = json.loads(Path("t.json").read_text())
+    end = max(event["ts"] + event["dur"] for event in trace["traceEvents"] if event["ph"] == "X")
+    assert end == pytest.approx(planned["predicted"]["time_us"], abs=0.01)
+    assert trace["otherData"]["clock"] == "predicted for atlas-a2"
+    assert Path("t.png").read_bytes().startswith(PNG)
+
+
+def test_plan_says_when_fusing_loses_and_what_the_npu_would_refuse(cli):
+    _, out, _ = cli("plan matmul_reduce_scatter --m 8 --k 8192 --n 8192 --format int8")
+    for words in "it loses", "REFUSES the call: matmul_reduce_scatter takes format", "uncalibrated":
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    ("op", "count", "bus"),
+    [("all_reduce", 1, 1.5), ("reduce_scatter", 4, 0.75), ("all_gather", 4, 0.75)],
+)
+@pytest.mark.parametrize(("datatype", "width"), [("float", 4), ("mxfp4", 2)])
+def test_bench_follows_nccl_tests(cli, op, count, bus, datatype, width):
+    line = f"bench {op} -b 64 -e 4K -f 8 -n 2 -w 0 -d {datatype} --ranks 4 --transport threads"
+    status, out, _ = cli(line, "--json")
+    rows = json.loads(out)["rows"]
+    assert [(r["size"], r["count"], r["wrong"]) for r in rows] == [
+        (size, size // width // count, 0) for size in (64, 512, 4096)
+    ]
+    for row in rows:
+        for clock in row["host"], row["predicted"]:
+            assert clock["algbw_gb_per_s"] == pytest.approx(row["size"] / clock["time_us"] / 1e3)
+            assert clock["busbw_gb_per_s"] == pytest.approx(clock["algbw_gb_per_s"] * bus)
+    table = [line.split() for line in cli(line)[1].splitlines() if line[0] != "#"]
+    assert (status, [cells[9] for cells in table]) == (
+        0,
+        [f"{r['predicted']['time_us']:.1f}" for r in rows],
+    )
+
+
+def test_bench_counts_wrong_elements(cli, monkeypatch):
+    run = Executor.run
+    monkeypatch.setattr(Executor, "run", lambda *arguments: -run(*arguments))
+    line = "bench all_reduce -b 40 -e 80 -i 40 -n 1 --ranks 2 --transport threads"
+    (status, out, _), (unchecked, silent, _) = cli(line), cli(f"{line} -c 0")
+    assert (status, ": 60 FAILED" in out, unchecked, silent.count("N/A")) == (1, True, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compare all_reduce --m 4,096", "--m must be numbers from 1"),
+        ("compare all_reduce --csv --json", "cannot both be printed"),
+        ("compare all_reduce --plot x.gif", "--plot must end in .png or .svg or .pdf"),
+        ("compare all_reduce --machine none.toml", "none.toml: No such file"),
+        ("plan all_reduce", "OP must be one of matmul_all_reduce"),
+        ("plan matmul_all_reduce --ranks 2000", "at most 1024"),
+        ("plan matmul_all_reduce --msg-out x.json --trace x.json", "would overwrite"),
+        ("plan matmul_all_reduce --trace none/t.json", "its folder does not exist"),
+        ("bench all_reduce -b 1X", "-b must be a size"),
+        ("bench all_reduce -b 2M -e 1M", "is less than -b"),
+        ("bench all_reduce -b 8 -i 0", "more than 10,000 sizes"),
+        ("bench all_reduce -b 900G", "of memory"),
+        ("bench all_gather --gather-format int8", "has no option 'gather_format'"),
+        ("calibrate none.csv --output mine.txt", "--output must end in .toml"),
+        ("run all_reduce --machine atlas-a9", "machine must be one of"),
+    ],
+)
+def test_bad_usage(cli, line, message):
+    status, out, err = cli(line)
+    assert (status, out, err.count("\n"), message in err) == (2, "", 1, True), err
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    monkeypatch.setattr(_extras, "find_spec", lambda _: None)
+    status, _, err = cli("plan matmul_all_reduce --plot t.png")
+    assert (status, "pip install matplotlib" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "script", sorted((ROOT / "scripts" / "studies").glob("*.py")), ids=lambda p: p.stem
+)
+def test_a_study_draws_its_figure(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "figure.png")])
+    figure = runpy.run_path(str(script))["figure"]
+    assert all(len(axes.lines) == 3 for axes in figure.axes)
+    assert (tmp_path / "figure.png").read_bytes().startswith(PNG)

@@ -1,0 +1,71 @@
+import dataclasses
+
+import pytest
+
+from mc2emu import Machine, predict_collective
+from mc2emu.machines._files import BUILTIN_MACHINES, as_toml, parse_machine
+
+from support import ROOT
+
+
+@pytest.fixture
+def machine_of(tmp_path):
+    def read(text):
+        (tmp_path / "mine.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return parse_machine(tmp_path / "mine.toml")
+
+    return read
+
+
+def test_a_file_of_the_first_layout_opens_and_claims_nothing():
+    machine = parse_machine(ROOT / "tests" / "data" / "version1.toml")
+    assert machine == Machine(name="version1", cube_cores=7, l2_mib=64.5)
+    got = predict_collective("all_reduce", shape=8, format="int4", ranks=3, machine=machine)
+    assert (got.refusals, len(got.uncalibrated)) == ((), 1)
+
+
+def test_a_bom_and_windows_line_ends(machine_of):
+    assert machine_of(b"\xef\xbb\xbfcube_cores = 7\r\nl2_mib = 64 # MiB\r\n").l2_mib == 64
+
+
+def test_a_base_gives_all_but_what_was_measured_on_it(machine_of):
+    base = parse_machine("atlas-a3")
+    wanted = dataclasses.replace(base, name="mine", step_us=0, measured=())
+    assert machine_of('base = "Atlas-A3"\nstep_us = 0') == wanted
+
+
+@pytest.mark.parametrize("name", BUILTIN_MACHINES)
+@pytest.mark.parametrize("changes", [{}, {"accepts": ()}, {"accepts": None}])
+def test_a_written_machine_reads_back(machine_of, name, changes):
+    machine = dataclasses.replace(parse_machine(name), name="mine", **changes)
+    assert machine_of(as_toml(machine, {"": "a note", "step_us": "another"})) == machine
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cube_cores = 7", "missing key 'l2_mib'"),
+        ("link_gbps = 7", "unknown key 'link_gbps'; did you mean link_gb_per_s"),
+        ("cube_cores = '7'\nl2_mib = 1", "cube_cores must be a whole number"),
+        ("cube_cores 7", "line 1"),
+        ("base = 'a4'", "base must be one of"),
+        (b"\xff\xfec\0", "is not UTF-8"),
+        *(
+            (f"base = 'atlas-a2'\n{text}", message)
+            for text, message in [
+                ("link_gb_per_s = 0", "link_gb_per_s must be above"),
+                ("step_us = -1", "step_us must be above 0"),
+                ("step_us = nan", "step_us must be above 0"),
+                ("cube_cores = true", "cube_cores cannot be true"),
+                ("topology = 'torus'", "'mesh' or 'switch'"),
+                ("accepts = 3", "accepts must be a table"),
+                ("[accepts.allreduce]", "unknown key 'accepts.allreduce'; did you mean all_reduce"),
+                ("[accepts.all_reduce]\nranks = 8", "accepts.all_reduce.ranks must be a list"),
+                ("[measured.all_reduce]\nm = {min = 2, max = 1}", "all_reduce.m.max must be at"),
+            ]
+        ),
+    ],
+)
+def test_a_bad_file_is_named_with_its_key(machine_of, text, message):
+    with pytest.raises(ValueError, match=f"mine.toml.*{message}"):
+        machine_of(text)
