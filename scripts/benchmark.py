@@ -1,11 +1,13 @@
 """Measure mc2emu's host speed beside a peer in the same run, and print a Markdown table.
 
-    .venv/bin/python scripts/benchmark.py [kernel] [all_reduce] [overlap] [matmul]
+    .venv/bin/python scripts/benchmark.py [kernel] [all_reduce] [overlap] [matmul] [predictor]
 
 Each figure is the median of runs that alternate with the peer's, after both have warmed up.
 """
 
 import argparse
+import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -14,12 +16,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 import mc2emu
+from mc2emu.algorithms import BUILTIN, Algorithm
 
 MI = 1 << 20
 TIMEOUT = 600
@@ -79,7 +83,7 @@ def overlap(comm: mc2emu.Communicator) -> Iterator[Row]:
         getattr(comm, op)(a, b)
         sent = comm.stats.bytes_sent - before
         product = np.resize(a, (m, k)).astype("f4"), b.astype("f4")
-        [matmul] = race(partial(np.matmul, *product), comm=comm, rounds=5)
+        [matmul] [predictor] = race(partial(np.matmul, *product), comm=comm, rounds=5)
         with mc2emu.Communicator(link_gb_per_s=sent / matmul / 1e9) as paced:
             cuts = (partial(getattr(paced, op), a, b, tile_m=rows // turns) for turns in (8, 1))
             yield f"`{op}`, paced, 8 turns", "1 turn", race(*cuts, comm=comm, rounds=5)
@@ -94,12 +98,40 @@ def matmul(comm: mc2emu.Communicator) -> Iterator[Row]:
         yield work, "NumPy's float32 matmul", race(ours, peer, comm=comm, rounds=5)
 
 
+def predictor(comm: mc2emu.Communicator) -> Iterator[Row]:
+    """Every call is a first one: a renamed algorithm is in no cache."""
+    names = map(str, itertools.count())
+
+    def fresh(name: str) -> Algorithm:
+        return dataclasses.replace(BUILTIN[name], name=next(names))
+
+    def plan(tile_m: int | None) -> object:
+        layer: dict[str, Any] = {"m": 8192, "k": 3584, "n": 8192, "ranks": 8, "dtype": "bfloat16"}
+        given: dict[str, Any] = {"algorithm": fresh("fullmesh"), "tile_m": tile_m}
+        return mc2emu.predict_fused(mc2emu.plan("matmul_all_reduce", **layer, **given))
+
+    def predict(name: str) -> object:
+        return mc2emu.predict_collective(
+            "all_reduce", shape=(8192, 8192), format="mxfp8", ranks=256, algorithm=fresh(name)
+        )
+
+    def check(name: str) -> object:
+        return fresh(name).check("all_reduce", 256)
+
+    work = "Planning a 70B layer's `matmul_all_reduce`, 8 ranks"
+    yield work, "Predicting one cut", race(partial(plan, None), partial(plan, 1024))
+    for name in "fullmesh", "doublering":
+        times = race(partial(predict, name), partial(check, name), rounds=1)
+        yield f"Predicting a {name} all-reduce, 256 ranks", "Checking its schedules", times
+
+
 # Each benchmark, with the numbers of ranks that it runs on.
 BENCHMARKS = {
     "kernel": (kernel, [1]),
     "all_reduce": (all_reduce, [2, 8]),
     "overlap": (overlap, [2]),
     "matmul": (matmul, [2]),
+    "predictor": (predictor, [1]),
 }
 
 
