@@ -83,7 +83,7 @@ def overlap(comm: mc2emu.Communicator) -> Iterator[Row]:
         getattr(comm, op)(a, b)
         sent = comm.stats.bytes_sent - before
         product = np.resize(a, (m, k)).astype("f4"), b.astype("f4")
-        [matmul] [predictor] = race(partial(np.matmul, *product), comm=comm, rounds=5)
+        [matmul] = race(partial(np.matmul, *product), comm=comm, rounds=5)
         with mc2emu.Communicator(link_gb_per_s=sent / matmul / 1e9) as paced:
             cuts = (partial(getattr(paced, op), a, b, tile_m=rows // turns) for turns in (8, 1))
             yield f"`{op}`, paced, 8 turns", "1 turn", race(*cuts, comm=comm, rounds=5)

@@ -28,9 +28,9 @@ from mc2emu.timing._verdicts import described
 FOLDS = 5
 # A row that is further off than this counts less and less, as real tables have outliers.
 _TYPICAL_ERROR = 0.05
-# Doubling a constant costs as much as an error of 2% in one row. So one that the rows cannot tell
+# Doubling a constant costs as much as an error of 5% in one row. So one that the rows cannot tell
 # stays where it was.
-_STIFFNESS = 0.03
+_STIFFNESS = 0.07
 _FURTHEST = np.log(1000)
 # A matmul by itself is often another kernel than the one within the fused operator.
 _MATMUL_BESIDE_FUSED = 0.4
