@@ -39,7 +39,8 @@ def test_commands_succeed(page, tmp_path):
 def test_links():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists()
+            target = page.parent / file if file else page
+            assert target.exists()
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
