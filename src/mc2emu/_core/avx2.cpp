@@ -4,6 +4,8 @@
 // of a float16, which the CPU widens exactly and at full speed, subnormals included.
 #include <immintrin.h>
 
+#include <initializer_list>
+
 #include "kernels.h"
 
 namespace mc2emu {
@@ -32,6 +34,34 @@ void widen_halves(__m128i halves, float* to) { _mm256_storeu_ps(to, _mm256_cvtph
 void widen_upper_bytes(__m128i bytes, float* to) {
   widen_halves(_mm_unpacklo_epi8(_mm_setzero_si128(), bytes), to);
   widen_halves(_mm_unpackhi_epi8(_mm_setzero_si128(), bytes), to + 8);
+}
+
+// The two bytes of the bfloat16 of each HiFloat8 magnitude, in rows of 16 for byte shuffles. A
+// shuffle gives 0 for a negative index, so each row holds its difference from the one before.
+struct HiF8Rows {
+  uint8_t low[128] = {}, high[128] = {};
+
+  constexpr HiF8Rows() {
+    for (int code = 0; code < 128; ++code) {
+      const int change = bfloat16(code) ^ (code < 16 ? 0 : bfloat16(code - 16));
+      low[code] = uint8_t(change), high[code] = uint8_t(change >> 8);
+    }
+  }
+
+  static constexpr int bfloat16(int code) {
+    float value = kValues<HiF8>.of[code];
+    if (value == 0 || value == kInfinity) return value == 0 ? 0 : 0x7F80;
+    int exponent = 127;
+    for (; value >= 2; value /= 2) ++exponent;
+    for (; value < 1; value *= 2) --exponent;
+    return exponent << 7 | int((value - 1) * 128);
+  }
+};
+
+constexpr HiF8Rows kHiF8Rows;
+
+__m256i look_up(const uint8_t* row, __m256i indices) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(row)), indices);
 }
 
 struct Avx2 : Portable {
@@ -77,6 +107,23 @@ struct Avx2 : Portable {
     for (size_t i = 0; i < kRun; ++i) run[i] *= 256;
   }
 
+  static void decode(HiF8, const uint8_t* data, float* run) {
+    // Unpacking works within each half of a vector, so the codes are first dealt to the halves.
+    const __m256i codes =
+        _mm256_permutevar8x32_epi32(read<__m256i>(data), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+    const __m256i sign = _mm256_set1_epi8(-128), nan = _mm256_cmpeq_epi8(codes, sign);
+    __m256i low = nan & _mm256_set1_epi8(-64), high = (codes & sign) ^ nan, index = codes & ~sign;
+    for (size_t row = 0; row < 128; row += 16) {
+      low ^= look_up(kHiF8Rows.low + row, index), high ^= look_up(kHiF8Rows.high + row, index);
+      index = _mm256_sub_epi8(index, _mm256_set1_epi8(16));
+    }
+    for (const __m256i words : {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)}) {
+      write(run, _mm256_unpacklo_epi16(_mm256_setzero_si256(), words));
+      write(run + 8, _mm256_unpackhi_epi16(_mm256_setzero_si256(), words));
+      run += 16;
+    }
+  }
+
   static void decode(Float16, const uint8_t* data, float* run) {
     for (size_t i = 0; i < kRun; i += 8) widen_halves(read<__m128i>(data + 2 * i), run + i);
   }
@@ -85,6 +132,50 @@ struct Avx2 : Portable {
     for (size_t i = 0; i < kRun; i += 8) {
       write(data + 2 * i, _mm256_cvtps_ph(_mm256_loadu_ps(run + i), _MM_FROUND_TO_NEAREST_INT));
     }
+  }
+
+  template <class E>
+  static void pack(E, const int32_t* run, uint8_t* data) {
+    const __m256i first = _mm256_packus_epi32(read<__m256i>(run), read<__m256i>(run + 8));
+    const __m256i second = _mm256_packus_epi32(read<__m256i>(run + 16), read<__m256i>(run + 24));
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second),
+                                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    if constexpr (E::kBits == 4) {
+      const __m256i pairs = _mm256_maddubs_epi16(bytes, _mm256_set1_epi16(0x1001));
+      write(data,
+            _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+    } else {
+      write(data, bytes);
+    }
+  }
+
+  static void pack(HiF8 element, const int32_t* run, uint8_t* data) {
+    Portable::pack(element, run, data);
+  }
+
+  // Eight runs at a time, so that their lanes are folded together and end in one vector.
+  static void largest_magnitudes(const float* tile, size_t runs, int32_t* largest) {
+    const auto of_run = [](const float* run) {
+      const auto part = [&](size_t at) {
+        return read<__m256i>(run + at) & _mm256_set1_epi32(kMagnitude);
+      };
+      return _mm256_max_epi32(_mm256_max_epi32(part(0), part(8)),
+                              _mm256_max_epi32(part(16), part(24)));
+    };
+    const auto of_two = [&](const float* first) {
+      const __m256i a = of_run(first), b = of_run(first + kRun);
+      return _mm256_max_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    };
+    const auto of_four = [&](const float* first) {
+      const __m256i a = of_two(first), b = of_two(first + 2 * kRun);
+      return _mm256_max_epi32(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+    };
+    for (; runs >= 8; runs -= 8, tile += 8 * kRun, largest += 8) {
+      const __m256i a = of_four(tile), b = of_four(tile + 4 * kRun);
+      write(largest, _mm256_max_epi32(_mm256_permute2x128_si256(a, b, 0x20),
+                                      _mm256_permute2x128_si256(a, b, 0x31)));
+    }
+    Portable::largest_magnitudes(tile, runs, largest);
   }
 };
 

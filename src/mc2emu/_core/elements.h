@@ -1,7 +1,7 @@
 // The element types: the value of a code, and the code nearest to a value.
 //
-// Everything is branch-free, so that loops over it vectorize. A scaled type's encode() is only
-// given finite values within its range.
+// Everything is branch-free, so that loops over it vectorize. A scaled type's encode() is
+// given the bits of a finite magnitude within its range, and any bits with the value's sign.
 #pragma once
 
 #include <cstdint>
@@ -58,13 +58,13 @@ struct SmallFloat {
   }
 
   // Adding a float whose last place equals the target's makes the FPU round, ties to even.
-  static int32_t encode(int32_t bits) {
+  static int32_t encode(int32_t size, int32_t sign) {
     constexpr int32_t kSmallestNormal = (127 + MinExponent) << 23;
     constexpr int kDropped = 23 - Mantissa;
-    const int32_t binade = larger(bits & kInfinityBits, kSmallestNormal);
+    const int32_t binade = larger(size & kInfinityBits, kSmallestNormal);
     const int32_t adder = binade + (kDropped << 23);
-    const int32_t steps = bits_of(float_of(bits & kMagnitude) + float_of(adder)) - adder;
-    return (steps + ((binade - kSmallestNormal) >> kDropped)) | ((bits >> 31) & kSign);
+    const int32_t steps = bits_of(float_of(size) + float_of(adder)) - adder;
+    return (steps + ((binade - kSmallestNormal) >> kDropped)) | ((sign >> 31) & kSign);
   }
 };
 
@@ -102,8 +102,8 @@ struct Integer {
   }
 
   // Around 1.5 * 2^23 the last place is 1, and the low bits are the two's complement.
-  static int32_t encode(int32_t bits) {
-    return bits_of(float_of(bits) + 0x1.8p23f) & ((1 << Bits) - 1);
+  static int32_t encode(int32_t size, int32_t sign) {
+    return bits_of(float_of(size | (sign & ~kMagnitude)) + 0x1.8p23f) & ((1 << Bits) - 1);
   }
 };
 
@@ -132,7 +132,10 @@ struct HiF8 {
     return float(steps) * power_of_two(exponent - mantissa);
   }
 
-  static int32_t encode(int32_t bits);
+  // This is an index into kHiF8Codes, as the look-up does not vectorize.
+  static int32_t encode(int32_t size, int32_t sign) {
+    return size >> 19 | ((sign >> 31) & 1 << 12);
+  }
 };
 
 // The value of every code of a type of at most 8 bits.
@@ -177,8 +180,6 @@ struct HiF8Codes {
 
 constexpr HiF8Codes kHiF8Codes;
 
-inline int32_t HiF8::encode(int32_t bits) { return kHiF8Codes.of[uint32_t(bits) >> 19]; }
-
 struct Float32 {
   static constexpr int kBits = 32;
   using Code = int32_t;
@@ -213,8 +214,8 @@ struct Float16 {
   // 65536 is one step past the largest value, so its code is that of infinity.
   static Code encode(int32_t bits) {
     const int32_t size = bits & kMagnitude;
-    const int32_t capped = smaller(size, bits_of(65536.0f)) | (bits & ~kMagnitude);
-    return Code(size > kInfinityBits ? 0x7E00 : SmallFloat<16, 10, -14>::encode(capped));
+    const int32_t capped = smaller(size, bits_of(65536.0f));
+    return Code(size > kInfinityBits ? 0x7E00 : SmallFloat<16, 10, -14>::encode(capped, bits));
   }
 };
 

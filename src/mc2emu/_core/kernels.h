@@ -4,6 +4,8 @@
 // that converts one run of elements: Portable, or a subclass with faster overloads.
 #pragma once
 
+#include <stdexcept>
+
 #include "codec.h"
 #include "elements.h"
 #include "scalings.h"
@@ -27,17 +29,35 @@ struct Portable {
     }
   }
 
+  // To a plain dtype.
   template <class E>
   static void encode(E, const float* __restrict run, uint8_t* __restrict data) {
+    using Code = typename E::Code;
+    for (size_t i = 0; i < kRun; ++i) write(data + i * sizeof(Code), E::encode(bits_of(run[i])));
+  }
+
+  // From what a scaled type's encode() gives.
+  template <class E>
+  static void pack(E, const int32_t* __restrict run, uint8_t* __restrict data) {
     if constexpr (E::kBits == 4) {
-      uint8_t codes[kRun];
-      for (size_t i = 0; i < kRun; ++i) codes[i] = uint8_t(E::encode(bits_of(run[i])));
-      for (size_t i = 0; i < kRun / 2; ++i) data[i] = uint8_t(codes[2 * i] | codes[2 * i + 1] << 4);
-    } else if constexpr (E::kBits == 8) {
-      for (size_t i = 0; i < kRun; ++i) data[i] = uint8_t(E::encode(bits_of(run[i])));
+      for (size_t i = 0; i < kRun / 2; ++i) data[i] = uint8_t(run[2 * i] | run[2 * i + 1] << 4);
     } else {
-      using Code = typename E::Code;
-      for (size_t i = 0; i < kRun; ++i) write(data + i * sizeof(Code), E::encode(bits_of(run[i])));
+      for (size_t i = 0; i < kRun; ++i) data[i] = uint8_t(run[i]);
+    }
+  }
+
+  static void pack(HiF8, const int32_t* __restrict run, uint8_t* __restrict data) {
+    for (size_t i = 0; i < kRun; ++i) data[i] = kHiF8Codes.of[run[i]];
+  }
+
+  static void largest_magnitudes(const float* __restrict tile, size_t runs,
+                                 int32_t* __restrict largest) {
+    for (size_t run = 0; run < runs; ++run) {
+      int32_t top = 0;
+#pragma GCC unroll 1
+      for (size_t i = 0; i < kRun; ++i)
+        top = larger(top, bits_of(tile[run * kRun + i]) & kMagnitude);
+      largest[run] = top;
     }
   }
 };
@@ -46,7 +66,9 @@ struct Portable {
 template <class Path, class E>
 void decode_run(const uint8_t* data, size_t at, float* run) {
   const uintptr_t next_tile = reinterpret_cast<uintptr_t>(data) + (kTile + at) * E::kBits / 8;
-  __builtin_prefetch(reinterpret_cast<const void*>(next_tile));
+  for (size_t line = 0; line < kRun * E::kBits / 8; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next_tile + line));
+  }
   Path::decode(E{}, data + at * E::kBits / 8, run);
 }
 
@@ -64,10 +86,15 @@ struct PlainKernels {
     }
   }
 
-  static void store(const Encoding&, const float* __restrict tile, size_t count,
-                    uint8_t* __restrict data, uint8_t*) {
-    for (size_t at = 0; at < count; at += kRun) {
-      Path::encode(E{}, tile + at, data + at * E::kBits / 8);
+  static void store(const Encoding&, [[maybe_unused]] const float* __restrict tile,
+                    [[maybe_unused]] size_t count, [[maybe_unused]] uint8_t* __restrict data,
+                    uint8_t*) {
+    if constexpr (E::kBits > 8) {
+      for (size_t at = 0; at < count; at += kRun) {
+        Path::encode(E{}, tile + at, data + at * E::kBits / 8);
+      }
+    } else {
+      throw std::invalid_argument("bare int8 is only ever loaded, in static int8 communication");
     }
   }
 };
@@ -96,32 +123,32 @@ struct ScaledKernels {
   // All scales come first, so that no group's elements wait for its scale's latency.
   static void store(const Encoding& encoding, const float* __restrict tile, size_t count,
                     uint8_t* __restrict data, uint8_t* __restrict scales) {
-    const size_t group = size_t{1} << encoding.group_log2;
-    for (size_t index = 0; index * group < count; ++index) {
-      const int32_t amax = largest_magnitude(tile + index * group, group);
-      write(scales + index * kScaleBytes, Scaling::choose(encoding, amax));
+    const size_t runs = count / kRun, groups = count >> encoding.group_log2;
+    int32_t largest[kTile / kRun];
+    Path::largest_magnitudes(tile, runs, largest);
+    for (size_t left = runs / 2; left >= groups && left; left /= 2) {
+      for (size_t i = 0; i < left; ++i) largest[i] = larger(largest[2 * i], largest[2 * i + 1]);
     }
-    const int32_t limit = bits_of(encoding.limit);
+    const Encoding format = encoding;  // which no write can change, as the compiler must know
+    for (size_t i = 0; i < groups; ++i) {
+      write(scales + i * kScaleBytes, Scaling::choose(format, largest[i]));
+    }
+
+    const int32_t limit = bits_of(format.limit);
     for (size_t at = 0; at < count; at += kRun) {
-      const auto scale = read<ScaleCode>(scales + (at >> encoding.group_log2) * kScaleBytes);
+      const auto scale = read<ScaleCode>(scales + (at >> format.group_log2) * kScaleBytes);
       uint8_t* const codes = data + at * E::kBits / 8;
       if (Scaling::value(scale) > 0) {
-        float run[kRun];
+        int32_t run[kRun];
         for (size_t i = 0; i < kRun; ++i) {
           const int32_t bits = bits_of(Scaling::unscale(tile[at + i], scale));
-          run[i] = float_of(smaller(bits & kMagnitude, limit) | (bits & ~kMagnitude));
+          run[i] = E::encode(smaller(bits & kMagnitude, limit), bits);
         }
-        Path::encode(E{}, run, codes);
+        Path::pack(E{}, run, codes);
       } else {  // the scale is 0 or NaN
         std::memset(codes, 0, kRun * E::kBits / 8);
       }
     }
-  }
-
-  static int32_t largest_magnitude(const float* values, size_t count) {
-    int32_t largest = 0;
-    for (size_t i = 0; i < count; ++i) largest = larger(largest, bits_of(values[i]) & kMagnitude);
-    return largest;
   }
 };
 
@@ -134,7 +161,6 @@ Codec codec_of(Scale scale) {
   if constexpr (E::kBits > 8) {
     return from(PlainKernels<Path, E>{});
   } else {
-    // Bare int8 is only ever loaded, in static int8 communication.
     if (scale == Scale::None) return from(PlainKernels<Path, Int8>{});
     return scale == Scale::E8M0 ? from(ScaledKernels<Path, E, ExponentScaling>{})
                                 : from(ScaledKernels<Path, E, FloatScaling>{});

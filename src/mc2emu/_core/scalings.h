@@ -26,14 +26,14 @@ struct ExponentScaling {
 
   static float value(Code code) { return kValues<E8M0>.of[code]; }
 
-  // The bits of a positive double are an exponent with the mantissa as its fraction, even for a
-  // subnormal float32. Their difference, rounded up, is then the ceiling of log2(amax / limit).
+  // The bits of a positive float are an exponent with the mantissa as its fraction. Their
+  // difference, rounded up, is then the ceiling of log2(amax / limit). Of the subnormals only the
+  // upper half can get a code above 0, and `top` is their bits as if there were one more binade.
   static Code choose(const Encoding& encoding, int32_t amax) {
-    constexpr int64_t kMantissa = (int64_t{1} << 52) - 1;
-    const double wide[] = {float_of(amax), encoding.limit};
-    const int64_t top = read<int64_t>(wide), limit = read<int64_t>(wide + 1);
-    const int64_t gap = encoding.ceil ? top - limit + kMantissa : top - (limit & ~kMantissa);
-    return Code(amax < kInfinityBits ? smaller(larger(int32_t(gap >> 52) + 127, 0), 254) : 255);
+    constexpr int32_t kMantissa = (1 << 23) - 1;
+    const int32_t top = amax + smaller(amax - (1 << 23), 0), limit = bits_of(encoding.limit);
+    const int32_t gap = top - (encoding.ceil ? limit - kMantissa : limit & ~kMantissa);
+    return Code(amax < kInfinityBits ? smaller(larger((gap >> 23) + 127, 0), 254) : 255);
   }
 
   // Every reciprocal is exact, that of code 254 as a subnormal, so this rounds as a division does.

@@ -121,8 +121,10 @@ void run(const Sum& sum, CodecFinder find_codec) {
 
   const DefaultFloatMode mode;
   alignas(64) float tile[kTile];
+  // Short tiles let the next one's prefetches run beside the encoding, where there is much of that.
+  const size_t length = terms.size() <= 2 ? kTile / 2 : kTile;
   while (extent.count) {
-    const size_t count = std::min({kTile, extent.count, extent.width - extent.column});
+    const size_t count = std::min({length, extent.count, extent.width - extent.column});
     const size_t padded = ceil_div(count, kRun) * kRun;
     if (sum.from_zero) std::fill(tile, tile + padded, 0.0f);
     for (size_t index = 0; index < terms.size(); ++index) {
