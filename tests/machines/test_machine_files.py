@@ -34,6 +34,16 @@ def test_a_base_gives_all_but_what_was_measured_on_it(machine_of):
     assert machine_of('base = "Atlas-A3"\nstep_us = 0') == wanted
 
 
+def test_names_in_a_table_may_be_spelt_as_anywhere_else(machine_of):
+    table = "[accepts.all_reduce]\ndtype = ['BF16']\nalgorithm = ['FullMesh']\nformat = ['Plain']"
+    machine = machine_of(f"base = 'atlas-a2'\n{table}")
+    call = {"shape": 8, "ranks": 2, "machine": machine}
+    verdicts = [
+        predict_collective("all_reduce", format=f, **call).refusals for f in ("bf16", "fp16")
+    ]
+    assert verdicts == [(), ("all_reduce takes dtype bfloat16, not float16",)]
+
+
 @pytest.mark.parametrize("name", BUILTIN_MACHINES)
 @pytest.mark.parametrize("changes", [{}, {"accepts": ()}, {"accepts": None}])
 def test_a_written_machine_reads_back(machine_of, name, changes):
@@ -58,6 +68,7 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
                 ("step_us = nan", "step_us must be above 0"),
                 ("cube_cores = true", "cube_cores cannot be true"),
                 ("topology = 'torus'", "'mesh' or 'switch'"),
+                ("[accepts.all_reduce]\ndtype = ['bf17']", "all_reduce.dtype: dtype 'bf17' is not"),
                 ("accepts = 3", "accepts must be a table"),
                 ("[accepts.allreduce]", "unknown key 'accepts.allreduce'; did you mean all_reduce"),
                 ("[accepts.all_reduce]\nranks = 8", "accepts.all_reduce.ranks must be a list"),

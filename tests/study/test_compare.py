@@ -79,6 +79,26 @@ def test_the_size_from_which_a_format_pays():
     assert [rows(m)[0]["format"] for m in (start - 1, start)] == ["bfloat16", "int8"]
 
 
+def test_each_tiling_has_its_own_size():
+    problem = {"k": 512, "n": 1024, "dtype": "int8", "algorithms": "fullmesh", "error_rows": 1}
+    rows = compare("matmul_all_reduce", m=2048, formats=["bf16", "int8"], **problem)
+    plain = {row["tiling"]: row["predicted_time_us"] for row in rows if row["format"] == "bfloat16"}
+    verdicts = [
+        (row["pays_from_m"] <= 2048, row["predicted_time_us"] < plain[row["tiling"]])
+        for row in rows
+        if row["format"] == "int8"
+    ]
+    assert set(verdicts) == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("shape", [(1 << 20,), (8, 2, 4, 1024)])
+def test_a_tensor_keeps_its_axes(shape):
+    call = {"shape": shape, "ranks": 8, "machine": "ascend-950"}
+    [row] = compare("reduce_scatter", **call, algorithms="fullmesh", formats="mxfp8")
+    wanted = predict_collective("reduce_scatter", **call, format="mxfp8")
+    assert (row["predicted_time_us"], row["refusals"]) == (wanted.time_us, list(wanted.refusals))
+
+
 def test_a_file_gives_what_its_tensors_do(tmp_path):
     save(tmp_path / "x.bin", np.stack(XS))
     options = {"formats": "int4", "error_rows": 5, "ranks": 2}

@@ -149,6 +149,7 @@ QUANT = {"machine": "ascend-950", "algorithm": "oneshot", "format": "mxfp8", "sh
         ({"format": "mxfp4"}, "not mxfp4_e2m1"),
         ({"ranks": 16}, "takes ranks 2, 4 or 8, not 16"),
         ({"shape": (1024, 5000)}, "takes h 1,024 to 8,192 in steps of 128, not 5,000"),
+        ({"shape": (32768, 8192)}, "takes at most 99 MiB"),
         ({"shape": (1, 5120)}, "a multiple of 8 rows"),
         ({"algorithm": "doublering"}, "takes algorithm oneshot, not doublering"),
         ({"partial_format": "bfloat16"}, "has no partial_format"),

@@ -43,6 +43,7 @@ class Fused:
     static_int8: bool  # whether comm_quant_scale_1 and _2 were
     per_token: bool  # whether pertoken_scale was
     keeps_gathered: bool
+    transposed: bool  # whether b is (n, k)
 
     @property
     def debug_mode(self) -> int:
@@ -107,6 +108,7 @@ def fused(
         static_int8=static_int8,
         per_token="pertoken_scale" in given,
         keeps_gathered=keeps_gathered,
+        transposed=bool(given.get("transpose_b", isinstance(b, Format))),
     )
 
 

@@ -17,8 +17,10 @@ from typing import Any, TypeAlias
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import read_small
+from mc2emu.formats._dtypes import parse_dtype
+from mc2emu.formats._format import parse_encoding
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._scope import NAMES, NUMBERS, OPS, Allowed, Range, Scope
+from mc2emu.machines._scope import NAMES, NUMBERS, OPS, PLAIN, Allowed, Range, Scope
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
@@ -105,7 +107,10 @@ def _scopes(table: Any, key: str) -> tuple[Scope, ...]:
 def _allowed(name: str, given: Any, place: str) -> Allowed:
     kind = str if name in NAMES else int
     if isinstance(given, list) and given and all(type(item) is kind for item in given):
-        return tuple(given)
+        try:
+            return tuple(_canonical(name, item) for item in given)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
     if kind is int and isinstance(given, dict):
         _check_keys(given, Range._fields, f"{place}.")
         least = whole_number(given.get("min"), f"{place}.min", 0)
@@ -115,6 +120,17 @@ def _allowed(name: str, given: Any, place: str) -> Allowed:
         )
     form = "a list of names" if kind is str else "a list of whole numbers, or {min = 1, max = 8}"
     raise TypeError(f"{place} must be {form}, got {given!r}")
+
+
+def _canonical(key: str, value: Any) -> Any:
+    """Spell a dtype or a format as predictions do. An algorithm may be the user's own."""
+    if key == "dtype":
+        dtype = parse_dtype(value)
+        return str(parse_encoding(value, key) if dtype is None else dtype)
+    if key == "format":
+        own = value.lower() in (PLAIN, "static_int8")
+        return value.lower() if own else str(parse_encoding(value, key))
+    return value
 
 
 def _limit_lines(scope: Scope) -> Iterator[str]:

@@ -65,7 +65,7 @@ class Scope:
             if isinstance(allowed, Range):
                 if not allowed.admits(int(value)):
                     yield name, f"{value:,}", str(allowed)
-            elif value not in allowed:
+            elif str(value).lower() not in (str(item).lower() for item in allowed):
                 yield name, str(value), _either(allowed)
 
 

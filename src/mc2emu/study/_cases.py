@@ -55,6 +55,12 @@ class Cases:
                 raise ValueError(f"{name} does not apply to {op}")
 
         self.data = read_given(op, given)
+        # A collective's tensor keeps its axes, on which ownership depends.
+        held = self.data.tensors.get("input", ()) if op in OPS else ()
+        self.shape = held[0].shape if held else None
+        if given["shape"] is not None:
+            lengths = as_shape(given["shape"]) or (1,)
+            self.shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
         self.tile_heights = [] if given["tile_m"] is None else self._lengths("tile_m", None)
         offered = [algorithm for algorithm in BUILTIN.values() if self._collective in algorithm.ops]
         algorithms = self._several("algorithms", offered, parse_algorithm)
@@ -70,8 +76,9 @@ class Cases:
         algorithm.schedule(self._collective, 0, ranks)  # raises if it is not offered
         options = {"algorithm": algorithm, **self._quantized_options(case)}
         if k is None:
+            shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
             return collective_of(
-                self.op, (m, n), kind if format is None else format, ranks, rule, options
+                self.op, shape, kind if format is None else format, ranks, rule, options
             )
         options |= {"comm_format": format, "scale_rule": rule}
         call = fused(self.op, ranks, (m, k, n), kind, kind, options)
@@ -97,14 +104,11 @@ class Cases:
         return counts
 
     def _sizes(self) -> list[list[int] | list[None]]:
-        defaults, shape = _DEFAULTS | self.data.lengths, self._given["shape"]
-        if shape is not None:
+        defaults = _DEFAULTS | self.data.lengths
+        if self._given["shape"] is not None and self.shape:
             if self._given["m"] is not None or self._given["n"] is not None:
                 raise ValueError("give shape, or m and n, but not both")
-            *leading, width = [
-                whole_number(x, "a length of shape", 1) for x in as_shape(shape)
-            ] or [1]
-            defaults |= {"m": math.prod(leading), "n": width}
+            defaults |= {"m": math.prod(self.shape[:-1]), "n": self.shape[-1]}
         sizes = {name: self._lengths(name, defaults[name]) for name in "mkn"}
         for name, length in self.data.lengths.items():
             if name != "m" and sizes[name] != [length]:

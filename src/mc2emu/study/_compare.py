@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
-from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.algorithms._algorithm import OPS, Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused
 from mc2emu.formats._format import EncodingLike, Format
@@ -28,7 +28,7 @@ from mc2emu.timing._search import best_cut
 Row: TypeAlias = dict[str, Any]
 Lengths: TypeAlias = int | Iterable[int] | None
 
-_MOST_ROWS = 1 << 17  # that a format is given to pay off in
+_MOST_ROWS = 1 << 16  # that a format is given to pay off in
 
 
 def compare(
@@ -78,6 +78,7 @@ class Comparison:
         rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
         self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
         self._pays_from = cache(self._break_even)
+        self._time = cache(lambda case, tiling: self._predict(case, tiling)[1].time_us)
 
     def rows(self, tick: Callable[[], None] = lambda: None) -> list[Row]:
         """Measure and predict, with a tick after each case."""
@@ -91,15 +92,14 @@ class Comparison:
             rows += sorted(rivals, key=lambda row: row["predicted_time_us"])
         return rows
 
-    def _predict(self, call: Collective | Fused) -> Prediction:
-        kind = self.cases.data.kind
-        return predict(call, self._machine, None if isinstance(kind, Format) else kind)
-
     def _rows(self, case: Case) -> Iterator[Row]:
         call = self.cases.call(case)
         errors = self._sampler.errors(call)
         turn = call.turn if isinstance(call, Fused) else call
-        for tiling, turns, prediction in self._predictions(call):
+        predictions = {tiling: self._predict(case, tiling) for tiling in self._tilings()}
+        if "default" in predictions and predictions["default"][0] == predictions["planned"][0]:
+            del predictions["default"]
+        for tiling, (turns, prediction) in predictions.items():
             yield {
                 "op": self.cases.op,
                 "machine": self._machine.name,
@@ -112,43 +112,53 @@ class Comparison:
                 "bound": prediction.bound,
                 "wire_bytes": prediction.wire_bytes,
                 **errors._asdict(),
-                "pays_from_m": self._pays_from(case._replace(m=0)),
+                "pays_from_m": self._pays_from(case._replace(m=0), tiling),
                 "pareto": False,
                 "refusals": list(prediction.refusals),
                 "uncalibrated": list(prediction.uncalibrated),
             }
 
-    def _predictions(
-        self, call: Collective | Fused
-    ) -> Iterator[tuple[str | None, str | None, Prediction]]:
+    def _tilings(self) -> dict[str | None, int | None]:
+        """Name them, each with its height if it has one."""
+        if self.cases.op in OPS:
+            return {None: None}
+        own = {f"tile_m={height}": height for height in self.cases.tile_heights}
+        return {name: own.get(name) for name in ("planned", "default", *own, "unfused")}
+
+    def _predict(self, case: Case, tiling: str | None) -> tuple[str | None, Prediction]:
+        """Return the turns, and the prediction."""
+        call, kind = self.cases.call(case), self.cases.data.kind
         if isinstance(call, Collective):
-            yield None, None, self._predict(call)
-            return
-        cuts = {"planned": best_cut(call, self._machine)}
-        if call.cut != cuts["planned"]:
-            cuts["default"] = call.cut
-        cuts |= {
-            f"tile_m={height}": even_cut(call.problem, height) for height in self.cases.tile_heights
-        }
-        for name, cut in cuts.items():
-            yield name, str(cut), self._predict(replace(call, cut=cut))
-        yield "unfused", None, predict_unfused(call, self._machine)
+            return None, predict(call, self._machine, None if isinstance(kind, Format) else kind)
+        if tiling == "unfused":
+            return None, predict_unfused(call, self._machine)
+        if tiling == "planned":
+            cut = best_cut(call, self._machine)
+        else:
+            cut = even_cut(call.problem, self._tilings()[tiling])
+        return str(cut), predict(replace(call, cut=cut), self._machine)
 
-    def _break_even(self, case: Case) -> int | None:
-        """Find by bisection the m from which a format beats the plain one, under default turns."""
-        step = case.ranks if self.cases.op == "matmul_reduce_scatter" else 1
+    def _break_even(self, case: Case, tiling: str | None) -> int | None:
+        """Find by bisection the m from which a format beats the plain one, both tiled alike."""
+        if case.format is None or (self.cases.shape and len(self.cases.shape) == 1):
+            return None
+        most = min(_MOST_ROWS, ELEMENTS // max(case.n, case.k or 1))
+        sizes: Sequence[int] = range(1, most + 1)
+        if tiling is not None:  # a search for the turns is too slow to be made for every m
+            step = case.ranks if self.cases.op == "matmul_reduce_scatter" else 1
+            most = min(most, 64 * (self._tilings()[tiling] or most))
+            sizes = sorted({step * round(2 ** (x / 4)) for x in range(4 * most.bit_length())})
+            sizes = [m for m in sizes if m <= most]
 
-        def pays(steps: int) -> bool:
-            rivals = (
-                case._replace(m=steps * step, format=format) for format in (case.format, None)
+        def pays(m: int) -> bool:
+            own, plain = (
+                self._time(case._replace(m=m, format=f), tiling) for f in (case.format, None)
             )
-            own, plain = (self._predict(self.cases.call(rival)).time_us for rival in rivals)
             return own < plain
 
-        most = min(_MOST_ROWS, ELEMENTS // max(case.n, case.k or 1)) // step
-        if case.format is None or not pays(most):
+        if not sizes or not pays(sizes[-1]):
             return None
-        return step * bisect.bisect_left(range(most), True, lo=1, key=pays)
+        return sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=pays)]
 
 
 def problem_of(row: Row) -> str:

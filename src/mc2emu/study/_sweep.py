@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from mc2emu.study._measures import count_mismatches
 from mc2emu.timing._predict import collective_of, predict
 
 Row = dict[str, Any]
+
+_ROW = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ class Sweep:
         rows = []
         for size in self.sizes:
             call = self._call(size, comm.size)
-            shape = (1, *call.shape) if self.op == "all_gather" else call.shape
+            shape = (*call.lengths[:1], *call.shape)
             source = Generated(shape, self.dtype, seed=0)
             seconds, result = self._time(comm, source.read(comm.rank, comm.size)[comm.rank])
             outcomes = exchange_objects(
@@ -74,12 +77,10 @@ class Sweep:
         return rows
 
     def _call(self, size: int, ranks: int) -> Collective:
-        count = size // self.dtype.itemsize
-        shape = {
-            "all_reduce": (count,),
-            "reduce_scatter": (ranks, count // ranks),
-            "all_gather": (1, count // ranks),
-        }[self.op]
+        count = size // self.dtype.itemsize // (1 if self.op == "all_reduce" else ranks)
+        # Rows that the NPU's quantized operators take, where the size allows.
+        rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
+        shape = rows * (ranks if self.op == "reduce_scatter" else 1), width
         return collective_of(self.op, shape, self.format, ranks, "floor", dict(self.options))
 
     def _time(self, comm: Communicator, x: Any) -> tuple[float, Tensor]:
@@ -106,9 +107,8 @@ class Sweep:
         )
 
     def _row(self, call: Collective, host_us: float, wrong: int | None) -> Row:
-        count, ranks = call.shape[-1], call.ranks
-        reduces = self.op == "all_reduce"
-        size = count * self.dtype.itemsize * (1 if reduces else ranks)
+        elements, ranks, reduces = math.prod(call.whole_shape), call.ranks, self.op == "all_reduce"
+        count, size = elements // (1 if reduces else ranks), elements * self.dtype.itemsize
         # What each rank's link would carry, for each byte, under the best algorithm.
         bus_factor = (2 if reduces else 1) * (ranks - 1) / ranks
         prediction = predict(call, parse_machine(self.machine), self.dtype)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused
+from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format
-from mc2emu.formats._layout import byte_count, whole
+from mc2emu.formats._layout import byte_count, ceil_div, element_size, whole
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import PLAIN, Call
+from mc2emu.npu._operands import is_integer
 
-_LONGEST_QUANTIZED_K = 65535
+_LONGEST_QUANTIZED = 65535
 
 
 def described(call: Collective | Fused) -> Call:
@@ -49,7 +52,7 @@ def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     if scope is None:
         return (f"{machine.name} has no {own.op}",)
     limits = [f"takes {name} {inside}, not {value}" for name, value, inside in scope.misses(own)]
-    rules = _fused_rules(call) if isinstance(call, Fused) else _collective_rules(call)
+    rules = _fused_rules(call) if isinstance(call, Fused) else _collective_rules(call, machine)
     return tuple(f"{own.op} {reason}" for reason in limits or rules)
 
 
@@ -69,7 +72,7 @@ def _converts(call: Fused) -> bool:
     return str(call.turn.payload) != str(call.problem.elements)
 
 
-def _collective_rules(call: Collective) -> Iterator[str]:
+def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
     """The rules that hold on every machine which has the operator."""
     if call.op == "all_gather":
         return
@@ -84,6 +87,9 @@ def _collective_rules(call: Collective) -> Iterator[str]:
     rows = whole(call.shape).stop // max(call.shape[-1], 1)
     if len(call.shape) not in (2, 3) or not rows or rows % call.ranks:
         yield f"takes 2 or 3 axes, with a multiple of {call.ranks} rows"
+    # Calls alternate between two halves of the window, each with 1 MiB of flags.
+    if byte_count(call.payload, whole(call.shape)) > (room := machine.window_mib / 2 - 1) * 2**20:
+        yield f"takes at most {room:g} MiB with a window of {machine.window_mib:g} (HCCL_BUFFSIZE)"
     if call.deterministic:
         yield "has no deterministic order"
 
@@ -101,6 +107,21 @@ def _fused_rules(call: Fused) -> Iterator[str]:
         own = ELEMENTS[call.a.element].dtype_name if isinstance(call.a, Format) else call.a.name
         if own != (wanted := ELEMENTS[turn.payload.element].dtype_name):
             yield f"sends {turn.payload} only with {wanted} operands"
-    narrow = isinstance(call.b, Format) or call.b.itemsize < 2
-    if narrow and call.problem.k > _LONGEST_QUANTIZED_K:
-        yield f"takes k up to {_LONGEST_QUANTIZED_K:,} with quantized operands"
+    yield from _operand_rules(call)
+
+
+def _operand_rules(call: Fused) -> Iterator[str]:
+    a, b, problem = str(call.a), str(call.b), call.problem
+    wide, reduces = element_size(call.a) >= 2, problem.collective == "all_reduce"
+    weight_only = wide and reduces and is_integer(call.b)
+    # The two 8-bit floats mix, as do the two 4-bit ones.
+    if not weight_only and re.sub(r"_e\dm\d(fn)?", "", a) != re.sub(r"_e\dm\d(fn)?", "", b):
+        yield f"does not multiply {a} by {b}"
+    if str(call.out) != a if wide else a == "int8" and call.out == FLOAT32:
+        yield f"gives no {call.out} from {a} operands"
+    if element_size(call.b) < 2 and reduces:
+        n = 0 if a == "int8" and call.transposed else problem.n
+        if max(problem.k, n) > _LONGEST_QUANTIZED:
+            yield f"takes k and n up to {_LONGEST_QUANTIZED:,} with quantized operands"
+    if a.startswith("mx") and ceil_div(problem.k, 32) % 2:
+        yield "takes an even number of MX groups along k"
