@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from mc2emu.cli._flags import MachineFlag, writable
-from mc2emu.cli._output import JsonFlag, emit, print_json, print_table, progress
+from mc2emu.cli._flags import writable
+from mc2emu.cli._options import JsonFlag, MachineFlag
+from mc2emu.cli._output import emit, print_json, print_table, progress
 from mc2emu.machines._files import as_toml, parse_machine
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._blame import blaming_input

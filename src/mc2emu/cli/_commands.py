@@ -1,4 +1,4 @@
-"""The commands, and how their errors become exit statuses."""
+"""The commands."""
 
 from __future__ import annotations
 
@@ -12,13 +12,11 @@ from mc2emu.cli._bench import bench
 from mc2emu.cli._calibrate import calibrate
 from mc2emu.cli._compare import compare
 from mc2emu.cli._info import info
-from mc2emu.cli._output import complain, emit, error_line
+from mc2emu.cli._output import emit
 from mc2emu.cli._plan import plan
 from mc2emu.cli._run import run
+from mc2emu.cli._status import status_of
 from mc2emu.runtime._environment import launched
-from mc2emu.runtime._errors import RankExitError, RankTimeoutError
-from mc2emu.runtime._excepthook import end_job
-from mc2emu.runtime._mpi import MpiSetupError
 from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -57,26 +55,11 @@ def run_command(arguments: Sequence[str]) -> int:
     silent = (launch := launched()) and launch.rank
     if silent and (arguments[0] in _RANKLESS or {"-h", "--help", "--version"} & set(arguments)):
         return 0
-    try:
-        return command.main(arguments, "mc2emu", standalone_mode=False, obj=arguments) or 0
-    except (RankTimeoutError, RankExitError) as error:
-        return _give_up(error)
-    except MpiSetupError as error:
-        complain(str(error))
-        return 2
-    except (typer.TyperException, InputError) as error:
-        # Every rank meets the same error. A launcher may kill rank 0 as soon as another rank
-        # fails, so rank 0 alone reports it, and its status becomes the job's.
-        if silent:
-            return 0
-        complain(error.format_message() if isinstance(error, typer.TyperException) else str(error))
-        return 2
 
+    def parse_and_run() -> int:
+        try:
+            return command.main(arguments, "mc2emu", standalone_mode=False) or 0
+        except typer.TyperException as error:
+            raise InputError(error.format_message()) from None
 
-def _give_up(error: Exception) -> int:
-    def cause() -> str:
-        return "; ".join([str(error), *getattr(error, "__notes__", ())])
-
-    end_job(error, lambda *_: error_line(cause()))
-    complain(cause())
-    return 1
+    return status_of(parse_and_run)

@@ -10,9 +10,7 @@ import typer
 from mc2emu._limits import read_small
 from mc2emu.cli import _plots
 from mc2emu.cli._flags import (
-    MachineFlag,
     load_algorithm,
-    option,
     parse_counts,
     parse_op,
     parse_shape,
@@ -20,7 +18,8 @@ from mc2emu.cli._flags import (
     writable,
 )
 from mc2emu.cli._notes import Footnotes
-from mc2emu.cli._output import JsonFlag, as_csv, emit, print_json, print_table, progress, visible
+from mc2emu.cli._options import JsonFlag, MachineFlag, option
+from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._cases import COMPARED_OPS, FORMATS

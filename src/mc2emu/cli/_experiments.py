@@ -1,19 +1,23 @@
-"""Turns the flags of `mc2emu run` into an experiment."""
+"""What `mc2emu run` does with its flags."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from mc2emu.algorithms._algorithm import OPS
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
+from mc2emu.cli._output import print_fields, print_json
+from mc2emu.cli._ranks import PLACEMENT, Flags, run_on_ranks
+from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.collectives._options import OPTION_NAMES
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._collective_experiment import CollectiveExperiment
-from mc2emu.study._experiment import Experiment
+from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
 
@@ -26,15 +30,39 @@ _OPTIONS = {
     **{op: names - {"msg", "algorithm"} for op, names in OPTION_NAMES.items()},
 }
 ALL_OPS = tuple(_OPTIONS)
-_COMMON = {"algorithm", "format", "scale_rule", "dtype", "seed", "output", "trace", "machine"}
+_COMMON = {
+    "op",
+    "as_json",
+    "algorithm",
+    "format",
+    "scale_rule",
+    "dtype",
+    "seed",
+    "output",
+    "trace",
+    "machine",
+}
 
 
-def experiment_of(op: str, flags: Mapping[str, Any], read: Reader) -> Experiment:
-    """Build the experiment that `op` and the flags describe; one that was not given is None."""
-    name = parse_op(op, ALL_OPS)
+def main(flags: Flags) -> int:
+    """Run the experiment, and return the exit status."""
+
+    def conclude(experiment: Experiment, outcomes: list[Outcome]) -> int:
+        report = experiment.judge(outcomes)
+        if flags["as_json"]:
+            print_json(as_fields(report, flags["transport"]))
+        else:
+            print_fields(as_lines(report, flags["transport"]))
+        return 0 if report.matches_reference else 1
+
+    return run_on_ranks(partial(_experiment, flags), conclude, flags, __name__)
+
+
+def _experiment(flags: Flags, read: Reader) -> Experiment:
+    name = parse_op(flags["op"], ALL_OPS)
     given = {flag: value for flag, value in flags.items() if value is not None}
     data = {"input", "shape"} if name in OPS else {"a", "b", "m", "k", "n", "msg"}
-    if stray := given.keys() - _COMMON - data - _OPTIONS[name]:
+    if stray := given.keys() - _COMMON - PLACEMENT - data - _OPTIONS[name]:
         raise ValueError(f"--{min(stray).replace('_', '-')} does not apply to {name}")
     if "seed" in given and given.keys() & {"input", "a", "b"}:
         raise ValueError("--seed is for generated data, so it cannot go with input files")

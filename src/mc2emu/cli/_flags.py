@@ -8,26 +8,15 @@ import sys
 import types
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
-
-import typer
+from typing import TypeAlias
 
 from mc2emu.algorithms import Algorithm
-from mc2emu.machines._files import BUILTIN_MACHINES
 from mc2emu.study import _atomic
 from mc2emu.study._blame import USER_MODULE
 from mc2emu.study._rankfiles import path_of
 
 # Gives the bytes of a file that a flag names, wherever they are.
 Reader: TypeAlias = Callable[[Path], bytes]
-
-
-MachineFlag = Annotated[str, typer.Option(help=f"{', '.join(BUILTIN_MACHINES)} or a .toml file.")]
-
-
-def option(panel: str, text: str, *names: str, **settings: Any) -> Any:
-    """Declare a flag under a heading of the help."""
-    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
 def parse_op(text: str, known: Collection[str]) -> str:

@@ -7,7 +7,8 @@ from importlib import metadata
 
 import mc2emu
 from mc2emu.algorithms import BUILTIN
-from mc2emu.cli._output import JsonFlag, print_fields, print_json
+from mc2emu.cli._options import JsonFlag
+from mc2emu.cli._output import print_fields, print_json
 from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.machines._files import BUILTIN_MACHINES

@@ -1,11 +1,13 @@
-"""Runs a command line again, as an MPI job of our own."""
+"""Runs a command as an MPI job of our own."""
 
 from __future__ import annotations
 
+import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from urllib.parse import quote
 
 from mc2emu.cli import _rank
 from mc2emu.cli._output import complain, emit
@@ -15,9 +17,11 @@ from mc2emu.runtime._launch import launching
 _SHARED_MIB = 6
 
 
-def run_as_job(ranks: int, arguments: Sequence[str]) -> int:
-    """Run a command on MPI ranks, pass on its output, and return its exit status."""
+def run_as_job(ranks: int, module: str, flags: Mapping[str, object]) -> int:
+    """Run a module's main(flags) on MPI ranks, pass on the output, and return the status."""
     word = ""
+    # As one word, in which no launcher can find a separator or a flag of its own.
+    arguments = module, quote(json.dumps(dict(flags)))
     # -P: a file in the user's folder must not stand in for a module, as it does not for us.
     with launching(ranks, [sys.executable, "-P", "-m", _rank.__name__, *arguments]) as job:
         for line in job.stdout or ():

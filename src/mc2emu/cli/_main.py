@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import NoReturn
 
 from mc2emu.runtime._environment import launched
@@ -13,13 +15,21 @@ from mc2emu.runtime._environment import launched
 _ENDINGS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def main() -> int:
-    """Run the process's command line, and return its exit status."""
+def _command_line() -> int:
+    from mc2emu.cli._commands import run_command
+
+    return run_command(sys.argv[1:])
+
+
+def main(command: Callable[[], int] = _command_line) -> int:
+    """Run the process's command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # NumPy warns as it evaluates a garbled header, of which our error says enough.
     warnings.filterwarnings("ignore", "Reading `.npy`")
     warnings.filterwarnings("ignore", module="<unknown>")
+    # An idle BLAS thread otherwise spins for a tenth of a second, from the import on.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     received: list[signal.Signals] = []
 
     def end(number: int, _frame: object) -> NoReturn:
@@ -30,9 +40,7 @@ def main() -> int:
     # A rank just dies, and its launcher tells why, once.
     _on_ending(signal.SIG_DFL if launched() else end)
     try:
-        from mc2emu.cli._commands import run_command
-
-        return run_command(sys.argv[1:])
+        return command()
     finally:
         for ending in received:  # whatever an import under way has made of the exception
             print(f"mc2emu: error: interrupted by {ending.name}", file=sys.stderr, flush=True)

@@ -11,15 +11,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
-
-import typer
 
 from mc2emu.study._blame import InputError
 
 _LONGEST_ERROR = 1000
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 
 
 def emit(text: str) -> None:

@@ -1,4 +1,4 @@
-"""What runs on each rank of a job that the command has started: the command line, and a watcher.
+"""What runs on each rank of a job that the command has started: the command, and a watcher.
 
 Launchers cannot be trusted with how a rank ended. One adds a banner to a status, and another merges
 the statuses of all ranks. So each rank's watcher tells, in a marked line of the output.
@@ -6,10 +6,13 @@ the statuses of all ranks. So each rank's watcher tells, in a marked line of the
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import sys
 import time
+from importlib import import_module
+from urllib.parse import unquote
 
 from mc2emu.cli._main import main
 from mc2emu.runtime._environment import launched
@@ -18,6 +21,14 @@ MARK = "\x1emc2emu "
 # Added to the status of a command that came to its end.
 _FINISHED = 100
 _NAMES = {member.value: member.name for member in signal.Signals}
+
+
+def _command() -> int:
+    """The flags come parsed, as the parser would take a fifth of a rank's start."""
+    from mc2emu.cli._status import status_of
+
+    module, flags = sys.argv[1:]
+    return status_of(lambda: import_module(module).main(json.loads(unquote(flags))))
 
 
 def _watch(child: int) -> None:
@@ -40,4 +51,4 @@ if __name__ == "__main__":
     if watched := os.fork():
         _watch(watched)
     else:
-        sys.exit(_FINISHED + main())
+        sys.exit(_FINISHED + main(_command))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
-
-import typer
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
@@ -20,6 +18,10 @@ from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._mpi import unlink_shared_memory
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._blame import InputError, blaming_input, together
+
+# A command's flags by name; one that was not given is None.
+Flags: TypeAlias = Mapping[str, Any]
+PLACEMENT = {"ranks", "transport", "timeout", "link_gb_per_s"}
 
 # What Python, NumPy and MPI take in each process, besides the pages that they share.
 _PROCESS_BYTES = 32 << 20
@@ -41,23 +43,18 @@ class Task(Protocol):
 _Task = TypeVar("_Task", bound=Task)
 
 
-class Placement(NamedTuple):
-    """Where and how a command's ranks run."""
-
-    ranks: int | None
-    transport: Literal["mpi", "threads"]
-    timeout: float
-    link_gb_per_s: float | None
-
-
 def run_on_ranks(
-    prepare: Callable[[Reader], _Task], placement: Placement, arguments: Sequence[str]
-) -> tuple[_Task, list[Any]]:
-    """Run a task, and return it with its outcomes in the one process that is to report.
+    prepare: Callable[[Reader], _Task],
+    conclude: Callable[[_Task, list[Any]], int],
+    flags: Flags,
+    module: str,
+) -> int:
+    """Run a task where the PLACEMENT flags say, conclude in one process, and return the status.
 
-    Every other process exits here. To start MPI ranks, it runs `arguments` again under mpiexec.
+    To start MPI ranks, it has each of them call `module`'s main(flags).
     """
-    ranks, transport, timeout, link_gb_per_s = placement
+    ranks, transport, timeout = flags["ranks"], flags["transport"], flags["timeout"]
+    link_gb_per_s = flags.get("link_gb_per_s")
     job = launched()
     with blaming_input():
         check_settings(timeout, link_gb_per_s)
@@ -69,9 +66,7 @@ def run_on_ranks(
                 raise InputError(f"--ranks is {ranks}, but {job.launcher} started {comm.size}")
             task = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
             outcomes = task.run(comm)
-        if not outcomes:
-            raise typer.Exit
-        return task, outcomes
+        return conclude(task, outcomes) if outcomes else 0
     if job and job.size > 1:
         raise InputError(
             f"--transport threads is one process, but {job.launcher} started {job.size}"
@@ -84,8 +79,8 @@ def run_on_ranks(
             require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes")
         task.check(ranks)
     if transport == "threads":
-        return task, spawn(task.run, ranks, timeout, link_gb_per_s)[0]
-    raise typer.Exit(run_as_job(ranks, arguments))
+        return conclude(task, spawn(task.run, ranks, timeout, link_gb_per_s)[0])
+    return run_as_job(ranks, module, flags)
 
 
 def _read_on_rank_0(comm: Communicator, path: Path) -> bytes:

@@ -1,15 +1,12 @@
 """mc2emu run"""
 
-from functools import partial
 from typing import Annotated, Literal
 
 import typer
 
-from mc2emu.cli._experiments import ALL_OPS, experiment_of
-from mc2emu.cli._flags import MachineFlag, option
-from mc2emu.cli._output import JsonFlag, print_fields, print_json
-from mc2emu.cli._ranks import Placement, run_on_ranks
-from mc2emu.cli._report import as_fields, as_lines
+from mc2emu.cli import _experiments
+from mc2emu.cli._experiments import ALL_OPS
+from mc2emu.cli._options import JsonFlag, MachineFlag, option
 
 _FUSED = "Fused operators"
 
@@ -100,13 +97,4 @@ def run(
 
     Without --input, --shape, --dtype or --seed, a collective sums the built-in GPT-2 sample.
     """
-    others = {"op", "as_json", *Placement._fields}
-    flags = {name: value for name, value in context.params.items() if name not in others}
-    placement = Placement(ranks, transport, timeout, link_gb_per_s)
-    experiment, outcomes = run_on_ranks(partial(experiment_of, op, flags), placement, context.obj)
-    report = experiment.judge(outcomes)
-    if as_json:
-        print_json(as_fields(report, transport))
-    else:
-        print_fields(as_lines(report, transport))
-    return 0 if report.matches_reference else 1
+    return _experiments.main(context.params)
