@@ -1,0 +1,1 @@
+"""The parts of scripts/benchmark.py. Each module has `rows`, and the jobs that it puts on ranks."""
