@@ -10,8 +10,6 @@ import importlib
 import json
 import os
 import re
-import shlex
-import sys
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -33,10 +31,10 @@ def take_part(job: str) -> None:
             print(json.dumps(figures))
 
 
-def heading(command: str) -> str:
+def heading() -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["a CPU"]
     return (
-        f"`{command}` on {len(os.sched_getaffinity(0))} cores of {cpu[0]}, with the "
+        f"Measured on {len(os.sched_getaffinity(0))} cores of {cpu[0]}, with the "
         f"{facts()['kernel_path']} kernels and {facts()['mpi'].get('name', 'no MPI')}:\n\n"
         "| Work | Ours | Peer | Peer's | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
     )
@@ -57,7 +55,7 @@ def main() -> None:
         take_part(arguments.as_rank)
         return
 
-    lines = [heading(shlex.join(["scripts/benchmark.py", *sys.argv[1:]]))]
+    lines = [heading()]
     print(lines[0], flush=True)
     for name in arguments.parts or PARTS:
         for row in PARTS[name].rows(arguments.other_mpi):

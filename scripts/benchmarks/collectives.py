@@ -74,7 +74,8 @@ def large(comm: mc2emu.Communicator) -> Figures:
     works["bfloat16"] = partial(comm.all_reduce, x.astype("bfloat16"))
     for algorithm in TARGETS:
         works[algorithm] = partial(comm.all_reduce, q, algorithm=algorithm)
-        works[f"{algorithm}+"] = partial(quantizing, algorithm)
+        if algorithm != "doublering":
+            works[f"{algorithm}+"] = partial(quantizing, algorithm)
     if not (torch := optional("torch")):
         return race(works, comm)
     torch.set_num_threads(1)

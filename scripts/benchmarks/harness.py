@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         ratio = self.ours / self.theirs
-        faster = self.unit == "ms" and (ratio if self.at_most is None else self.at_most) <= 0.5
+        faster = self.unit == "ms" and (ratio if self.at_most is None else self.at_most) < 0.68
 
         def spelt(x: float) -> str:
             return f"{1 / x:.1f} x faster" if faster else f"{x:.2f}"

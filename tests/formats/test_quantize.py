@@ -9,7 +9,7 @@ from gfloat import formats as ocp
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mc2emu import Format, quantize, reference
+from mc2emu import Format, QuantizedTensor, quantize, reference
 
 import strategies
 from support import BF16, ELEMENTS, FORMATS, PLAIN, assert_same
@@ -137,3 +137,18 @@ def test_subnormals_survive_a_library_that_flushes_them():
 def test_bad_arguments(arguments, kind, message):
     with pytest.raises(kind, match=message):
         quantize(*arguments)
+
+
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4_e1m2", "mxint8", "mxhif8_max1"])
+@pytest.mark.parametrize("rule", ["floor", "ceil"])
+def test_mx_scales_where_the_largest_value_is_subnormal(kernel_path, format, rule):
+    x = np.zeros((1 << 9, 32), np.float32)
+    x[:, 5] = (np.arange(len(x), dtype=np.uint32) << 15).view(np.float32)  # up to 2^-125
+    assert_same(quantize(x, format, rule), reference.quantize(x, format, rule))
+
+
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxhif8"])
+def test_every_code_under_every_scale_each_in_a_tile_of_its_own(kernel_path, format):
+    codes = np.arange(256, dtype=np.uint8)
+    q = QuantizedTensor(np.tile(codes, (256, 8)), np.repeat(codes, 64).reshape(256, 64), format)
+    assert_same(q.dequantize(), reference.dequantize(q))

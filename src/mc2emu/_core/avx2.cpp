@@ -4,8 +4,6 @@
 // of a float16, which the CPU widens exactly and at full speed, subnormals included.
 #include <immintrin.h>
 
-#include <initializer_list>
-
 #include "kernels.h"
 
 namespace mc2emu {
@@ -36,25 +34,25 @@ void widen_upper_bytes(__m128i bytes, float* to) {
   widen_halves(_mm_unpackhi_epi8(_mm_setzero_si128(), bytes), to + 8);
 }
 
-// The two bytes of the bfloat16 of each HiFloat8 magnitude, in rows of 16 for byte shuffles. A
-// shuffle gives 0 for a negative index, so each row holds its difference from the one before.
+// The float16 of each HiFloat8 magnitude: its bits 14 to 7, in rows of 16 for byte shuffles. A
+// shuffle gives 0 for a negative index, so each row holds its difference from the one before. Only
+// subnormals, in the first row, have lower bits.
 struct HiF8Rows {
-  uint8_t low[128] = {}, high[128] = {};
+  uint8_t upper[128] = {}, lower[16] = {};
 
   constexpr HiF8Rows() {
     for (int code = 0; code < 128; ++code) {
-      const int change = bfloat16(code) ^ (code < 16 ? 0 : bfloat16(code - 16));
-      low[code] = uint8_t(change), high[code] = uint8_t(change >> 8);
+      upper[code] = uint8_t((float16(code) ^ (code < 16 ? 0 : float16(code - 16))) >> 7);
+      if (code < 16) lower[code] = uint8_t(float16(code) << 1);
     }
   }
 
-  static constexpr int bfloat16(int code) {
-    float value = kValues<HiF8>.of[code];
-    if (value == 0 || value == kInfinity) return value == 0 ? 0 : 0x7F80;
-    int exponent = 127;
-    for (; value >= 2; value /= 2) ++exponent;
-    for (; value < 1; value *= 2) --exponent;
-    return exponent << 7 | int((value - 1) * 128);
+  static constexpr int float16(int code) {
+    float value = kValues<HiF8>.of[code] * 0x1p14f;
+    if (value == kInfinity) return 0x7C00;
+    int binades = 0;
+    for (; value >= 2; value /= 2) ++binades;
+    return (binades << 10) + int(value * 1024);
   }
 };
 
@@ -66,6 +64,7 @@ __m256i look_up(const uint8_t* row, __m256i indices) {
 
 struct Avx2 : Portable {
   using Portable::encode;
+  using Portable::shortfall;
 
   template <class E>
   static void decode(E element, const uint8_t* data, float* run) {
@@ -92,6 +91,8 @@ struct Avx2 : Portable {
     for (size_t i = 0; i < kRun; i += 16) widen_upper_bytes(read<__m128i>(data + i), run + i);
   }
 
+  static constexpr float shortfall(E4M3) { return 256; }
+
   // A sign-extended code shifted up by 7 is the float16 of its value / 256, but for a copy of the
   // sign in bit 14. Adding one to the code carries into that bit for NaN alone, so one XOR both
   // clears the copy and gives NaN a full exponent.
@@ -104,24 +105,26 @@ struct Avx2 : Portable {
       widen_halves(_mm256_castsi256_si128(halves), run + i);
       widen_halves(_mm256_extracti128_si256(halves, 1), run + i + 8);
     }
-    for (size_t i = 0; i < kRun; ++i) run[i] *= 256;
   }
 
   static void decode(HiF8, const uint8_t* data, float* run) {
-    // Unpacking works within each half of a vector, so the codes are first dealt to the halves.
-    const __m256i codes =
-        _mm256_permutevar8x32_epi32(read<__m256i>(data), _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-    const __m256i sign = _mm256_set1_epi8(-128), nan = _mm256_cmpeq_epi8(codes, sign);
-    __m256i low = nan & _mm256_set1_epi8(-64), high = (codes & sign) ^ nan, index = codes & ~sign;
+    const __m256i codes = read<__m256i>(data), top = _mm256_set1_epi8(-128);
+    const __m256i nan = _mm256_cmpeq_epi8(codes, top), sign = codes & top & ~nan;
+    __m256i index = codes & ~top, upper = nan & _mm256_set1_epi8(-4);
+    const __m256i lower = look_up(kHiF8Rows.lower, _mm256_add_epi8(index, _mm256_set1_epi8(0x70)));
     for (size_t row = 0; row < 128; row += 16) {
-      low ^= look_up(kHiF8Rows.low + row, index), high ^= look_up(kHiF8Rows.high + row, index);
+      upper ^= look_up(kHiF8Rows.upper + row, index);
       index = _mm256_sub_epi8(index, _mm256_set1_epi8(16));
     }
-    for (const __m256i words : {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)}) {
-      write(run, _mm256_unpacklo_epi16(_mm256_setzero_si256(), words));
-      write(run + 8, _mm256_unpackhi_epi16(_mm256_setzero_si256(), words));
-      run += 16;
-    }
+    // Unpacking works within each half of a vector.
+    const auto widen = [](__m256i magnitudes, __m256i signs, float* to) {
+      const __m256i halves = _mm256_srli_epi16(magnitudes, 1) | signs;
+      widen_halves(_mm256_castsi256_si128(halves), to);
+      widen_halves(_mm256_extracti128_si256(halves, 1), to + 16);
+    };
+    const __m256i zero = _mm256_setzero_si256();
+    widen(_mm256_unpacklo_epi8(lower, upper), _mm256_unpacklo_epi8(zero, sign), run);
+    widen(_mm256_unpackhi_epi8(lower, upper), _mm256_unpackhi_epi8(zero, sign), run + 8);
   }
 
   static void decode(Float16, const uint8_t* data, float* run) {

@@ -84,15 +84,6 @@ struct E5M2 : SmallFloat<8, 2, -14> {
   }
 };
 
-// The NPU shifts a scale's code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
-struct E8M0 {
-  static constexpr int kBits = 8;
-
-  static constexpr float value(int code) {
-    return code == 255 ? kNaN : code ? power_of_two(code - 127) : 0;
-  }
-};
-
 template <int Bits>
 struct Integer {
   static constexpr int kBits = Bits;

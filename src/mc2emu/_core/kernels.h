@@ -14,6 +14,12 @@ namespace mc2emu {
 namespace {
 
 struct Portable {
+  // The power of two by which decode()'s values are too small.
+  template <class E>
+  static constexpr float shortfall(E) {
+    return 1;
+  }
+
   template <class E>
   static void decode(E, const uint8_t* __restrict data, float* __restrict run) {
     if constexpr (E::kBits == 4) {
@@ -106,17 +112,33 @@ struct ScaledKernels {
 
   // VectorCompute's step: a multiply and then an add, each rounded to float32.
   template <bool Add>
-  static void load(const Encoding& encoding, const uint8_t* __restrict data, const uint8_t* scales,
-                   float* __restrict tile, size_t count) {
-    for (size_t at = 0; at < count; at += kRun) {
-      const size_t group = at >> encoding.group_log2;
-      const float scale = Scaling::value(read<ScaleCode>(scales + group * kScaleBytes));
-      float run[kRun];
-      decode_run<Path, E>(data, at, run);
-      for (size_t i = 0; i < kRun; ++i) {
-        const float value = run[i] * scale;
-        tile[at + i] = Add ? tile[at + i] + value : value;
+  [[gnu::flatten]] static void load(const Encoding& encoding, const uint8_t* __restrict data,
+                                    const uint8_t* scales, float* __restrict tile, size_t count) {
+    const unsigned group_log2 = encoding.group_log2;
+    float factors[kTile / kRun];
+    int32_t largest = 0;
+    const size_t groups = (count + (size_t{1} << group_log2) - 1) >> group_log2;
+    for (size_t i = 0; i < groups; ++i) {
+      factors[i] = Scaling::value(read<ScaleCode>(scales + i * kScaleBytes));
+      largest = larger(largest, bits_of(factors[i]) & kMagnitude);
+    }
+    const auto multiply = [&](float on_value, float on_scale) {
+      for (size_t at = 0; at < count; at += kRun) {
+        const float scale = factors[at >> group_log2] * on_scale;
+        float run[kRun];
+        decode_run<Path, E>(data, at, run);
+        for (size_t i = 0; i < kRun; ++i) {
+          const float value = run[i] * on_value * scale;
+          tile[at + i] = Add ? tile[at + i] + value : value;
+        }
       }
+    };
+    // Either side of the product can make up a shortfall exactly, unless the scale overflows.
+    constexpr float kShortfall = Path::shortfall(E{});
+    if (kShortfall == 1 || float_of(largest) * kShortfall < kInfinity) {
+      multiply(1, kShortfall);
+    } else {
+      multiply(kShortfall, 1);
     }
   }
 

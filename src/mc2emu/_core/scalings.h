@@ -24,7 +24,8 @@ struct FloatScaling {
 struct ExponentScaling {
   using Code = uint8_t;
 
-  static float value(Code code) { return kValues<E8M0>.of[code]; }
+  // The NPU shifts the code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
+  static float value(Code code) { return float_of(code << 23 | (code + 1) >> 8 << 22); }
 
   // The bits of a positive float are an exponent with the mantissa as its fraction. Their
   // difference, rounded up, is then the ceiling of log2(amax / limit). Of the subnormals only the

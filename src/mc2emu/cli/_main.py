@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -30,6 +32,9 @@ def main(command: Callable[[], int] = _command_line) -> int:
     warnings.filterwarnings("ignore", module="<unknown>")
     # An idle BLAS thread otherwise spins for a tenth of a second, from the import on.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+    # Most objects come from imports and stay, and going through them would take a tenth of a run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     received: list[signal.Signals] = []
 
     def end(number: int, _frame: object) -> NoReturn:

@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from importlib import import_module
+from typing import NoReturn
 from urllib.parse import unquote
 
 from mc2emu.cli._main import main
@@ -31,13 +32,13 @@ def _command() -> int:
     return status_of(lambda: import_module(module).main(json.loads(unquote(flags))))
 
 
-def _watch(child: int) -> None:
+def _watch(child: int) -> NoReturn:
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     rank = place.rank if (place := launched()) else 0
     if _FINISHED <= code <= _FINISHED + 2:
         if rank == 0:
-            print(f"{MARK}{code - _FINISHED}")
-        return
+            os.write(1, f"{MARK}{code - _FINISHED}\n".encode())
+        os._exit(0)  # with nothing to clean up
     how = f"exited early with status {code}"
     if code < 0:
         how = f"was killed by {_NAMES.get(-code, f'signal {-code}')}"
@@ -50,5 +51,4 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if watched := os.fork():
         _watch(watched)
-    else:
-        sys.exit(_FINISHED + main(_command))
+    sys.exit(_FINISHED + main(_command))

@@ -21,7 +21,7 @@ from mc2emu.formats._tensor import Tensor, empty, stored
 from mc2emu.runtime._links import CONTROL, Links
 from mc2emu.runtime._neighbours import Neighbours
 
-_WINDOW_ELEMENTS = 1 << 20  # of one piece
+_WINDOW_ELEMENTS = 1 << 21  # of one piece
 _SCRATCH_BYTES = 64 << 20
 _CACHE_LINE = 64
 
