@@ -20,16 +20,17 @@ from mc2emu.cli._flags import (
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._options import JsonFlag, MachineFlag, option
 from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
+from mc2emu.collectives._options import OPERATORS
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._blame import blaming_input
-from mc2emu.study._cases import COMPARED_OPS, FORMATS
+from mc2emu.study._cases import FORMATS
 from mc2emu.study._compare import Comparison, Row, problem_of
 
 _SIZES, _CHOICES, _DATA, _OUTPUT = "Problems: each a number or a list", "Choices", "Data", "Output"
 
 
 def compare(
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(COMPARED_OPS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
     m: Annotated[
         str | None, option(_SIZES, "One rank's rows (4096), as in 1,32,8192.", "--m")
     ] = None,
@@ -84,7 +85,7 @@ def compare(
         lists = {"m": m, "k": k, "n": n, "ranks": ranks, "tile_m": tile_m}
         given: dict[str, Any] = {name: parse_counts(text, name) for name, text in lists.items()}
         comparison = Comparison(
-            parse_op(op, COMPARED_OPS),
+            parse_op(op, OPERATORS),
             **given,
             shape=None if shape is None else parse_shape(shape),
             algorithms=[load_algorithm(x, read_small) for x in split_lists(algorithms)] or None,

@@ -11,7 +11,7 @@ from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._ranks import PLACEMENT, Flags, run_on_ranks
 from mc2emu.cli._report import as_fields, as_lines
-from mc2emu.collectives._options import OPTION_NAMES
+from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
@@ -21,15 +21,8 @@ from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
 
-_SUMS = {"out_dtype", "partial_format", "deterministic"}
 # The flags that are an operator's own keyword options.
-_OPTIONS = {
-    "reduce_scatter": _SUMS,
-    "all_reduce": _SUMS | {"gather_format"},
-    "all_gather": set(),
-    **{op: names - {"msg", "algorithm"} for op, names in OPTION_NAMES.items()},
-}
-ALL_OPS = tuple(_OPTIONS)
+_OPTIONS = {op: names - {"msg", "algorithm"} for op, names in OPERATORS.items()}
 _COMMON = {
     "op",
     "as_json",
@@ -59,7 +52,7 @@ def main(flags: Flags) -> int:
 
 
 def _experiment(flags: Flags, read: Reader) -> Experiment:
-    name = parse_op(flags["op"], ALL_OPS)
+    name = parse_op(flags["op"], OPERATORS)
     given = {flag: value for flag, value in flags.items() if value is not None}
     data = {"input", "shape"} if name in OPS else {"a", "b", "m", "k", "n", "msg"}
     if stray := given.keys() - _COMMON - PLACEMENT - data - _OPTIONS[name]:

@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu.cli import _experiments
-from mc2emu.cli._experiments import ALL_OPS
 from mc2emu.cli._options import JsonFlag, MachineFlag, option
+from mc2emu.collectives._options import OPERATORS
 
 _FUSED = "Fused operators"
 
 
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(ALL_OPS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
     algorithm: Annotated[
         str | None,
         option(

@@ -1,4 +1,4 @@
-"""The keyword options of the fused operators. None always means the default."""
+"""The keyword options of the operators. None always means the default."""
 
 from __future__ import annotations
 
@@ -58,6 +58,14 @@ OPTION_NAMES = {
     "matmul_reduce_scatter": {*ReduceScatterOptions.__annotations__},
     "all_gather_matmul": {*MatmulOptions.__annotations__, "return_gathered"},
     "matmul_all_reduce_add_rms_norm": {*AllReduceOptions.__annotations__, "epsilon"},
+}
+_OF_A_SUM = {"algorithm", "out_dtype", "partial_format", "deterministic"}
+# Every operator, the plain collectives first, with the names of its options.
+OPERATORS = {
+    "reduce_scatter": _OF_A_SUM,
+    "all_reduce": _OF_A_SUM | {"gather_format"},
+    "all_gather": {"algorithm"},
+    **OPTION_NAMES,
 }
 
 

@@ -14,7 +14,7 @@ from mc2emu.algorithms._algorithm import OPS, Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused, fused
-from mc2emu.collectives._options import COLLECTIVE_OF
+from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
@@ -24,7 +24,6 @@ from mc2emu.timing._predict import collective_of
 
 _T = TypeVar("_T")
 
-COMPARED_OPS = (*OPS, *COLLECTIVE_OF)
 FORMATS = ("int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1")
 _DEFAULTS = {"m": 4096, "k": 1024, "n": 4096}
 
@@ -44,8 +43,8 @@ class Cases:
     """Every combination of the arguments of `compare`, checked."""
 
     def __init__(self, op: str, given: Mapping[str, Any]) -> None:
-        if op not in COMPARED_OPS:
-            raise ValueError(f"op must be one of {', '.join(COMPARED_OPS)}, got {op!r}")
+        if op not in OPERATORS:
+            raise ValueError(f"op must be one of {', '.join(OPERATORS)}, got {op!r}")
         self.op, self._given, self._collective = op, given, COLLECTIVE_OF.get(op, op)
         idle = ["k", "a", "b", "tile_m"] if op in OPS else ["shape"]
         idle += ["partial_format"] * (self._collective == "all_gather")

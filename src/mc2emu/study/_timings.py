@@ -12,7 +12,7 @@ from typing import Any
 from mc2emu._limits import check_size, rank_count, read_small
 from mc2emu.algorithms._algorithm import OPS
 from mc2emu.collectives._fused import fused
-from mc2emu.collectives._options import COLLECTIVE_OF
+from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
 from mc2emu.npu._operands import operand_kind
@@ -21,7 +21,7 @@ from mc2emu.timing._cube_time import product_of
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 
-_ALL_OPS = ("matmul", *OPS, *COLLECTIVE_OF)
+_ALL_OPS = ("matmul", *OPERATORS)
 _NEEDED = ("op", "dtype", "time_us")
 _COLUMNS = (*_NEEDED, "ranks", "algorithm", "out_dtype", "bytes", "m", "k", "n", "format", "tile_m")
 _NUMBER = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)

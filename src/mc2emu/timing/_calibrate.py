@@ -110,19 +110,17 @@ def _fit(rows: Sequence[Measurement], start: Machine) -> Machine:
     logs = np.zeros(len(names))
     for _ in range(_ROUNDS):
         timers = [_timer(row, machine_at(logs)) for row in rows]
-        previous, logs = (
-            logs,
-            least_squares(
-                partial(residuals, timers),
-                logs,
-                bounds=(-_FURTHEST, _FURTHEST),
-                method="dogbox",
-                loss="soft_l1",
-                f_scale=_TYPICAL_ERROR,
-                ftol=1e-3,
-                max_nfev=30,
-            ).x,
-        )
+        previous = logs
+        logs = least_squares(
+            partial(residuals, timers),
+            previous,
+            bounds=(-_FURTHEST, _FURTHEST),
+            method="dogbox",
+            loss="soft_l1",
+            f_scale=_TYPICAL_ERROR,
+            ftol=1e-3,
+            max_nfev=30,
+        ).x
         if np.allclose(logs, previous, atol=0.01):
             break
     return machine_at(logs, digits=4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from mc2emu.tiling._turns import COMMUNICATION_ONLY
 from mc2emu.timing._cube_time import multiply, product_of, relayout
 from mc2emu.timing._link_time import collective_stages
 from mc2emu.timing._stages import Stage, duration
-from mc2emu.timing._vector_time import Pass, conversion, vector_stage
+from mc2emu.timing._vector_time import Pass, vector_stage
 
 # Rows this far apart fall on the same memory channels.
 _ALIASING_BYTES = 2048
@@ -102,16 +101,11 @@ class Pricer:
         return [stage._replace(track="norm")]
 
     def _communicate(self, kind: str, turn: Collective) -> Iterable[Stage]:
-        """The vector cores convert before and after the transfers, and the links wait for them."""
-        machine, elements = self._machine, math.prod(turn.whole_shape)
-        own = elements // turn.ranks if turn.op == "all_gather" else elements
-        local = turn.payload if kind == "scales" else self._local
+        machine, local = self._machine, turn.payload if kind == "scales" else self._local
         if self._fused:
             yield Stage("links", "handshake", machine.turn_us, "latency")
-        yield from conversion(local, turn.payload, own, machine)
-        yield from collective_stages(turn, machine, self._slowdown(turn) if self._fused else 1)
-        if turn.op == "all_gather":
-            yield from conversion(turn.payload, local, elements, machine)
+        slowdown = self._slowdown(turn) if self._fused else 1
+        yield from collective_stages(turn, machine, local, slowdown)
 
     def _slowdown(self, turn: Collective) -> float:
         """A fused operator copies its tiles row by row; a plain collective moves one range."""

@@ -16,11 +16,12 @@ import numpy as np
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
+from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.machines._machine import Machine
 from mc2emu.timing._stages import Stage
 from mc2emu.timing._traffic import Traffic, load_of
-from mc2emu.timing._vector_time import pass_us
+from mc2emu.timing._vector_time import conversion, pass_us
 
 
 class _Wave(NamedTuple):
@@ -40,7 +41,20 @@ class _Routes(NamedTuple):
     ports: int
 
 
-def collective_stages(call: Collective, machine: Machine, slowdown: float = 1.0) -> list[Stage]:
+def collective_stages(
+    call: Collective, machine: Machine, local: Encoding, slowdown: float = 1.0
+) -> list[Stage]:
+    """Time a collective on tensors that ranks hold as `local`. The links wait for conversions."""
+    elements, gathers = math.prod(call.whole_shape), call.op == "all_gather"
+    own = elements // call.ranks if gathers else elements
+    return [
+        *conversion(local, call.payload, own, machine),
+        *_steps(call, machine, slowdown),
+        *(conversion(call.payload, local, elements, machine) if gathers else ()),
+    ]
+
+
+def _steps(call: Collective, machine: Machine, slowdown: float) -> list[Stage]:
     """Time a collective on the rank that ends last, with each byte `slowdown` times as slow."""
     traffic, elements, sizes = load_of(call)
     routes = _routes(traffic, machine.topology, machine.ranks_per_server)

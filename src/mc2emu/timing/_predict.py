@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from mc2emu.algorithms._algorithm import OPS
 from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._jobs import Job, jobs_of
+from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
@@ -28,7 +28,6 @@ from mc2emu.timing._link_time import collective_stages
 from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._stages import Slice, Stage, duration, in_sequence, main_cause
 from mc2emu.timing._traffic import bytes_sent
-from mc2emu.timing._vector_time import conversion
 from mc2emu.timing._verdicts import gaps, refusals
 
 
@@ -126,10 +125,7 @@ def collective_of(
     """Check the arguments of a collective in which all ranks have one shape."""
     if op not in OPS:
         raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
-    known = {"algorithm"} | (
-        {"out_dtype", "partial_format", "deterministic"} if op != "all_gather" else set()
-    )
-    if stray := options.keys() - known - ({"gather_format"} if op == "all_reduce" else set()):
+    if stray := options.keys() - OPERATORS[op]:
         raise TypeError(f"{op} has no option {min(stray)!r}")
     shape = tuple(whole_number(length, "a length of shape", 0) for length in as_shape(shape))
     payload, ranks = parse_encoding(format, "format"), rank_count(ranks)
@@ -164,12 +160,8 @@ def predict_unfused(call: Fused, machine: Machine) -> Prediction:
 
 def launched_stages(call: Collective, machine: Machine, source: DType | None) -> list[Stage]:
     """Time a collective that is an operator by itself."""
-    stages = collective_stages(call, machine)
-    if source is not None and isinstance(call.payload, Format):
-        elements, gathers = math.prod(call.whole_shape), call.op == "all_gather"
-        own = elements // call.ranks if gathers else elements
-        stages[:0] = conversion(source, call.payload, own, machine)
-        stages += conversion(call.payload, source, elements * gathers, machine)
+    local = source if source is not None and isinstance(call.payload, Format) else call.payload
+    stages = collective_stages(call, machine, local)
     return [Stage("launch", "launch", machine.collective_launch_us, "latency"), *stages]
 
 
