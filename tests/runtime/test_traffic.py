@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mc2emu import quantize
+from mc2emu import quantize, spawn
 from mc2emu.collectives._collective import reduction
 from mc2emu.runtime._links import CONTROL
 from mc2emu.timing._traffic import bytes_sent
@@ -101,3 +101,18 @@ def test_a_paced_link_delivers_no_sooner_than_its_rate(world):
     for seconds, size in world.run(job, link_gb_per_s=1e-4):
         assert size == 1000 * world.size
         assert seconds >= (world.size - 1) * 2000 / 1e5
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "link_gb_per_s", "waits"),
+    [("switchwing", None, 2), ("switchwing", 100, 8), ("doublering", None, 8)],
+)
+def test_only_forwarding_and_pacing_make_a_rank_wait(algorithm, link_gb_per_s, waits):
+    def job(comm):
+        links, calls = comm._links, []
+        wait = links.wait
+        links.wait = lambda: calls.append(wait())
+        comm.all_reduce(np.ones(10, BF16), algorithm=algorithm)
+        return len(calls) - 1  # for the agreement
+
+    assert spawn(job, 5, 60, link_gb_per_s) == [waits] * 5

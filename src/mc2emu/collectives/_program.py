@@ -77,6 +77,19 @@ class Program:
         for step in steps:
             self._lower(step)
 
+    def merged_steps(self) -> list[ProgramStep]:
+        """Join the steps, so that one begins only where it sends what the one before has made."""
+        merged, made = [ProgramStep()], set[int]()
+        for step in self.steps:
+            if any(slot in made for _, slot in step.sends):
+                merged.append(ProgramStep())
+                made.clear()
+            merged[-1].sends += step.sends
+            merged[-1].receives += step.receives
+            merged[-1].additions += step.additions
+            made.update([slot for _, slot in step.receives], [a.out for a in step.additions])
+        return merged
+
     def _lower(self, traced: TracedStep) -> None:
         step = ProgramStep()
         self.steps.append(step)

@@ -36,10 +36,12 @@ class _Window(NamedTuple):
 class _Executable:
     """A collective bound to byte ranges for one rank, ready to run any number of times."""
 
-    def __init__(self, call: Collective, rank: int) -> None:
+    def __init__(self, call: Collective, rank: int, paced: bool) -> None:
         self.ownership = Ownership(call)
         self.scratch_bytes = 0
         self._program = Program(call, rank)
+        # Every wait costs a turn on a core. Only paced links show what the schedule holds back.
+        self._steps = self._program.steps if paced else self._program.merged_steps()
         self._scale_rule = call.scale_rule
         lanes = call.algorithm.lanes
         self._tags = [s.piece.block * lanes + s.piece.lane for s in self._program.slots]
@@ -65,7 +67,7 @@ class _Executable:
             self._run_window(links, buffers, window.spans)
 
     def _run_window(self, links: Links, buffers: list[Stored], spans: list[Span]) -> None:
-        for step in self._program.steps:
+        for step in self._steps:
             for post, transfers in (links.receive, step.receives), (links.send, step.sends):
                 for peer, slot in transfers:
                     for plane in buffers[slot].planes:
@@ -107,7 +109,9 @@ class Executor:
     def __init__(self, links: Links, neighbours: Neighbours) -> None:
         self.links = links
         self.neighbours = neighbours
-        self.prepare = lru_cache(maxsize=64)(partial(_Executable, rank=links.rank))
+        self.prepare = lru_cache(maxsize=64)(
+            partial(_Executable, rank=links.rank, paced=links.paced)
+        )
         self._scratch: Bytes = np.empty(0, np.uint8)
 
     def run(self, call: Collective, x: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class Links:
         self.rank, self.size = transport.rank, transport.size
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self.stats = Stats()
+        self.paced = link_gb_per_s is not None
         self.recorder: Recorder | None = None
         self._interrupted = threading.Event()
         self._transport, self._timeout = transport, timeout
@@ -156,7 +157,7 @@ class Links:
         self._transport.close(cause, isinstance(error, RankTimeoutError), self._requests)
 
     def _occupy(self, source: int, to: int, size: int) -> None:
-        if self._seconds_per_byte:
+        if self.paced:
             free = max(self._busy_until.get((source, to), 0.0), time.monotonic())
             self._busy_until[source, to] = free + size * self._seconds_per_byte
 

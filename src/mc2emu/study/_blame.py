@@ -10,7 +10,7 @@ from typing import TypeVar
 from mc2emu._extras import MissingExtraError
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.runtime._communicator import Communicator, links_of
-from mc2emu.runtime._control import share_object
+from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._errors import name_ranks
 
 _T = TypeVar("_T")
@@ -48,15 +48,15 @@ def blaming_input() -> Iterator[None]:
 
 def together(comm: Communicator, action: Callable[[], _T]) -> _T:
     """Let each rank act by itself, and raise InputError on all if any met a bad file or flag."""
-    complaint = None
+    outgoing = {}
     try:
         with blaming_input():
             result = action()
     except InputError as error:
-        complaint = str(error)
-    complaints = share_object(links_of(comm), complaint)
-    if first := next(filter(None, complaints), None):
-        ranks = [rank for rank, other in enumerate(complaints) if other == first]
+        outgoing = dict.fromkeys(range(comm.size), str(error))
+    if complaints := exchange_objects(links_of(comm), outgoing):
+        first = complaints[min(complaints)]
+        ranks = [rank for rank, other in complaints.items() if other == first]
         raise InputError(first if ranks[0] == 0 else f"{name_ranks(ranks)}: {first}")
     return result
 
