@@ -8,10 +8,7 @@ from numpy.typing import ArrayLike
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType
 from mc2emu.npu._operands import floats, shaped
-
-# A 64-bit scale word holds the top 19 bits of a float32, where the float32 has them.
-_SCALE_BITS = 0xFFFFE000
-_EXPONENT_BITS = 0x7F800000
+from mc2emu.npu._scale_word import EXPONENT_BITS, Words, scales_in
 
 
 def column_scales(scale: ArrayLike, n: int) -> Array:
@@ -24,11 +21,11 @@ def column_scales(scale: ArrayLike, n: int) -> Array:
         return floats(given, "dequant_scale", given.shape)
     # The NPU takes no subnormal scale, so a word without an exponent is a plain number.
     words = given.astype(np.uint64)
-    if np.any((words & _EXPONENT_BITS == 0) & (words.astype(np.uint32) > 0)):
+    if np.any((words & EXPONENT_BITS == 0) & (words.astype(np.uint32) > 0)):
         raise ValueError(
             "dequant_scale must be floats or the NPU's packed 64-bit words, not integers"
         )
-    return (words & _SCALE_BITS).astype(np.uint32).view(FLOAT32)
+    return scales_in(words)
 
 
 @np.errstate(all="ignore")
@@ -42,3 +39,41 @@ def output_stage(
     if rows is not None:
         values = values * rows[:, None]
     return convert(values, dtype)
+
+
+def narrowed(accumulator: Array, shift: Array) -> Array:
+    """Shift int32 right and saturate it to int16, in the columns whose shift is not 0."""
+    return np.where(shift > 0, (accumulator >> shift).clip(-(2**15), 2**15 - 1), accumulator)
+
+
+def scaled(accumulator: Array, scale: Array, negative_scale: Array | None) -> Array:
+    """Multiply in float32: below zero by `negative_scale`, where None is a plain ReLU."""
+    negative = accumulator < 0
+    if negative_scale is None:
+        # Not a multiply by 0, which would make NaN of -inf.
+        return np.where(negative, 0, output_stage(accumulator, FLOAT32, scale))
+    return output_stage(accumulator, FLOAT32, np.where(negative, negative_scale, scale))
+
+
+def largest(dtype: DType) -> float:
+    """Return the largest finite value of a float dtype."""
+    return float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
+
+
+def to_floats(values: Array, dtype: DType, saturate: bool, clip_max: float | None) -> Array:
+    """Cast scaled values. Saturating makes NaN 0, and stops at the largest finite value."""
+    if saturate:
+        values = np.nan_to_num(values).clip(-largest(dtype), largest(dtype))
+    if clip_max is not None:
+        # Rounding keeps order, so this equals the NPU's clip after the cast.
+        values = np.where(values > clip_max, clip_max, values)
+    return output_stage(values, dtype)
+
+
+def to_bytes(values: Array, words: Words, clip_max: float | None) -> Array:
+    """Round scaled values to 9 bits, add the offset, and saturate to each column's type."""
+    codes = np.rint(np.nan_to_num(values).clip(-256, 255)).astype(np.int32) + words.offset
+    least = np.where(words.signed, -128, 0)
+    codes = codes.clip(least, least + 255).clip(None, clip_max or 255)
+    result: Array = codes.astype(np.int8 if words.signed.all() else np.uint8)
+    return result

@@ -1,0 +1,151 @@
+"""The Fixpipe instruction: reads an accumulator, converts it, and writes it in a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mc2emu._arguments import number_above, truth, whole_number
+from mc2emu._memory import require_memory
+from mc2emu.formats._dtypes import Array, contiguous, describe
+from mc2emu.npu._fixpipe import largest, narrowed, scaled, to_bytes, to_floats
+from mc2emu.npu._fixpipe_layout import C0, destination_offsets, source_offsets
+from mc2emu.npu._fixpipe_move import Move
+from mc2emu.npu._fixpipe_params import FixpipeParamsArch3510, FixpipeParamsV220
+from mc2emu.npu._operands import floats, shaped
+from mc2emu.npu._scale_word import Words, multipliers, scale_word, unpack
+
+
+class _Write(NamedTuple):
+    buffer: Array
+    offsets: Array
+    values: Array
+
+
+@np.errstate(all="ignore")
+def fixpipe(
+    src: ArrayLike,
+    params: FixpipeParamsV220 | FixpipeParamsArch3510,
+    *,
+    layout: str = "ROW_MAJOR",
+    to: str = "GM",
+    deq_tensor: ArrayLike | None = None,
+    vector_relu: ArrayLike | None = None,
+    clip_max: float | None = None,
+    saturate: bool = True,
+    out: Array | Sequence[Array | None] | None = None,
+) -> Any:
+    """Move a float32 or int32 accumulator out of L0C, where it lies in NZ order.
+
+    Returns `out`, in which gaps are left as they were, or else a new flat array with zeros in
+    them. With `to="UB"` both are pairs, one array for each vector core. `deq_tensor` holds a
+    scale word for each column, and `vector_relu` a multiplier for its negative elements.
+
+    >>> from mc2emu import to_nz
+    >>> params = FixpipeParamsV220(
+    ...     n_size=3, m_size=1, dst_stride=3, quant_pre="REQ8", deq_scalar=scale_word(0.5, 1)
+    ... )
+    >>> fixpipe(to_nz(np.int32([[3, 5, -1000]])), params)
+    array([   3,    3, -128], dtype=int8)
+    """
+    l0c = contiguous(src)
+    move = Move(params, l0c.dtype, layout, to)
+    if l0c.ndim != 1 and l0c.shape[-1:] != (C0,):
+        raise ValueError(
+            f"src must be flat or (..., 16), in the NZ order that to_nz gives, got {l0c.shape}"
+        )
+    words, negative_scale = _multipliers(move, deq_tensor, vector_relu)
+    clip_max, saturate = _clip_max(move, clip_max), truth(saturate, "saturate")
+
+    values = l0c.ravel()[source_offsets(move, l0c.size)]
+    if move.params.quant_pre != "NoQuant":
+        if move.v220 and move.source == np.int32:
+            values = narrowed(values, words.shift)
+        values = scaled(values, words.scale, negative_scale)
+        if move.dtype.itemsize == 1:
+            values = to_bytes(values, words, clip_max)
+        else:
+            values = to_floats(values, move.dtype, saturate, clip_max)
+    elif move.relu == "NORMAL_RELU":
+        values[values < 0] = 0
+
+    # Every destination is checked before the first is written.
+    writes = [_write(move, *share) for share in _shares(move, values, out)]
+    for write in writes:
+        write.buffer.flat[write.offsets] = write.values
+    return tuple(write.buffer for write in writes) if move.to == "UB" else writes[0].buffer
+
+
+def _multipliers(
+    move: Move, deq_tensor: ArrayLike | None, vector_relu: ArrayLike | None
+) -> tuple[Words, Array | None]:
+    """Return the scale words, and what replaces their scale below zero: None under a plain ReLU."""
+    p = move.params
+    _check_given(deq_tensor, "deq_tensor", move.mode.words == "deq_tensor", p.quant_pre)
+    _check_given(vector_relu, "vector_relu", move.relu == "VECTOR_RELU", move.relu)
+    if deq_tensor is not None:
+        packed = shaped(deq_tensor, "deq_tensor", (p.n_size,))
+        if packed.dtype.name not in ("uint64", "int64"):
+            raise TypeError(f"deq_tensor must hold 64-bit scale words, got {describe(packed)}")
+    elif move.mode.words and not p.deq_scalar:
+        raise ValueError(f"{p.quant_pre} needs a scale word in deq_scalar, got 0")
+    else:
+        packed = np.array([p.deq_scalar if move.mode.words else scale_word(1)], np.uint64)
+    words = unpack(packed.astype(np.uint64), move.mode.words or "a cast")
+
+    if vector_relu is not None:
+        bits = floats(vector_relu, "vector_relu", (p.n_size,)).view(np.uint32)
+        return words, multipliers(bits, "vector_relu")
+    if move.relu == "SCALAR_RELU":
+        return words, unpack(np.array([p.relu_scalar], np.uint64), "relu_scalar").scale
+    return words, None if move.relu == "NORMAL_RELU" else words.scale
+
+
+def _clip_max(move: Move, clip_max: object) -> float | None:
+    _check_given(clip_max, "clip_max", move.clips, move.params.pre_clip_relu_mode)
+    if clip_max is None:
+        return None
+    if move.dtype.itemsize == 1:
+        return whole_number(clip_max, "clip_max", 1, 255)
+    return number_above(clip_max, "clip_max", 0, largest(move.dtype))
+
+
+def _check_given(value: object, argument: str, needed: bool, mode: str) -> None:
+    if needed == (value is None):
+        raise ValueError(f"{mode} {'needs' if needed else 'takes no'} {argument}")
+
+
+def _shares(move: Move, values: Array, out: object) -> list[tuple[str, object, Array]]:
+    """Return each destination's name, what was given for it, and the values that go to it."""
+    if move.to != "UB":
+        return [("out", out, values)]
+    out = (None, None) if out is None else out
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise TypeError(f"to='UB' needs out to be a pair, one per vector core, got {describe(out)}")
+    if move.params.dual_dst_ctl:
+        shares = np.split(values, 2, axis=1 if move.params.dual_dst_ctl == 1 else 2)
+    else:
+        shares = [values if core == move.params.sub_block_id else values[:0] for core in (0, 1)]
+    return [(f"out[{core}]", out[core], shares[core]) for core in (0, 1)]
+
+
+def _write(move: Move, argument: str, given: object, values: Array) -> _Write:
+    """Prepare to write values into a given array, or a new one."""
+    offsets = destination_offsets(move, values.shape)
+    reach = int(offsets.max(initial=-1)) + 1
+    if given is None:
+        require_memory(reach * values.itemsize, f"a destination of {reach:,} elements")
+        return _Write(np.zeros(reach, values.dtype), offsets, values)
+    if not isinstance(given, np.ndarray) or given.dtype.name not in move.results:
+        raise TypeError(
+            f"{move.params.quant_pre} of {move.source} needs {argument} to be an array of "
+            f"{' or '.join(move.results)}, got {describe(given)}"
+        )
+    if not given.flags.writeable:
+        raise ValueError(f"{argument} must be writable, got a read-only array")
+    if given.size < reach:
+        raise ValueError(f"params write {reach} elements, but {argument} has {given.size}")
+    return _Write(given, offsets, values.astype(given.dtype, copy=False))
