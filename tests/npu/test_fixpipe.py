@@ -115,6 +115,11 @@ def test_only_a_v220_shifts_and_only_integers(row):
     assert_same(row(np.float32([640]), "QF322B8_PRE", word, V220), np.int8([10]))
 
 
+def test_a_shift_saturates_to_int16(row):
+    word = scale_word(1.5 / 2**15, shift=1)
+    assert_same(row(np.int32([2**20, -(2**20)]), "REQ8", word, V220), np.int8([1, -2]))
+
+
 def test_relu_chooses_the_multiplier_below_zero(row):
     values, word = np.float32([8, -8, -INF]), scale_word(-2)
 

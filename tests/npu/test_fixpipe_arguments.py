@@ -219,7 +219,7 @@ def test_the_source_may_be_the_destination_and_is_otherwise_left_alone():
         (0x60003F800000, 1.0, {"offset": -np.inf}),
         (0x40103F800000, 1.0, {"shift": 1}),
         (0x401F3F800000, 1.0, {"shift": 16}),
-        (0x400000000000, 0.0, {}),
+        (0x400080000000, -0.0, {}),
     ],
 )
 def test_packing(word, scale, options):
