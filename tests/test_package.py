@@ -15,9 +15,11 @@ PUBLIC = {
     "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
     "dequant_sum load quantize reference save spawn plan Plan Machine Mc2Msg RCSTiling TileInfo "
     "compare predict_collective predict_fused Prediction "
+    "fixpipe FixpipeParamsV220 FixpipeParamsArch3510 scale_word to_nz "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
     "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter "
+    "fixpipe "
     "all_gather_matmul matmul_all_reduce matmul_all_reduce_add_rms_norm matmul_reduce_scatter",
 }
 

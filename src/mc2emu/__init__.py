@@ -15,6 +15,10 @@ if _typing.TYPE_CHECKING:
     from mc2emu.formats._quantize import quantize
     from mc2emu.formats._tensor import QuantizedTensor
     from mc2emu.machines._machine import Machine
+    from mc2emu.npu._fixpipe_call import fixpipe
+    from mc2emu.npu._fixpipe_layout import to_nz
+    from mc2emu.npu._fixpipe_params import FixpipeParamsArch3510, FixpipeParamsV220
+    from mc2emu.npu._scale_word import scale_word
     from mc2emu.npu._vector import dequant_sum
     from mc2emu.runtime._communicator import Communicator
     from mc2emu.runtime._errors import RankExitError, RankTimeoutError
@@ -37,6 +41,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Communicator",
+    "FixpipeParamsArch3510",
+    "FixpipeParamsV220",
     "Format",
     "MC2HcommCfg",
     "MC2MatmulV3TilingData",
@@ -54,6 +60,7 @@ __all__ = [
     "algorithms",
     "compare",
     "dequant_sum",
+    "fixpipe",
     "load",
     "plan",
     "predict_collective",
@@ -61,7 +68,9 @@ __all__ = [
     "quantize",
     "reference",
     "save",
+    "scale_word",
     "spawn",
+    "to_nz",
 ]
 
 _HOMES = {
@@ -83,6 +92,11 @@ _HOMES = {
     "RCSTiling": "tiling._structs",
     "TileInfo": "tiling._structs",
     "TileL2Tiling": "tiling._structs",
+    "FixpipeParamsArch3510": "npu._fixpipe_params",
+    "FixpipeParamsV220": "npu._fixpipe_params",
+    "fixpipe": "npu._fixpipe_call",
+    "scale_word": "npu._scale_word",
+    "to_nz": "npu._fixpipe_layout",
     "Machine": "machines._machine",
     "Plan": "timing._plan",
     "plan": "timing._plan",

@@ -6,6 +6,7 @@ one for each rank, or one array for all. None uses a kernel, a built-in schedule
 """
 
 from mc2emu.reference._collectives import all_gather, all_reduce, reduce_scatter
+from mc2emu.reference._fixpipe import fixpipe
 from mc2emu.reference._fused import (
     all_gather_matmul,
     matmul_all_reduce,
@@ -20,6 +21,7 @@ __all__ = [
     "all_reduce",
     "dequant_sum",
     "dequantize",
+    "fixpipe",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
     "matmul_reduce_scatter",
