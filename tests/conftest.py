@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 import mc2emu
 from mc2emu._core import _native
 from mc2emu.runtime import _mpi
+from mc2emu.runtime._communicator import over
+from mc2emu.runtime._gloo import GlooTransport
 
 settings.register_profile(
     "seeded",
@@ -26,6 +28,20 @@ class Threads:
         return mc2emu.spawn(fn, self.size, **{"timeout": 60, **options})
 
 
+class Gloo(Threads):
+    """The same, with the threads talking through Gloo's sockets."""
+
+    def run(self, fn, timeout=60, link_gb_per_s=None):
+        store = pytest.importorskip("torch.distributed").HashStore()
+
+        def rank_main(thread):
+            transport = GlooTransport(store, thread.rank, self.size, 60)
+            with over(transport, timeout, link_gb_per_s) as comm:
+                return fn(comm)
+
+        return mc2emu.spawn(rank_main, self.size)
+
+
 class Processes:
     """The same, in a pytest that mpiexec has started on every rank."""
 
@@ -43,10 +59,12 @@ class Processes:
 
 
 @pytest.fixture(
-    params=[1, 2, 3, 5, 8, pytest.param("mpi", marks=pytest.mark.mpi)],
+    params=[1, 2, 3, 5, 8, "gloo", pytest.param("mpi", marks=pytest.mark.mpi)],
 )
 def world(request):
-    """That many threads, or the MPI job that this pytest is a rank of."""
+    """That many threads, three over Gloo, or the MPI job that this pytest is a rank of."""
+    if request.param == "gloo":
+        return Gloo(3)
     return Processes() if request.param == "mpi" else Threads(request.param)
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
+from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
 from mc2emu._memory import LARGE
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
+from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.formats._format import Encoding, EncodingLike
@@ -36,21 +40,30 @@ _T = TypeVar("_T")
 _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
 
 
+# By name and, where ranks are threads, by the rank's thread.
+_named: WeakValueDictionary[tuple[str, int | None], Communicator] = WeakValueDictionary()
+
+
+@contextmanager
+def refusing_together(comm: Communicator) -> Iterator[None]:
+    """Let the other ranks know of whatever a call raises before they have agreed on it."""
+    links = comm._links
+    phases = links.phases
+    try:
+        yield
+    except Exception as error:
+        if links.phases == phases and not links.closed:
+            refuse(links, error)
+        raise
+
+
 def _collective(
     method: Callable[Concatenate[Communicator, _P], _T],
 ) -> Callable[Concatenate[Communicator, _P], _T]:
-    """Let the other ranks know of whatever a call raises before they have agreed on it."""
-
     @wraps(method)
     def call(self: Communicator, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        links = self._links
-        phases = links.phases
-        try:
+        with refusing_together(self):
             return method(self, *args, **kwargs)
-        except Exception as error:
-            if links.phases == phases and not links.closed:
-                refuse(links, error)
-            raise
 
     return call
 
@@ -74,14 +87,36 @@ class Communicator:
         link_gb_per_s: float | None = None,
     ) -> None:
         _excepthook.install()
+        self._open(partial(MpiTransport, mpi_comm), timeout, link_gb_per_s)
+
+    @staticmethod
+    def from_torch(
+        group: Any = None, timeout: float = _TIMEOUT, link_gb_per_s: float | None = None
+    ) -> Communicator:
+        """Make one on a torch.distributed group, by default the world. All its ranks must call.
+
+        It opens Gloo connections of its own, whatever the group's backend, and needs no MPI.
+        """
+        from mc2emu.runtime._gloo import transport_on
+
+        comm = Communicator.__new__(Communicator)
+        comm._open(partial(transport_on, group), timeout, link_gb_per_s)
+        return comm
+
+    def _open(
+        self,
+        connect: Callable[[float], Transport[Any]],
+        timeout: float,
+        link_gb_per_s: float | None,
+    ) -> None:
         try:
             check_settings(timeout, link_gb_per_s)
         except (TypeError, ValueError) as error:
-            links = Links(MpiTransport(mpi_comm, _TIMEOUT), _TIMEOUT, None)
+            links = Links(connect(_TIMEOUT), _TIMEOUT, None)
             refuse(links, error)
             links.close()
             raise
-        self._connect(MpiTransport(mpi_comm, timeout), timeout, link_gb_per_s)
+        self._connect(connect(timeout), timeout, link_gb_per_s)
 
     def _connect(
         self, transport: Transport[Any], timeout: float, link_gb_per_s: float | None
@@ -90,6 +125,7 @@ class Communicator:
         agree(links, Terms({"collective": "Communicator"}))
         self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
         self._executor = Executor(links, meet_neighbours(links))
+        _named[self._name, threading.get_ident() if transport.shares_process else None] = self
 
     @property
     def rank(self) -> int:
@@ -286,6 +322,7 @@ class Communicator:
         agree(self._links, terms_of(call))
 
     def _run(self, call: Collective, x: Tensor) -> Tensor:
+        self._executor.note(call)
         with self._links.phase(), self._links.recording("comm", call.op):
             return self._executor.run(call, x)
 
@@ -300,6 +337,16 @@ def over(transport: Transport[Any], timeout: float, link_gb_per_s: float | None)
 def links_of(comm: Communicator) -> Links:
     """Return a communicator's links, for control messages."""
     return comm._links
+
+
+def journals_of(comm: Communicator) -> list[Callable[[Collective | Fused], None]]:
+    """Return the list of those who are told of a communicator's calls."""
+    return comm._executor.journals
+
+
+def named(name: str) -> Communicator | None:
+    """Return the calling thread's communicator of that name, or else the process's."""
+    return _named.get((name, threading.get_ident()), _named.get((name, None)))
 
 
 def payload_of(x: Tensor) -> tuple[Tensor, Encoding, str]:

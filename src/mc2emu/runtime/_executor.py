@@ -6,12 +6,14 @@ no bit. They bound the scratch memory and keep it in cache.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Home, Program
 from mc2emu.formats import _kernel
@@ -112,7 +114,13 @@ class Executor:
         self.prepare = lru_cache(maxsize=64)(
             partial(_Executable, rank=links.rank, paced=links.paced)
         )
+        self.journals: list[Callable[[Collective | Fused], None]] = []
         self._scratch: Bytes = np.empty(0, np.uint8)
+
+    def note(self, call: Collective | Fused) -> None:
+        """Tell those who record of a call that the ranks have agreed on."""
+        for journal in self.journals:
+            journal(call)
 
     def run(self, call: Collective, x: Tensor) -> Tensor:
         """Take this rank's part with a contiguous tensor, within a phase, and return its result."""

@@ -77,6 +77,7 @@ class FusedCall:
         for call in {job.call for job in jobs if job.call}:
             self._executor.prepare(call)
         agree(links, Terms(self._fields))
+        self._executor.note(self._call)
         with links.phase(), _blas.shared_among(self._executor.neighbours.on_cores):
             run_jobs(jobs, operator.work, links)
         return operator

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import struct
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +13,7 @@ from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankTimeoutError, name_ranks
 from mc2emu.runtime._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
-from mc2emu.runtime._transport import TAGS, Farewell, Transport
+from mc2emu.runtime._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -24,7 +23,6 @@ _SPIN = 0.02
 _NAP = 0.0005
 _FAREWELL_TAG = TAGS
 _ROLL_CALL_TAG = TAGS + 1
-_FAREWELL = struct.Struct("<q?500s")
 # How long an exiting rank waits for ranks that it has already timed out on.
 _LAST_CHANCE = 10.0
 
@@ -48,7 +46,7 @@ class MpiTransport(Transport["MPI.Request"]):
         self.allows_threads = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         self._stalled = False
         self._comm = self._duplicate(parent, timeout)
-        self._notes = {p: bytearray(_FAREWELL.size) for p in range(self.size) if p != self.rank}
+        self._notes = {p: bytearray(FAREWELL_BYTES) for p in range(self.size) if p != self.rank}
         self._heard = {p: self._comm.Irecv(n, p, _FAREWELL_TAG) for p, n in self._notes.items()}
         self._said: list[MPI.Request] = []
         self._abandoned: Sequence[MPI.Request] = ()
@@ -82,14 +80,10 @@ class MpiTransport(Transport["MPI.Request"]):
         return []
 
     def farewell(self, peer: int) -> Farewell | None:
-        if not self._heard[peer].Test():
-            return None
-        phases, timed_out, cause = _FAREWELL.unpack(self._notes[peer])
-        return Farewell(phases, cause.rstrip(b"\0").decode(errors="replace"), timed_out)
+        return Farewell.from_bytes(self._notes[peer]) if self._heard[peer].Test() else None
 
     def _leave(self, farewell: Farewell, abandoned: Sequence[MPI.Request]) -> None:
-        cause = farewell.cause.encode(errors="replace")
-        note = _FAREWELL.pack(farewell.phases, farewell.timed_out, cause)
+        note = farewell.to_bytes()
         # The library may still use the buffers of abandoned requests, so those must stay alive.
         self._abandoned, self._timed_out = abandoned, farewell.timed_out
         self._said = [self._comm.Isend(note, peer, _FAREWELL_TAG) for peer in self._notes]

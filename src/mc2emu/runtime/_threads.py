@@ -38,6 +38,8 @@ class ThreadWorld:
 class ThreadTransport(Transport[_Request]):
     """Whichever side of a message comes second copies it, straight from buffer to buffer."""
 
+    shares_process = True
+
     def __init__(self, world: ThreadWorld, rank: int) -> None:
         super().__init__(rank, len(world.bells))
         self._world = world

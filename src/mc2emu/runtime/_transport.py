@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -12,6 +13,8 @@ Request = TypeVar("Request")
 
 # MPI promises tags up to 32767; a transport may keep those from here on for itself.
 TAGS = 32000
+_FAREWELL = struct.Struct("<q?500s")
+FAREWELL_BYTES = _FAREWELL.size
 
 
 class Farewell(NamedTuple):
@@ -21,11 +24,22 @@ class Farewell(NamedTuple):
     cause: str  # what first went wrong, on whichever rank
     timed_out: bool
 
+    def to_bytes(self) -> bytes:
+        """Spell it in FAREWELL_BYTES, which may cut the cause short."""
+        return _FAREWELL.pack(self.phases, self.timed_out, self.cause.encode(errors="replace"))
+
+    @staticmethod
+    def from_bytes(note: bytes | bytearray) -> Farewell:
+        """Undo to_bytes."""
+        phases, timed_out, cause = _FAREWELL.unpack(note)
+        return Farewell(phases, cause.rstrip(b"\0").decode(errors="replace"), timed_out)
+
 
 class Transport(ABC, Generic[Request]):
     """One rank's end. Messages with the same source, destination and tag match in order."""
 
     allows_threads = True  # one at a time
+    shares_process = False  # with the other ranks
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

@@ -158,6 +158,30 @@ def predict_unfused(call: Fused, machine: Machine) -> Prediction:
     )
 
 
+def one_after_another(parts: Sequence[Prediction], ranks: int) -> Prediction:
+    """Join the predictions of calls of which each starts when the one before has ended."""
+    timeline, start, bounds = list[Slice](), 0.0, []
+    for part in parts:
+        timeline += (
+            piece._replace(start_us=start + piece.start_us, stop_us=start + piece.stop_us)
+            for piece in part.timeline
+        )
+        bounds.append(Stage("", "", part.time_us, part.bound))
+        start += part.time_us
+    return Prediction(
+        time_us=start,
+        compute_us=sum(part.compute_us for part in parts),
+        comm_us=sum(part.comm_us for part in parts),
+        exposed_comm_us=sum(part.exposed_comm_us for part in parts),
+        unfused_us=sum(part.unfused_us for part in parts),
+        bound=main_cause(bounds),
+        bytes_sent=tuple(sum(part.bytes_sent[rank] for part in parts) for rank in range(ranks)),
+        timeline=tuple(timeline),
+        refusals=tuple(dict.fromkeys(why for part in parts for why in part.refusals)),
+        uncalibrated=tuple(dict.fromkeys(why for part in parts for why in part.uncalibrated)),
+    )
+
+
 def launched_stages(call: Collective, machine: Machine, source: DType | None) -> list[Stage]:
     """Time a collective that is an operator by itself."""
     local = source if source is not None and isinstance(call.payload, Format) else call.payload

@@ -9,7 +9,7 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format
-from mc2emu.formats._layout import byte_count, ceil_div, element_size, whole
+from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import PLAIN, Call
 from mc2emu.npu._operands import is_integer
@@ -88,7 +88,8 @@ def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
     if len(call.shape) not in (2, 3) or not rows or rows % call.ranks:
         yield f"takes 2 or 3 axes, with a multiple of {call.ranks} rows"
     # Calls alternate between two halves of the window, each with 1 MiB of flags.
-    if byte_count(call.payload, whole(call.shape)) > (room := machine.window_mib / 2 - 1) * 2**20:
+    size = sum(round_up(stop, 512) for _, stop in byte_ranges(call.payload, whole(call.shape)))
+    if size > (room := machine.window_mib / 2 - 1) * 2**20:
         yield f"takes at most {room:g} MiB with a window of {machine.window_mib:g} (HCCL_BUFFSIZE)"
     if call.deterministic:
         yield "has no deterministic order"

@@ -1,0 +1,154 @@
+"""The transport between the processes of a torch.distributed group, over Gloo.
+
+A Gloo request completes only when it is waited on, that wait cannot be interrupted, and one that
+times out cuts all connections. So a thread does the waiting, on connections that are ours alone.
+"""
+
+from __future__ import annotations
+
+import atexit
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu._extras import require_extra
+from mc2emu._limits import rank_count
+from mc2emu.formats._dtypes import Bytes
+from mc2emu.runtime._errors import RankTimeoutError, name_ranks
+from mc2emu.runtime._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
+
+_MOMENT = 0.05
+_FOREVER = timedelta(days=365)
+_FAREWELL_TAG = TAGS
+_UNUSED_TAG = TAGS + 1
+# Gloo drops what a socket has yet to send when it closes, so an exiting rank waits for its peers.
+# It cannot wait long, as it may have failed while they are in a barrier of their own.
+_LINGER = 2.0
+
+
+class _Request(NamedTuple):
+    peer: int
+    arrived: futures.Future[bool]  # False if the connection was lost
+
+
+class GlooTransport(Transport[_Request]):
+    """One of `size` ranks that meet through a torch.distributed store."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        import torch
+
+        super().__init__(rank, rank_count(size, "the number of ranks"))
+        _transports[:] = [t for t in _transports if not t._deserted()]
+        self._tensor = torch.from_numpy
+        self._gloo = self._connect(store, timedelta(seconds=min(timeout, _FOREVER.total_seconds())))
+        self._waiter = futures.ThreadPoolExecutor(1, f"mc2emu gloo {rank}")
+        self._lost: set[int] = set()
+        # Gloo fills a buffer whether or not it is waited on; the extra byte, the last, turns 1.
+        self._notes = {p: np.zeros(FAREWELL_BYTES + 1, np.uint8) for p in range(size) if p != rank}
+        self._posted = [
+            self._gloo.recv([self._tensor(note)], peer, _FAREWELL_TAG)
+            for peer, note in self._notes.items()
+        ]
+        _transports.append(self)
+
+    def send(self, buffer: Bytes, to: int, tag: int) -> _Request:
+        # torch warns of a read-only array.
+        return self._post(self._gloo.send, np.require(buffer, requirements="W"), to, tag)
+
+    def receive(self, buffer: Bytes, source: int, tag: int) -> _Request:
+        return self._post(self._gloo.recv, buffer, source, tag)
+
+    def wait(self, requests: Sequence[_Request], seconds: float) -> list[int]:
+        futures.wait([request.arrived for request in requests[-1:]], min(seconds, _MOMENT))
+        unfinished = []
+        for index, (peer, arrived) in enumerate(requests):
+            if not (done := arrived.done()) or not arrived.result():
+                unfinished.append(index)
+                if done:
+                    self._lost.add(peer)
+        return unfinished
+
+    def farewell(self, peer: int) -> Farewell | None:
+        if self._notes[peer][-1]:
+            return Farewell.from_bytes(self._notes[peer][:-1].tobytes())
+        if peer in self._lost:
+            return Farewell(0, f"the connection to rank {peer} was lost", timed_out=False)
+        return None
+
+    def _connect(self, store: Any, timeout: timedelta) -> Any:
+        from torch import distributed
+
+        # Each rank counts its own communicators on this store, and so all agree on the number.
+        counters = [f"mc2emu/count/{rank}" for rank in range(self.size)]
+        number = store.add(counters[self.rank], 1)
+        own = distributed.PrefixStore(f"mc2emu/{number}", store)
+        try:
+            return distributed.ProcessGroupGloo(own, self.rank, self.size, timeout)
+        except RuntimeError:  # each kind of store has its own way to time out
+            if not (late := [r for r, key in enumerate(counters) if store.add(key, 0) < number]):
+                raise
+            raise RankTimeoutError(
+                f"rank {self.rank} timed out after {timeout.total_seconds():g} s waiting for "
+                f"{name_ranks(late)} to create the Communicator"
+            ) from None
+
+    def _post(self, start: Any, buffer: Bytes, peer: int, tag: int) -> _Request:
+        work = None
+        with suppress(RuntimeError):
+            work = start([self._tensor(buffer)], peer, tag)
+        return _Request(peer, self._waiter.submit(_arrives, work))
+
+    def _leave(self, farewell: Farewell, abandoned: Sequence[_Request]) -> None:
+        note = self._tensor(np.frombuffer(bytearray(farewell.to_bytes() + b"\1"), np.uint8))
+        for peer in self._notes:
+            with suppress(RuntimeError):
+                self._posted.append(self._gloo.send([note], peer, _FAREWELL_TAG))
+        if not all(request.arrived.done() for request in abandoned):
+            # Only a timeout frees the thread, which would otherwise keep the process alive.
+            for peer in self._notes:
+                with suppress(RuntimeError):
+                    never = self._gloo.recv([note.clone()], peer, _UNUSED_TAG)
+                    never.wait(timedelta(seconds=_MOMENT))
+            self._lost.update(self._notes)
+        self._waiter.shutdown(wait=False)
+
+    def _deserted(self) -> bool:
+        return self.closed and all(map(self.farewell, self._notes))
+
+
+def transport_on(group: Any, timeout: float) -> GlooTransport:
+    """Connect the ranks of a process group, or of the default one."""
+    require_extra("torch", "torch", "Communicator.from_torch")
+    from torch import distributed
+
+    if not distributed.is_initialized():
+        raise ValueError("there is no process group; call torch.distributed.init_process_group")
+    group = distributed.group.WORLD if group is None else group
+    if not isinstance(group, distributed.ProcessGroup):
+        raise TypeError(f"group must be a process group with this rank in it, got {group!r}")
+    return GlooTransport(group.get_group_store(), group.rank(), group.size(), timeout)
+
+
+def _arrives(work: Any) -> bool:
+    with suppress(RuntimeError):
+        return work is not None and work.wait(_FOREVER)
+    return False
+
+
+# Those that are open, and those whose peers may still need what they have sent.
+_transports: list[GlooTransport] = []
+
+
+@atexit.register
+def _finish() -> None:
+    for transport in _transports:
+        transport.close(f"rank {transport.rank} exited")
+    give_up = time.monotonic() + _LINGER
+    while not all(t._deserted() for t in _transports) and time.monotonic() < give_up:
+        time.sleep(0.005)
+    _transports.clear()
