@@ -14,9 +14,10 @@ from support import python
 PUBLIC = {
     "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
     "dequant_sum load quantize reference save spawn plan Plan Machine Mc2Msg RCSTiling TileInfo "
-    "compare predict_collective predict_fused Prediction "
+    "record Recording testing compare predict_collective predict_fused Prediction "
     "fixpipe FixpipeParamsV220 FixpipeParamsArch3510 scale_word to_nz "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
+    "mc2emu.testing": "assert_matches",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
     "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter "
     "fixpipe "
@@ -44,7 +45,26 @@ def test_it_is_marked_as_typed():
 
 
 def test_the_examples_in_docstrings():
-    names = [found.name for found in pkgutil.walk_packages(mc2emu.__path__, "mc2emu.")]
-    modules = [importlib.import_module(name) for name in names if name != "mc2emu.__main__"]
+    found = pkgutil.walk_packages(mc2emu.__path__, "mc2emu.")
+    names = [
+        x.name for x in found if not x.name.startswith(("mc2emu.__main__", "mc2emu.torch_npu"))
+    ]
+    modules = list(map(importlib.import_module, names))
     failed, attempted = map(sum, zip(*map(doctest.testmod, modules), strict=True))
     assert (failed, attempted > 5) == (0, True)
+
+
+def test_all_but_the_vendors_functions_works_without_torch():
+    script = """
+import sys
+sys.modules["torch"] = None
+import mc2emu
+from mc2emu.cli._commands import run_command
+[getattr(mc2emu, name) for name in mc2emu.__all__]
+assert run_command("run quant_all_reduce --transport threads".split()) == 0
+assert run_command("exec -- true".split()) == 2
+import mc2emu.torch_npu
+"""
+    complaints = python("-c", script).stderr.splitlines()
+    assert "mc2emu exec needs torch, which mc2emu's extra [torch] brings" in complaints[0]
+    assert "mc2emu.torch_npu needs torch" in complaints[-1]

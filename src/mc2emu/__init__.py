@@ -1,7 +1,7 @@
 """Ascend's MC2 collectives and fused matmuls, emulated bit for bit on CPU ranks.
 
-The names here, and those in `mc2emu.reference` and `mc2emu.algorithms`, are the public API. They
-load on first use, so importing the package is quick and starts no MPI.
+The names here, those in the modules among them, and those in `mc2emu.torch_npu` are the public API.
+They load on first use, so importing the package is quick and starts no MPI.
 """
 
 import importlib as _importlib
@@ -10,7 +10,7 @@ import typing as _typing
 from mc2emu.runtime import _environment, _excepthook
 
 if _typing.TYPE_CHECKING:
-    from mc2emu import algorithms, reference
+    from mc2emu import algorithms, reference, testing
     from mc2emu.formats._format import Format
     from mc2emu.formats._quantize import quantize
     from mc2emu.formats._tensor import QuantizedTensor
@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from mc2emu.runtime._spawn import spawn
     from mc2emu.study._compare import compare
     from mc2emu.study._files import load, save
+    from mc2emu.study._recording import Recording, record
     from mc2emu.tiling._structs import (
         MC2HcommCfg,
         MC2MatmulV3TilingData,
@@ -55,6 +56,7 @@ __all__ = [
     "RCSTiling",
     "RankExitError",
     "RankTimeoutError",
+    "Recording",
     "TileInfo",
     "TileL2Tiling",
     "algorithms",
@@ -66,10 +68,12 @@ __all__ = [
     "predict_collective",
     "predict_fused",
     "quantize",
+    "record",
     "reference",
     "save",
     "scale_word",
     "spawn",
+    "testing",
     "to_nz",
 ]
 
@@ -83,6 +87,8 @@ _HOMES = {
     "dequant_sum": "npu._vector",
     "load": "study._files",
     "quantize": "formats._quantize",
+    "Recording": "study._recording",
+    "record": "study._recording",
     "save": "study._files",
     "spawn": "runtime._spawn",
     "MC2HcommCfg": "tiling._structs",

@@ -11,6 +11,7 @@ import mc2emu
 from mc2emu.cli._bench import bench
 from mc2emu.cli._calibrate import calibrate
 from mc2emu.cli._compare import compare
+from mc2emu.cli._exec import exec_
 from mc2emu.cli._info import info
 from mc2emu.cli._output import emit
 from mc2emu.cli._plan import plan
@@ -22,6 +23,7 @@ from mc2emu.study._blame import InputError
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in run, compare, bench, plan, calibrate, info:
     _app.command()(_command)
+_app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
 # In a job, rank 0 runs these alone.
 _RANKLESS = "compare", "plan", "calibrate", "info"
 
@@ -47,13 +49,14 @@ def _root(
 def run_command(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     arguments = list(arguments) or ["--help"]
-    if "--csv" in arguments:  # its file is optional, which Typer cannot express
+    ours = arguments[:2] if arguments[0] == "exec" else arguments
+    if "--csv" in ours:  # its file is optional, which Typer cannot express
         after = arguments.index("--csv") + 1
         if after == len(arguments) or arguments[after].startswith("--"):
             arguments.insert(after, "-")
     command = typer.main.get_command(_app)
     silent = (launch := launched()) and launch.rank
-    if silent and (arguments[0] in _RANKLESS or {"-h", "--help", "--version"} & set(arguments)):
+    if silent and (arguments[0] in _RANKLESS or {"-h", "--help", "--version"} & set(ours)):
         return 0
 
     def parse_and_run() -> int:

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import partial
 from typing import Any
 
-from mc2emu.algorithms._algorithm import OPS
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._ranks import PLACEMENT, Flags, run_on_ranks
 from mc2emu.cli._report import as_fields, as_lines
-from mc2emu.collectives._options import OPERATORS
+from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS, QUANT_SUMS, SUMS, sum_named
 from mc2emu.formats._dtypes import plain_dtype
-from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
+from mc2emu.study._case_folder import file_of, open_case
 from mc2emu.study._collective_experiment import CollectiveExperiment
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
+from mc2emu.study._patterns import PATTERNS
+from mc2emu.study._rankfiles import path_of
+from mc2emu.study._sum_experiment import USUAL_FORMAT, SumExperiment
 
 # The flags that are an operator's own keyword options.
-_OPTIONS = {op: names - {"msg", "algorithm"} for op, names in OPERATORS.items()}
+_OPTIONS = {op: {*names} - {"msg"} for op, names in {**OPERATORS, **SUMS}.items()}
+_GENERATING = {"shape", "dtype", "seed", "pattern"}
+_GOLDENS = {"save_case", "case", "expect", "expect_rank"}
 _COMMON = {
     "op",
     "as_json",
-    "algorithm",
     "format",
     "scale_rule",
     "dtype",
@@ -46,43 +50,84 @@ def main(flags: Flags) -> int:
             print_json(as_fields(report, flags["transport"]))
         else:
             print_fields(as_lines(report, flags["transport"]))
-        return 0 if report.matches_reference else 1
+        return int(not report.matches_reference or bool(report.expect and report.expect.mismatches))
 
     return run_on_ranks(partial(_experiment, flags), conclude, flags, __name__)
 
 
 def _experiment(flags: Flags, read: Reader) -> Experiment:
-    name = parse_op(flags["op"], OPERATORS)
+    name = parse_op(flags["op"], _OPTIONS)
     given = {flag: value for flag, value in flags.items() if value is not None}
-    data = {"input", "shape"} if name in OPS else {"a", "b", "m", "k", "n", "msg"}
-    if stray := given.keys() - _COMMON - PLACEMENT - data - _OPTIONS[name]:
-        raise ValueError(f"--{min(stray).replace('_', '-')} does not apply to {name}")
-    if "seed" in given and given.keys() & {"input", "a", "b"}:
-        raise ValueError("--seed is for generated data, so it cannot go with input files")
-
+    _check_flags(name, given.keys())
     options = {flag: given[flag] for flag in given.keys() & _OPTIONS[name]}
-    options["algorithm"] = (
-        load_algorithm(given["algorithm"], read) if "algorithm" in given else None
-    )
+    if "algorithm" in options:
+        options["algorithm"] = load_algorithm(options["algorithm"], read)
     format = parse_encoding(given["format"], "--format") if "format" in given else None
-    names = flags["output"], flags["trace"], flags["machine"]
+    machine = given.get("machine", "ascend-950" if name in QUANT_SUMS else "atlas-a2")
+    names = flags["output"], flags["trace"], machine
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
-    if name not in OPS:
+    if name in COLLECTIVE_OF:
         check_scale_rule(rule, format)
         options["comm_format"] = format
         return FusedExperiment(name, _operands(given), options, *names, given.get("seed", 0))
-    options["algorithm"] = options["algorithm"] or "fullmesh"
-    return CollectiveExperiment(name, {"x": _tensors(given)}, options, *names, format, rule)
+    if name not in SUMS:
+        sources = {"x": _tensors(name, given, format)}
+        return CollectiveExperiment(name, sources, options, *names, format, rule)
+
+    goldens = {flag: flags[flag] for flag in ("save_case", "expect", "expect_rank")}
+    stored: Mapping[str, Any] = {}
+    if "case" in given:
+        source: Source = (case := open_case(given["case"], read))
+        if case.op != name:
+            raise ValueError(f"{case} is a case of {case.op}, not of {name}")
+        stored, own = case.options, file_of(case.folder, "golden")
+        # Its goldens are for its own options.
+        if "expect" not in given and not options and rule is None and path_of(own, 0).exists():
+            goldens["expect"] = own
+    else:
+        source = _tensors(name, given, format)
+    op, usual = sum_named(name, options)
+    if stray := stored.keys() - OPERATORS[op]:
+        raise ValueError(f"{source} has the option {min(stray)}, which {name} has not")
+    options = {**usual, **stored, **options}
+    return SumExperiment(op, {"x": source}, options, *names, format, rule, name=name, **goldens)
 
 
-def _tensors(given: Mapping[str, Any]) -> Source:
+def _check_flags(op: str, given: Set[str]) -> None:
+    def spelt(flags: Set[str]) -> str:
+        return f"--{min(flags).replace('_', '-')}"
+
+    data = {"a", "b", "m", "k", "n", "msg"} if op in COLLECTIVE_OF else {"input", *_GENERATING}
+    if (
+        stray := given
+        - _COMMON
+        - PLACEMENT
+        - data
+        - _OPTIONS[op]
+        - (_GOLDENS if op in SUMS else set())
+    ):
+        raise ValueError(f"{spelt(stray)} does not apply to {op}")
+    if (stray := given & {"seed", "pattern"}) and given & {"input", "a", "b"}:
+        raise ValueError(f"{spelt(stray)} is for generated data, so it cannot go with input files")
+    if "case" in given and (stray := given & {"input", "format", *_GENERATING}):
+        raise ValueError(f"--case gives the data, so it cannot go with {spelt(stray)}")
+    if "expect_rank" in given and "expect" not in given:
+        raise ValueError("--expect-rank needs --expect")
+
+
+def _tensors(op: str, given: Mapping[str, Any], format: Encoding | None) -> Source:
     shape = parse_shape(given["shape"]) if "shape" in given else None
     if "input" in given:
         return Files(given["input"], shape, given.get("dtype"))
-    if not given.keys() & {"shape", "dtype", "seed"}:
+    # The sample's rows are too short for the vendor's operators.
+    if not given.keys() & _GENERATING and op not in QUANT_SUMS:
         return Sample()
     dtype = plain_dtype(given.get("dtype", "float32"), "--dtype of generated data")
-    return Generated(shape or (128, 1024), dtype, given.get("seed", 0))
+    generated = shape or (128, 1024), dtype, given.get("seed", 0)
+    if pattern := PATTERNS.get(given.get("pattern", "normal")):
+        usual = USUAL_FORMAT if op in QUANT_SUMS else dtype
+        return pattern(*generated, payload=usual if format is None else format)
+    return Generated(*generated)
 
 
 def _operands(given: Mapping[str, Any]) -> dict[str, Source]:

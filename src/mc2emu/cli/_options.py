@@ -7,7 +7,8 @@ import typer
 from mc2emu.machines._files import BUILTIN_MACHINES
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
-MachineFlag = Annotated[str, typer.Option(help=f"{', '.join(BUILTIN_MACHINES)} or a .toml file.")]
+MACHINE_HELP = f"{', '.join(BUILTIN_MACHINES)} or a .toml file."
+MachineFlag = Annotated[str, typer.Option(help=MACHINE_HELP)]
 
 
 def option(panel: str, text: str, *names: str, **settings: Any) -> Any:

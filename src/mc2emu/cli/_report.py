@@ -20,6 +20,11 @@ def as_fields(report: Report, transport: str) -> dict[str, Any]:
     fields["predicted"] = prediction_fields(report.predicted)
     if report.matmul:
         fields["matmul"] = vars(report.matmul) | {"turns": report.matmul.turns._asdict()}
+    if verdict := report.expect:
+        fields["expect"] = vars(verdict) | {
+            "first": verdict.first and verdict.first._asdict(),
+            "causes": [cause._asdict() for cause in verdict.causes],
+        }
     return fields | {"transport": transport, "kernel_path": kernel_path()}
 
 
@@ -60,7 +65,9 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
         "predicted time": f"{report.predicted.time_us:,.1f} us on {report.machine.name}",
         **verdict_lines(report.predicted, report.machine),
     }
-    return lines | ({"output": report.output} if report.output else {})
+    written = {"output": report.output, "saved case": report.saved_case}
+    lines |= {label: name for label, name in written.items() if name}
+    return lines | (report.expect.lines() if report.expect else {})
 
 
 def _verdict(report: Report) -> str:

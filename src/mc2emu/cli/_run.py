@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu.cli import _experiments
-from mc2emu.cli._options import JsonFlag, MachineFlag, option
-from mc2emu.collectives._options import OPERATORS
+from mc2emu.cli._options import MACHINE_HELP, JsonFlag, option
+from mc2emu.collectives._options import OPERATORS, QUANT_SUMS
 
-_FUSED = "Fused operators"
+_FUSED, _GOLDENS = "Fused operators", "Checking a kernel"
 
 
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join([*OPERATORS, *QUANT_SUMS]))],
     algorithm: Annotated[
         str | None,
         option(
@@ -59,11 +59,25 @@ def run(
         str | None, option("Data", "Of generated data or operands, a .bin, or raw .npy records.")
     ] = None,
     seed: Annotated[int | None, option("Data", "Of generated data (0).", min=0)] = None,
+    pattern: Annotated[
+        Literal["normal", "position", "order"] | None,
+        option("Data", "Of generated data: normal, position-coded, or sensitive to a sum's order."),
+    ] = None,
     output: Annotated[
         str | None, option("Data", "Write each rank's result, laid out as for --input.")
     ] = None,
     trace: Annotated[
         str | None, option("Data", "Write what happened, in host time, as JSON for Perfetto.")
+    ] = None,
+    save_case: Annotated[
+        str | None, option(_GOLDENS, "Write payloads, scales and goldens to this folder, as .bin.")
+    ] = None,
+    case: Annotated[str | None, option(_GOLDENS, "Run the case in this folder.")] = None,
+    expect: Annotated[
+        str | None, option(_GOLDENS, "Compare a device's results, laid out as for --output.")
+    ] = None,
+    expect_rank: Annotated[
+        int | None, option(_GOLDENS, "--expect holds this rank's result alone.", min=0)
     ] = None,
     m: Annotated[int | None, option(_FUSED, "Rows of one rank's a (1024).", "--m", min=0)] = None,
     k: Annotated[int | None, option(_FUSED, "Columns of a (256).", "--k", min=0)] = None,
@@ -88,13 +102,18 @@ def run(
     ] = "mpi",
     timeout: Annotated[float, option("Ranks", "Seconds to wait without progress.")] = 300,
     link_gb_per_s: Annotated[float | None, option("Ranks", "Slow each link to this rate.")] = None,
-    machine: MachineFlag = "atlas-a2",
+    machine: Annotated[
+        str | None,
+        typer.Option(
+            help=f"{MACHINE_HELP} By default atlas-a2, or ascend-950 for a quant_ operator."
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> int:
     """Run one operator on real ranks, and check it against the reference.
 
     It starts the ranks itself, or joins the job of your own mpirun or srun.
 
-    Without --input, --shape, --dtype or --seed, a collective sums the built-in GPT-2 sample.
+    With no flag for its data, a collective sums the built-in GPT-2 sample.
     """
     return _experiments.main(context.params)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -67,6 +67,25 @@ OPERATORS = {
     "all_gather": {"algorithm"},
     **OPTION_NAMES,
 }
+# The vendor's sums of quantized tensors: the collective and the algorithm that each is.
+QUANT_SUMS = {
+    "quant_all_reduce": ("all_reduce", "oneshot"),
+    "quant_reduce_scatter": ("reduce_scatter", "fullmesh"),
+}
+SUMS = {
+    **dict.fromkeys(QUANT_SUMS, frozenset({"out_dtype"})),
+    **{op: frozenset(OPERATORS[op]) for op in ("all_reduce", "reduce_scatter")},
+}
+
+
+def sum_named(op: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the collective that one of SUMS is, and the options that make it so."""
+    if op not in SUMS:
+        raise ValueError(f"op must be one of {', '.join(SUMS)}, got {op!r}")
+    if stray := options.keys() - SUMS[op]:
+        raise TypeError(f"{op} has no option {min(stray)!r}")
+    collective, algorithm = QUANT_SUMS.get(op, (op, "fullmesh"))
+    return collective, {"algorithm": algorithm, **options}
 
 
 def check_names(op: str, names: Iterable[str]) -> None:

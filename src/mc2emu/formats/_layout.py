@@ -100,3 +100,18 @@ def pack_nibbles(codes: Array) -> Bytes:
     packed: Bytes = nibbles[..., 0::2].copy()
     packed[..., : codes.shape[-1] // 2] |= nibbles[..., 1::2] << 4
     return packed
+
+
+def unpack_nibbles(packed: Bytes) -> Bytes:
+    """Undo pack_nibbles, but for the padding."""
+    return np.stack([packed & 0xF, packed >> 4], -1).reshape(
+        *packed.shape[:-1], 2 * packed.shape[-1]
+    )
+
+
+def paired_scales(scales: Array) -> Bytes:
+    """Lay out MX scale codes as the NPU does: (..., pairs, 2), with 0 as padding."""
+    *rows, groups = scales.shape
+    pairs = np.zeros((*rows, round_up(groups, 2)), np.uint8)
+    pairs[..., :groups] = scales.view(np.uint8)
+    return pairs.reshape(*rows, ceil_div(groups, 2), 2)

@@ -28,6 +28,7 @@ class Machine:
     name: str
     cube_cores: int
     l2_mib: float
+    soc: str = ""  # the name by which torch_npu knows the chip
 
     clock_ghz: float = _constant(1.8)
     memory_gb_per_s: float = _constant(1300, "matmul")
@@ -63,8 +64,9 @@ class Machine:
     measured: tuple[Scope, ...] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str):
-            raise TypeError(f"name must be a string, got {self.name!r}")
+        for key in "name", "soc":
+            if not isinstance(text := getattr(self, key), str):
+                raise TypeError(f"{key} must be a string, got {text!r}")
         whole_number(self.cube_cores, "cube_cores", 1, 2**30)
         whole_number(self.ranks_per_server, "ranks_per_server", 1, 2**30)
         number_above(self.l2_mib, "l2_mib", 0, most=2**30)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
-from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._format import Format
 from mc2emu.formats._rows import as_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._cube import Cube, antiquantize
@@ -21,7 +21,7 @@ from mc2emu.npu._operands import (
     floats,
     is_integer,
     is_transposed,
-    operand_kind,
+    kind_of_operand,
     values_of,
 )
 
@@ -32,7 +32,7 @@ class Matmul:
     def __init__(self, a: Tensor, b: Tensor, options: Mapping[str, Any]) -> None:
         a = a if isinstance(a, QuantizedTensor) else contiguous(a)
         b = b if isinstance(b, QuantizedTensor) else np.asarray(b)
-        self.kinds = _kind(a, "a"), _kind(b, "b")
+        self.kinds = kind_of_operand(a, "a"), kind_of_operand(b, "b")
         if len(a.shape) not in (2, 3) or len(b.shape) != 2:
             raise ValueError(
                 f"a must be (m, k) or (b, s, k) and b 2-D, got {a.shape} and {b.shape}"
@@ -77,7 +77,3 @@ class Matmul:
         if scale is None:
             raise ValueError(f"{b_kind} weights with a {a_kind} a need antiquant_scale")
         return antiquantize(b, a_kind, scale, offset, group)
-
-
-def _kind(x: Tensor, argument: str) -> Encoding:
-    return x.format if isinstance(x, QuantizedTensor) else operand_kind(x.dtype, argument)

@@ -38,6 +38,11 @@ def operand_kind(spec: EncodingLike, argument: str) -> Encoding:
     return dtype
 
 
+def kind_of_operand(x: Tensor, argument: str) -> Encoding:
+    """Return a tensor's format, or its dtype if the Cube takes that."""
+    return x.format if isinstance(x, QuantizedTensor) else operand_kind(x.dtype, argument)
+
+
 def is_integer(kind: Encoding) -> bool:
     """Tell whether an operand holds bare whole numbers."""
     return not isinstance(kind, Format) and kind.name in ("int8", "int4")

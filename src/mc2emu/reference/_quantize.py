@@ -59,14 +59,18 @@ def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> Q
     return QuantizedTensor(codes, scales, format, x.shape, scale_rule)
 
 
+def scale_values(scales: Array) -> Array:
+    """Decode float32 or e8m0 scales."""
+    return scales if scales.dtype == np.float32 else _E8M0[scales.view(np.uint8)]
+
+
 @np.errstate(all="ignore")
 def dequantize(q: QuantizedTensor, dtype: DTypeLike = "float32") -> Array:
     """State what QuantizedTensor.dequantize returns."""
     table, codes = values(q.format.element), q.data.view(np.uint8)
     if len(table) == 16:
         codes = in_rows(np.stack([codes % 16, codes // 16], axis=-1), q.shape[-1])
-    scale = q.scales if q.format.scale == "float32" else _E8M0[q.scales.view(np.uint8)]
-    groups = table[in_groups(codes, q.format.group)] * scale[..., None]
+    groups = table[in_groups(codes, q.format.group)] * scale_values(q.scales)[..., None]
     return in_rows(groups, q.shape[-1]).astype(plain_dtype(dtype, "dtype"))
 
 

@@ -71,19 +71,23 @@ class CollectiveExperiment(Experiment):
             **predicted_of(call, self.machine),
         )
 
+    def _format_for(self, original: Tensor) -> Encoding | None:
+        return self.format
+
     def _payload(self, original: Tensor, quantizer: Callable[..., QuantizedTensor]) -> Tensor:
+        format = self._format_for(original)
         if isinstance(original, QuantizedTensor):
-            if self.format is not None and self.format != original.format:
+            if format is not None and format != original.format:
                 raise ValueError(f"the input is already {original.format}; leave out --format")
             return replace(original, scale_rule=self.scale_rule or original.scale_rule)
         values = kernel_input(original, f"a rank's tensor in {self.sources['x']}")
-        if isinstance(self.format, Format):
-            return quantizer(values, self.format, self.scale_rule or "floor")
-        check_scale_rule(self.scale_rule, self.format)
-        if self.format is None:
+        if isinstance(format, Format):
+            return quantizer(values, format, self.scale_rule or "floor")
+        check_scale_rule(self.scale_rule, format)
+        if format is None:
             return original if self.op == "all_gather" else values
         with np.errstate(over="ignore"):
-            return values.astype(self.format)
+            return values.astype(format)
 
     def _call(self, payload: Tensor, ranks: int) -> Collective:
         x, encoding, scale_rule = payload_of(payload)

@@ -70,7 +70,7 @@ class Experiment(ABC):
         """Raise what is wrong with the files or with rank 0's call, without starting any rank."""
         self._foresee(ranks)
         for source in self.sources.values():
-            for rank in range(1, len(source.files(ranks))):
+            for rank in range(1, min(ranks, len(source.files(ranks)))):
                 source.read(rank, ranks)
         self._prepare({name: s.read(0, ranks)[0] for name, s in self.sources.items()}, 0, ranks)
 
@@ -122,12 +122,17 @@ class Experiment(ABC):
         for path in written:
             check_writable(path)
         read = [path for source in self.sources.values() for path in source.files(ranks)]
-        check_apart(written, [*read, Path(self.machine)])
+        also_written, also_read = ([], []) if rank else self._own_files(ranks)
+        check_apart([*written, *also_written], [*read, *also_read, Path(self.machine)])
         if rank == 0:
             parse_machine(self.machine)
             shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
             self._require_room(shapes, ranks)
         return self.arguments(inputs, ranks)
+
+    def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
+        """Check any further files that rank 0 will write and read, and list them."""
+        return [], []
 
     def _writers(
         self, rank: int, result: Tensor, outcomes: Sequence[Outcome]

@@ -54,9 +54,15 @@ def count_mismatches(result: Tensor, wanted: Tensor) -> int:
     a, b = contiguous(result), contiguous(wanted)
     if a.shape != b.shape or a.dtype != b.dtype:
         return max(a.size, b.size, 1)
+    return int(np.count_nonzero(mismatched(a, b)))
+
+
+@np.errstate(invalid="ignore")
+def mismatched(a: Array, b: Array) -> Array:
+    """Mark the elements whose bits differ, in contiguous arrays of one type and shape."""
     bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
-    with np.errstate(invalid="ignore"):
-        return int(np.count_nonzero((a.view(bits) != b.view(bits)) & ~(np.isnan(a) & np.isnan(b))))
+    marks: Array = (a.view(bits) != b.view(bits)) & ~(np.isnan(a) & np.isnan(b))
+    return marks
 
 
 def _decibels(signal: Array, noise: Array) -> Array:

@@ -12,6 +12,7 @@ from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
+from mc2emu.study._dumps import Verdict
 from mc2emu.study._measures import Errors
 from mc2emu.tiling._turns import Cut
 from mc2emu.timing._predict import Prediction, predict
@@ -57,6 +58,8 @@ class Report:
     output: str | None
     machine: Machine
     predicted: Prediction
+    saved_case: str | None = None
+    expect: Verdict | None = None
 
 
 def settings_of(call: Collective) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""The machines whose rules hold for a program written for torch_npu.
+
+The choice is kept in the environment, as such a program starts its own ranks.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from mc2emu.machines._files import BUILTIN_MACHINES, parse_machine
+from mc2emu.machines._machine import Machine
+
+VARIABLE = "MC2EMU_MACHINE"
+ANY, RELAXED = "any", "relaxed"
+
+
+def as_setting(spec: str | os.PathLike[str]) -> str:
+    """Check a choice, and spell it so that it holds in any folder."""
+    if not isinstance(spec, str | os.PathLike):
+        raise TypeError(f"machine must be a name or the path of a TOML file, got {spec!r}")
+    if (name := str(spec).lower()) in (ANY, RELAXED, *BUILTIN_MACHINES):
+        return name
+    if not name.endswith(".toml"):
+        names = ", ".join([ANY, RELAXED, *BUILTIN_MACHINES])
+        raise ValueError(f"machine must be one of {names}, or a .toml file; got {spec!r}")
+    parse_machine(spec)
+    return str(Path(spec).expanduser().resolve())
+
+
+def chosen_machines() -> tuple[Machine, ...]:
+    """Return those of which one must accept a call, or none if the rules are relaxed."""
+    return _machines(os.environ.get(VARIABLE) or ANY, os.environ.get("HCCL_BUFFSIZE"))
+
+
+@lru_cache(maxsize=8)
+def _machines(setting: str, window_mib: str | None) -> tuple[Machine, ...]:
+    setting = as_setting(setting)
+    names = {ANY: list(BUILTIN_MACHINES), RELAXED: []}.get(setting, [setting])
+    machines = sorted(map(parse_machine, names), key=lambda machine: machine.soc)
+    if not window_mib:
+        return tuple(machines)
+    if not window_mib.isdecimal() or not int(window_mib):
+        raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
+    return tuple(replace(machine, window_mib=int(window_mib)) for machine in machines)

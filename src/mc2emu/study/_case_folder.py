@@ -1,0 +1,186 @@
+"""A test case for a kernel: each rank's payload, scales and golden in the device's layout."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mc2emu._arguments import truth, whole_number
+from mc2emu._limits import rank_count, read_small
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._dtypes import Array, plain_dtype
+from mc2emu.formats._format import ELEMENTS, Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._layout import ceil_div, data_width, paired_scales
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.study._atomic import Writer, check_writable
+from mc2emu.study._files import encode, load
+from mc2emu.study._inputs import Source
+from mc2emu.study._rankfiles import Shape, path_of
+
+# Stored cases must open in every later release: a change here needs a new version, and a reader
+# for each old one.
+_VERSION = 1
+_MANIFEST = "manifest.json"
+_NEEDED = "version", "op", "ranks", "shape", "format"
+_OPTIONAL = "scale_rule", "options", "tensors"
+_OPTIONS: dict[str, Callable[[Any, str], object]] = {
+    "algorithm": lambda name, _: str(name),
+    "out_dtype": plain_dtype,
+    "partial_format": parse_encoding,
+    "gather_format": parse_encoding,
+    "deterministic": truth,
+}
+
+
+def file_of(folder: str, tensor: str) -> str:
+    """Name the files of x, scales or golden, with {rank} in it."""
+    return str(Path(folder, f"{tensor}_rank{{rank}}.bin"))
+
+
+@dataclass(frozen=True)
+class CaseFolder(Source):
+    """The inputs in a folder, with what its manifest says of them."""
+
+    folder: str
+    op: str
+    size: int
+    shape: Shape
+    payload: Encoding
+    scale_rule: str
+    options: Mapping[str, Any]
+
+    def read(self, rank: int, size: int) -> dict[int, Tensor]:
+        if size != self.size:
+            raise ValueError(f"{self} is a case for {self.size} ranks, but the job has {size}")
+        x, *scales = (
+            load(path_of(file_of(self.folder, name), rank), shape=shape, dtype=dtype)
+            for name, (dtype, shape) in _stored_as(self.payload, self.shape).items()
+        )
+        if isinstance(self.payload, Format):
+            x = QuantizedTensor(x, scales[0], self.payload, self.shape, self.scale_rule)
+        return {rank: x}
+
+    def ranks(self) -> int:
+        return self.size
+
+    def files(self, ranks: int) -> set[Path]:
+        return set(case_files(self.folder, ranks))
+
+    def __str__(self) -> str:
+        return self.folder
+
+
+def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFolder:
+    """Read a case's manifest."""
+    path = path_of(folder, 0) / _MANIFEST
+    raw = read(path)
+    try:
+        manifest = _keyed(json.loads(raw), "it", _NEEDED, _OPTIONAL)
+        options = _keyed(manifest.get("options", {}), "options", (), tuple(_OPTIONS))
+        if not isinstance(shape := manifest["shape"], list) or not shape:
+            raise TypeError(f"shape must be a list of lengths, got {shape!r}")
+        return CaseFolder(
+            folder,
+            str(manifest["op"]),
+            rank_count(manifest["ranks"]),
+            tuple(whole_number(length, "a length of shape", 0) for length in shape),
+            parse_encoding(manifest["format"], "format"),
+            parse_scale_rule(manifest.get("scale_rule", "floor")),
+            {name: _OPTIONS[name](value, name) for name, value in options.items()},
+        )
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not the manifest of a case: {error}") from None
+
+
+def case_files(folder: str, ranks: int) -> list[Path]:
+    """List the files that a case may have."""
+    names = (file_of(folder, tensor) for tensor in ("x", "scales", "golden"))
+    files = (path_of(name, rank) for name in names for rank in range(ranks))
+    return [path_of(folder, 0) / _MANIFEST, *files]
+
+
+def check_saveable(folder: str, ranks: int) -> None:
+    """Raise unless a case can be saved there, without taking the place of anything but a case."""
+    if "{rank}" in folder:
+        raise ValueError(f"one folder holds all ranks' files, so {folder} cannot have {{rank}}")
+    manifest, *files = case_files(folder, ranks)
+    if not manifest.parent.exists():
+        check_writable(manifest.parent)
+        return
+    for path in manifest, *files:
+        check_writable(path)
+    if manifest.exists():
+        open_case(folder)
+    elif taken := next(filter(Path.exists, files), None):
+        raise ValueError(f"saving the case would overwrite {taken}, which is part of no case")
+
+
+def case_writers(
+    folder: str, op: str, call: Collective, payloads: Sequence[Tensor], goldens: Sequence[Array]
+) -> Iterator[tuple[Path, Writer]]:
+    """Make the folder, and yield its files."""
+    path_of(folder, 0).mkdir(exist_ok=True)
+    for rank, (x, golden) in enumerate(zip(payloads, goldens, strict=True)):
+        for name, array in {**_planes(x), "golden": golden}.items():
+            path = path_of(file_of(folder, name), rank)
+            yield path, partial(encode, path, array)
+
+    options = {
+        "algorithm": call.algorithm.name,
+        "out_dtype": str(call.out),
+        "partial_format": str(call.partial),
+        "deterministic": call.deterministic,
+    } | ({"gather_format": str(call.gather)} if str(call.gather) != str(call.out) else {})
+    tensors = {
+        name: {"file": file_of("", name), "dtype": dtype, "shape": shape}
+        for name, (dtype, shape) in _stored_as(call.payload, call.shape).items()
+    }
+    if isinstance(call.payload, Format):
+        tensors["x"]["holds"] = ELEMENTS[call.payload.element].dtype_name
+        tensors["scales"]["holds"] = call.payload.scale
+    shape = goldens[0].shape
+    tensors["golden"] = {"file": file_of("", "golden"), "dtype": str(call.out), "shape": shape}
+    values = _VERSION, op, call.ranks, call.shape, str(call.payload), call.scale_rule
+    manifest = dict(zip(_NEEDED + _OPTIONAL, (*values, options, tensors), strict=True))
+    text = json.dumps(manifest, indent=2) + "\n"
+    yield path_of(folder, 0) / _MANIFEST, lambda file: file.write(text.encode())
+
+
+def _planes(x: Tensor) -> dict[str, Array]:
+    if isinstance(x, np.ndarray):
+        return {"x": x}
+    return {
+        "x": x.data,
+        "scales": paired_scales(x.scales) if x.format.scale == "e8m0" else x.scales,
+    }
+
+
+def _stored_as(payload: Encoding, shape: Shape) -> dict[str, tuple[str, Shape]]:
+    """Give the dtype and shape of each of a rank's input files."""
+    if not isinstance(payload, Format):
+        return {"x": (payload.name, shape)}
+    *rows, width = shape
+    groups = ceil_div(width, payload.group)
+    paired = "uint8", (*rows, ceil_div(groups, 2), 2)
+    return {
+        "x": ("uint8", (*rows, data_width(payload, width))),
+        "scales": paired if payload.scale == "e8m0" else ("float32", (*rows, groups)),
+    }
+
+
+def _keyed(table: object, name: str, needed: Sequence[str], optional: Sequence[str]) -> Any:
+    if not isinstance(table, dict):
+        raise TypeError(f"{name} must be a JSON object")
+    if "version" in needed and (version := table.get("version", _VERSION)) != _VERSION:
+        raise ValueError(f"it has version {version!r}; a later mc2emu may read it")
+    if missing := [key for key in needed if key not in table]:
+        raise ValueError(f"{name} lacks {missing[0]!r}")
+    if unknown := table.keys() - {*needed, *optional}:
+        raise ValueError(f"{min(unknown)!r} is none of {', '.join([*needed, *optional])}")
+    return table

@@ -1,0 +1,106 @@
+"""An experiment with a sum that also serves the author of a kernel for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mc2emu._limits import file_size
+from mc2emu.collectives._options import QUANT_SUMS
+from mc2emu.formats._dtypes import Array
+from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._quantize import quantize
+from mc2emu.formats._tensor import Tensor
+from mc2emu.machines._files import parse_machine
+from mc2emu.study import _rankfiles
+from mc2emu.study._atomic import Writer
+from mc2emu.study._blame import blaming_input
+from mc2emu.study._case_folder import case_files, case_writers, check_saveable
+from mc2emu.study._collective_experiment import CollectiveExperiment
+from mc2emu.study._dumps import judge_dumps
+from mc2emu.study._experiment import Outcome
+from mc2emu.study._files import load, suffix_of
+from mc2emu.study._rankfiles import path_of
+from mc2emu.study._report import Report
+from mc2emu.timing._verdicts import refusals
+
+USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumExperiment(CollectiveExperiment):
+    """`name` is `op`, or the vendor's operator that it stands for, whose limits then hold."""
+
+    name: str
+    save_case: str | None
+    expect: str | None
+    expect_rank: int | None
+
+    def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+        arguments = super().arguments(inputs, ranks)
+        if self.expect_rank is not None and self.expect_rank >= ranks:
+            raise ValueError(f"--expect-rank is {self.expect_rank}, but there are {ranks} ranks")
+        if self.name in QUANT_SUMS:
+            call = self._call(arguments["x"], ranks)
+            if not isinstance(call.payload, Format):
+                raise ValueError(f"{self.name} takes a quantized --format, not {call.payload}")
+            if reasons := refusals(call, parse_machine(self.machine)):
+                raise ValueError(f"{'; '.join(reasons)} (the operator {self.op} has no such limit)")
+        return arguments
+
+    def judge(self, outcomes: Sequence[Outcome]) -> Report:
+        report = replace(super().judge(outcomes), op=self.name, saved_case=self.save_case)
+        if self.expect is None:
+            return report
+        payloads, goldens = self._tensors(outcomes)
+        with blaming_input():
+            dumps = self._dumps(self.expect, goldens)
+            verdict = judge_dumps(self._call(payloads[0], len(goldens)), payloads, goldens, dumps)
+        return replace(report, expect=verdict)
+
+    def _format_for(self, original: Tensor) -> Encoding | None:
+        usual = self.name in QUANT_SUMS and isinstance(original, np.ndarray)
+        return USUAL_FORMAT if usual and self.format is None else self.format
+
+    def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
+        if self.save_case is not None:
+            check_saveable(self.save_case, ranks)
+        compared = range(ranks) if self.expect_rank is None else [self.expect_rank]
+        dumps = [path_of(self.expect, rank) for rank in compared] if self.expect else []
+        for path in dumps:
+            suffix_of(path)
+            file_size(path)
+        return case_files(self.save_case, ranks) if self.save_case is not None else [], dumps
+
+    def _writers(
+        self, rank: int, result: Tensor, outcomes: Sequence[Outcome]
+    ) -> Iterator[tuple[Path, Writer]]:
+        yield from super()._writers(rank, result, outcomes)
+        if self.save_case is not None and outcomes:
+            payloads, goldens = self._tensors(outcomes)
+            call = self._call(payloads[0], len(outcomes))
+            yield from case_writers(self.save_case, self.name, call, payloads, goldens)
+
+    def _tensors(self, outcomes: Sequence[Outcome]) -> tuple[list[Tensor], list[Array]]:
+        payloads = [self._payload(outcome.inputs["x"], quantize) for outcome in outcomes]
+        return payloads, [np.asarray(outcome.result) for outcome in outcomes]
+
+    def _dumps(self, name: str, goldens: Sequence[Array]) -> dict[int, Any]:
+        dtype, raw = goldens[0].dtype.name, suffix_of(path_of(name, 0)) == ".bin"
+        if self.expect_rank is not None or _rankfiles.per_rank(name):
+            ranks = range(len(goldens)) if self.expect_rank is None else [self.expect_rank]
+            shapes = [golden.shape if raw else None for golden in goldens]
+            return {rank: _rankfiles.read_own(name, rank, shapes[rank], dtype) for rank in ranks}
+        if not raw:
+            return dict(enumerate(_rankfiles.read_all(name, len(goldens), None, dtype)))
+        ends = np.cumsum([golden.size for golden in goldens])
+        if (size := file_size(path := path_of(name, 0))) != ends[-1] * goldens[0].itemsize:
+            raise ValueError(
+                f"{path} has {size:,} bytes, but all ranks' {dtype} results take "
+                f"{ends[-1] * goldens[0].itemsize:,}; for one rank's, give --expect-rank"
+            )
+        return dict(enumerate(np.split(load(path, shape=-1, dtype=dtype), ends[:-1])))

@@ -1,0 +1,46 @@
+"""Checks what a kernel gave on a device, as `mc2emu run --expect` does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mc2emu._arguments import whole_number
+from mc2emu.collectives._collective import reduction
+from mc2emu.collectives._options import sum_named
+from mc2emu.formats._dtypes import Array
+from mc2emu.formats._tensor import Tensor
+from mc2emu.runtime._communicator import payload_of
+from mc2emu.runtime._spawn import spawn
+from mc2emu.study._dumps import judge_dumps
+
+__all__ = ["assert_matches"]
+
+
+def assert_matches(
+    dumps: Sequence[Array] | Mapping[int, Array], op: str, inputs: Sequence[Tensor], **options: Any
+) -> None:
+    """Raise AssertionError unless the dumps have the bits that `op` makes of the ranks' inputs.
+
+    `dumps` has one array for each rank, or is a dict by rank of some. `op` is quant_all_reduce,
+    quant_reduce_scatter, all_reduce or reduce_scatter, and `options` are its own. The message
+    locates the first difference, and names the usual faults that would explain the dumps.
+    """
+    __tracebackhide__ = True
+    collective, options = sum_named(op, options)
+    payloads = [payload_of(x) for x in inputs]
+    if not isinstance(dumps, Mapping) and len(dumps) != len(inputs):
+        raise ValueError(
+            f"there are {len(dumps)} dumps for {len(inputs)} inputs; a dict names ranks"
+        )
+    by_rank = dumps if isinstance(dumps, Mapping) else dict(enumerate(dumps))
+    if not by_rank:
+        raise ValueError("dumps is empty, so there is nothing to compare")
+    for rank in by_rank:
+        whole_number(rank, "a rank in dumps", 0, len(inputs) - 1)
+
+    tensors = [x for x, _, _ in payloads]
+    goldens = spawn(lambda c: getattr(c, collective)(tensors[c.rank], **options), len(tensors))
+    call = reduction(collective, len(tensors), tensors[0].shape, *payloads[0][1:], **options)
+    if (verdict := judge_dumps(call, tensors, goldens, by_rank)).mismatches:
+        raise AssertionError("\n".join(f"{label}: {x}" for label, x in verdict.lines().items()))

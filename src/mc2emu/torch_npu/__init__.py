@@ -1,0 +1,48 @@
+"""The vendor's MC2 functions and quantizers, on CPU torch tensors. It needs the extra `torch`.
+
+`hcom` is the name of a Communicator. A call that the device would refuse raises an error that is
+both a ValueError and, as on the device, a RuntimeError; see `set_machine`. An argument that is not
+emulated raises one that is a NotImplementedError as well.
+"""
+
+from mc2emu._extras import require_extra as _require_extra
+
+_require_extra("torch", "torch", "mc2emu.torch_npu")
+
+from mc2emu.torch_npu._all_reduce import npu_mm_all_reduce_add_rms_norm, npu_mm_all_reduce_base
+from mc2emu.torch_npu._gather_scatter import npu_all_gather_base_mm, npu_mm_reduce_scatter_base
+from mc2emu.torch_npu._local import npu_format_cast, npu_quant_matmul, npu_trans_quant_param
+from mc2emu.torch_npu._quant_sums import npu_quant_all_reduce, npu_quant_reduce_scatter
+from mc2emu.torch_npu._quantizers import npu_dynamic_block_quant, npu_dynamic_mx_quant
+from mc2emu.torch_npu._rules import set_machine
+from mc2emu.torch_npu._tensors import (
+    float4_e1m2fn_x2,
+    float4_e2m1fn_x2,
+    float8_e4m3fn,
+    float8_e5m2,
+    float8_e8m0fnu,
+    hifloat8,
+    int4,
+)
+
+__all__ = [
+    "float4_e1m2fn_x2",
+    "float4_e2m1fn_x2",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e8m0fnu",
+    "hifloat8",
+    "int4",
+    "npu_all_gather_base_mm",
+    "npu_dynamic_block_quant",
+    "npu_dynamic_mx_quant",
+    "npu_format_cast",
+    "npu_mm_all_reduce_add_rms_norm",
+    "npu_mm_all_reduce_base",
+    "npu_mm_reduce_scatter_base",
+    "npu_quant_all_reduce",
+    "npu_quant_matmul",
+    "npu_quant_reduce_scatter",
+    "npu_trans_quant_param",
+    "set_machine",
+]

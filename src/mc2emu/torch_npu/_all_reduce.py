@@ -1,0 +1,130 @@
+"""The vendor's matmul + all-reduce, with and without an RMS norm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mc2emu.torch_npu._fused import check_operands, run
+from mc2emu.torch_npu._operands import operands
+from mc2emu.torch_npu._rules import calling_on, rule
+from mc2emu.torch_npu._tensors import (
+    FP8,
+    DTypeCode,
+    Given,
+    Tensor,
+    all_given,
+    as_torch,
+    given,
+    kind_of,
+)
+
+
+def npu_mm_all_reduce_base(
+    x1: Tensor,
+    x2: Tensor,
+    hcom: str,
+    *,
+    reduce_op: str = "sum",
+    bias: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    x3: Tensor | None = None,
+    dequant_scale: Tensor | None = None,
+    pertoken_scale: Tensor | None = None,
+    comm_quant_scale_1: Tensor | None = None,
+    comm_quant_scale_2: Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+    group_sizes: Sequence[int] | None = None,
+    y_dtype: DTypeCode | None = None,
+    x1_dtype: DTypeCode | None = None,
+    x2_dtype: DTypeCode | None = None,
+    dequant_scale_dtype: DTypeCode | None = None,
+    pertoken_scale_dtype: DTypeCode | None = None,
+    comm_quant_mode: int = 0,
+    comm_mode: str | None = None,
+) -> Tensor:
+    """Sum x1 @ x2 + bias + x3 over the ranks. A bias that every rank passes counts once for each.
+
+    The manual lists the kinds of operand and their scales. The comm_quant scales send int8, and
+    `comm_quant_mode=1` sends the 8-bit float that x1 has.
+    """
+    with calling_on("npu_mm_all_reduce_base", hcom, reduce_op=reduce_op) as comm:
+        a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
+        check_operands(a, b, comm_turn, axes=(2, 3))
+        others = all_given(
+            bias=bias, antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset
+        )
+        for name, scale, code in [
+            ("dequant_scale", dequant_scale, dequant_scale_dtype),
+            ("pertoken_scale", pertoken_scale, pertoken_scale_dtype),
+        ]:
+            if scale is not None:
+                others[name] = given(scale, name, code)
+            elif code is not None:
+                raise ValueError(f"{name}_dtype is given without {name}")
+        out = None if y_dtype is None else kind_of(y_dtype, "y_dtype")
+        arguments, n = operands(a, b, others, out, antiquant_group_size, group_sizes)
+
+        late = all_given(
+            x3=x3, comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2
+        )
+        for name, tensor in late.items():
+            tensor.expect_kind(arguments["out_dtype"], why="as the result is")
+            tensor.expect_shape(*([(*a.shape[:-1], n)] if name == "x3" else [(n,), (1, n)]))
+            arguments[name] = tensor.array
+        arguments |= _communication(comm_quant_mode, a)
+        return as_torch(run("matmul_all_reduce", comm, comm_mode, arguments))
+
+
+def npu_mm_all_reduce_add_rms_norm(
+    x1: Tensor,
+    x2: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    hcom: str,
+    *,
+    reduce_op: str = "sum",
+    epsilon: float = 1e-6,
+    bias: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    dequant_scale: Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Return y = npu_mm_all_reduce_base(...) + residual, and its RMS norm times gamma.
+
+    `residual` and both results are (b, s, n), even for a 2-D x1. This is MindSpeed's function.
+    """
+    with calling_on("npu_mm_all_reduce_add_rms_norm", hcom, reduce_op=reduce_op) as comm:
+        a, b = given(x1, "x1"), given(x2, "x2")
+        check_operands(a, b, comm_turn, axes=(2, 3))
+        others = all_given(
+            bias=bias,
+            antiquant_scale=antiquant_scale,
+            antiquant_offset=antiquant_offset,
+            dequant_scale=dequant_scale,
+        )
+        arguments, n = operands(a, b, others, None, antiquant_group_size, None)
+        added, factor = given(residual, "residual"), given(gamma, "gamma")
+        for tensor in added, factor:
+            tensor.expect_kind(arguments["out_dtype"], why="as the result is")
+        rule(len(added.shape) == 3, f"residual must be (b, s, {n}), got {added.shape}")
+        factor.expect_shape((n,))
+        rule(epsilon != 1, "epsilon must be below 1")
+        arguments["epsilon"] = epsilon
+        op = "matmul_all_reduce_add_rms_norm"
+        y, norm = run(op, comm, None, arguments, residual=added.array, gamma=factor.array)
+        return as_torch(y), as_torch(norm)
+
+
+def _communication(comm_quant_mode: int, x1: Given) -> dict[str, Any]:
+    if comm_quant_mode == 0:
+        return {}
+    if comm_quant_mode != 1:
+        raise ValueError(f"comm_quant_mode must be 0 or 1, got {comm_quant_mode!r}")
+    if x1.kind not in FP8:
+        raise ValueError(f"comm_quant_mode 1 needs x1 in {' or '.join(FP8)}, got {x1.kind}")
+    return {"comm_format": x1.kind, "deterministic": True}

@@ -1,0 +1,114 @@
+"""The vendor's all-gather + matmul and matmul + reduce-scatter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mc2emu.torch_npu._fused import check_operands, run, weights
+from mc2emu.torch_npu._rules import calling_on, rule
+from mc2emu.torch_npu._tensors import (
+    HALVES,
+    WORDS,
+    DTypeCode,
+    Given,
+    Tensor,
+    all_given,
+    as_torch,
+    given,
+    kind_of,
+)
+
+_OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
+
+
+def npu_all_gather_base_mm(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    bias: Tensor | None = None,
+    x1_scale: Tensor | None = None,
+    x2_scale: Tensor | None = None,
+    gather_index: int = 0,
+    gather_output: bool = True,
+    comm_turn: int = 0,
+    output_dtype: DTypeCode | None = None,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Stack the ranks' (m, k) rows, and return (rows @ x2 + bias, rows).
+
+    The second is empty without `gather_output`. int8 operands need comm_mode "aiv" and `x2_scale`,
+    (1, n) or (n,); `x1_scale` is (m, 1). They give bfloat16, or float16 with a packed `x2_scale`.
+    """
+    with calling_on("npu_all_gather_base_mm", hcom, world_size) as comm:
+        if gather_index != 0:
+            raise ValueError(f"gather_index must be 0, got {gather_index!r}")
+        x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
+        arguments = _arguments(x1, given(x2, "x2"), others, comm_turn, output_dtype, comm_mode)
+        arguments["return_gathered"] = gather_output
+        result = run("all_gather_matmul", comm, comm_mode, arguments)
+        product, rows = result if gather_output else (result, np.empty(0, x1.array.dtype))
+        return as_torch(product), as_torch(rows)
+
+
+def npu_mm_reduce_scatter_base(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    reduce_op: str = "sum",
+    bias: Tensor | None = None,
+    x1_scale: Tensor | None = None,
+    x2_scale: Tensor | None = None,
+    comm_turn: int = 0,
+    output_dtype: DTypeCode | None = None,
+    comm_mode: str | None = None,
+) -> Tensor:
+    """Sum self @ x2 + bias over the ranks, and return this rank's share of the rows.
+
+    Every rank adds its own bias. int8 operands are as in npu_all_gather_base_mm.
+    """
+    with calling_on("npu_mm_reduce_scatter_base", hcom, world_size, reduce_op) as comm:
+        x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
+        arguments = _arguments(x1, given(x2, "x2"), others, comm_turn, output_dtype, comm_mode)
+        return as_torch(run("matmul_reduce_scatter", comm, comm_mode, arguments))
+
+
+def _arguments(
+    x1: Given,
+    x2: Given,
+    others: dict[str, Given],
+    comm_turn: int,
+    output_dtype: DTypeCode | None,
+    comm_mode: str | None,
+) -> dict[str, Any]:
+    check_operands(x1, x2, comm_turn, axes=(2,))
+    x1.expect_kind(*HALVES, "int8")
+    x2.expect_kind(x1.kind, why="as x1 is")
+    rule(comm_mode == "aiv" or not x2.is_nz, "x2 in the NZ format needs comm_mode 'aiv'")
+    m, n, out = x1.shape[0], x2.shape[1], None
+    if bias := others.get("bias"):
+        bias.expect_shape((n,))
+        bias.expect_kind(*([*HALVES, "float32", "int32"] if x1.kind == "int8" else [x1.kind]))
+    if x1.kind == "int8":
+        rule(comm_mode == "aiv", f"int8 operands need comm_mode 'aiv', got {comm_mode!r}")
+        rule("x2_scale" in others, "int8 operands need x2_scale")
+    else:
+        rule(others.keys() <= {"bias"}, f"x1_scale and x2_scale are for int8, not {x1.kind}")
+    if scale := others.get("x1_scale"):
+        scale.expect_kind("float32")
+        scale.expect_shape((m, 1), (m,))
+    if scale := others.get("x2_scale"):
+        scale.expect_kind("float32", *WORDS)
+        scale.expect_shape((1, n), (n,))
+        out = "float16" if scale.kind in WORDS else "bfloat16"
+    return {
+        "a": x1.array,
+        **weights(x1, x2),
+        **{_OPTIONS[name]: tensor.array for name, tensor in others.items()},
+        "out_dtype": out if output_dtype is None else kind_of(output_dtype, "output_dtype"),
+    }

@@ -1,0 +1,74 @@
+"""Functions of one device, with which programs prepare operands and work out what to expect."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mc2emu.formats._dtypes import plain_dtype
+from mc2emu.npu._matmul import Matmul
+from mc2emu.npu._scale_word import scale_word
+from mc2emu.torch_npu._rules import NotEmulatedError, calling
+from mc2emu.torch_npu._tensors import (
+    FRACTAL_NZ,
+    HALVES,
+    ND,
+    DTypeCode,
+    Tensor,
+    all_given,
+    as_torch,
+    given,
+    kind_of,
+)
+
+
+def npu_format_cast(self: Tensor, acl_format: int) -> Tensor:
+    """Copy a tensor and mark it as ND (2) or NZ (29). Only the rules see the mark."""
+    with calling("npu_format_cast"):
+        if acl_format not in (ND, FRACTAL_NZ):
+            raise NotEmulatedError(f"only ND and FRACTAL_NZ are emulated, not {acl_format!r}")
+        copy = self.clone()
+        copy._npu_format = int(acl_format)
+        return copy
+
+
+def npu_trans_quant_param(
+    scale: Tensor, offset: Tensor | None = None, round_mode: int = 0
+) -> Tensor:
+    """Pack float32 scales into int64 words: truncated, or rounded with `round_mode` 1."""
+    with calling("npu_trans_quant_param"):
+        if round_mode not in (0, 1):
+            raise ValueError(f"round_mode must be 0 or 1, got {round_mode!r}")
+        tensors = all_given(scale=scale, offset=offset).values()
+        for tensor in tensors:
+            tensor.expect_kind("float32")
+        words = scale_word(*(tensor.array for tensor in tensors), nearest=bool(round_mode))
+        return as_torch(words.view(np.int64))
+
+
+def npu_quant_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    *,
+    offset: Tensor | None = None,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    output_dtype: DTypeCode | None = None,
+) -> Tensor:
+    """Return (x1 @ x2 + bias) * scale * pertoken_scale, as the fused functions work it out.
+
+    Only int8 operands with a 2-D x2, an int32 bias, and a float16 or bfloat16 result are emulated.
+    """
+    with calling("npu_quant_matmul"):
+        a, b = given(x1, "x1"), given(x2, "x2")
+        others = all_given(dequant_scale=scale, pertoken_scale=pertoken_scale, bias=bias)
+        out = "int8" if output_dtype is None else kind_of(output_dtype, "output_dtype")
+        kinds = a.kind, b.kind, others["bias"].kind if "bias" in others else "int32"
+        if kinds != ("int8", "int8", "int32") or out not in HALVES or offset is not None:
+            raise NotEmulatedError(
+                "only int8 operands with an int32 bias, no offset, and a float16 or bfloat16 "
+                "output_dtype are emulated"
+            )
+        matmul = Matmul(a.array, b.array, {name: x.array for name, x in others.items()})
+        rows = matmul.finish(matmul.cube.multiply(matmul.a), slice(None), plain_dtype(out, "out"))
+        return as_torch(rows.reshape(*matmul.leading, b.shape[1]))

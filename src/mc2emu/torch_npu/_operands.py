@@ -1,0 +1,180 @@
+"""The kinds of operand in the vendor's matmul + all-reduce, as the Communicator's arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mc2emu._arguments import whole_number
+from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._format import Format
+from mc2emu.formats._layout import ceil_div
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.torch_npu._fused import weights
+from mc2emu.torch_npu._rules import NotEmulatedError, rule
+from mc2emu.torch_npu._tensors import E8M0, FP4, FP8, HALVES, WORDS, Given
+
+_BYTE_FLOATS = *FP8, "hifloat8"
+_BLOCK = 128
+_Others = Mapping[str, Given]
+
+
+def operands(
+    x1: Given,
+    x2: Given,
+    others: _Others,
+    out: str | None,
+    antiquant_group_size: int,
+    group_sizes: Sequence[int] | None,
+) -> tuple[dict[str, Any], int]:
+    """Check the operands with their bias and scales. Return the arguments for them, and n."""
+    group = whole_number(antiquant_group_size, "antiquant_group_size", 0)
+    blocks = None
+    if x1.kind in (*_BYTE_FLOATS, *FP4):
+        rule(out, f"{x1.kind} operands need y_dtype")
+        arguments, blocks = _small_floats(x1, x2, others)
+        natural, bias_kind = out or "bfloat16", "float32"
+    elif x1.kind == "int8":
+        arguments = _int8(x1, x2, others)
+        scale = others.get("dequant_scale")
+        natural = "bfloat16" if scale and scale.kind == "bfloat16" else "float16"
+        bias_kind = "int32"
+    else:
+        arguments = _halves(x1, x2, others, group)
+        natural = bias_kind = x1.kind
+    rule(out in (None, natural), f"these operands give {natural}, so y_dtype cannot be {out}")
+    sizes = [*(group_sizes or ())]
+    # The device works out a size that is given as 0.
+    if any(sizes) and not (
+        blocks and [s or b for s, b in zip(sizes, blocks, strict=False)] == blocks
+    ):
+        raise ValueError(f"group_sizes must be {blocks} for these scales, got {sizes}")
+
+    n = arguments["b"].shape[not arguments["transpose_b"]]
+    if bias := others.get("bias"):
+        bias.expect_kind(bias_kind, why=f"with {x1.kind} operands")
+        bias.expect_shape((n,))
+    unused = {name: x.array for name, x in others.items()}
+    return {**unused, "antiquant_group_size": group, "out_dtype": out or natural, **arguments}, n
+
+
+def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]:
+    """Plain operands, or weight-only quantization."""
+    if x1.kind not in (*HALVES, "float32"):
+        raise ValueError(
+            f"x1 must be a float or int8, got {x1.kind}; x1_dtype says what bytes hold"
+        )
+    rule(
+        not others.keys() & {"dequant_scale", "pertoken_scale"},
+        f"{x1.kind} operands take neither dequant_scale nor pertoken_scale",
+    )
+    if x2.kind in (*_BYTE_FLOATS, *FP4):
+        raise NotEmulatedError(f"{x2.kind} weights with a {x1.kind} x1 are not emulated")
+    if x2.kind == "int4":
+        # Two to a byte, along the axis that is contiguous in memory.
+        rows = x2.array.T if x2.transposed else x2.array
+        codes = _unscaled(rows, "int4").dequantize().astype("int4")
+        x2 = x2._replace(array=codes.T if x2.transposed else codes)
+    k, n = x2.shape
+    rule(
+        group % 32 == 0 and (group < k or not group),
+        f"antiquant_group_size must be 0 or a multiple of 32 below k = {k}, got {group}",
+    )
+    for name in others.keys() & {"antiquant_scale", "antiquant_offset"}:
+        others[name].expect_kind(x1.kind, why="as x1 is")
+        others[name].expect_shape(*([(ceil_div(k, group), n)] if group else [(1,), (n,), (1, n)]))
+    if (offset := others.get("antiquant_offset")) and (scale := others.get("antiquant_scale")):
+        offset.expect_shape(scale.shape)
+    return {"a": x1.array, **weights(x1, x2)}
+
+
+def _int8(x1: Given, x2: Given, others: _Others) -> dict[str, Any]:
+    if x2.kind != "int8":
+        raise ValueError(f"x2 must be int8 as x1 is, got {x2.kind}")
+    _check_vectors(x1, x2, others)
+    if (scale := others.get("dequant_scale")) and "pertoken_scale" in others:
+        scale.expect_kind("float32", "bfloat16", why="with pertoken_scale")
+    elif scale:
+        why = "without pertoken_scale (npu_trans_quant_param packs a float32)"
+        scale.expect_kind(*WORDS, "bfloat16", why=why)
+    return {"a": x1.array, **weights(x1, x2)}
+
+
+def _small_floats(x1: Given, x2: Given, others: _Others) -> tuple[dict[str, Any], list[int] | None]:
+    """Return the arguments, and the (m, n, k) that a scale covers if K has several."""
+    if x2.kind not in (*_BYTE_FLOATS, *FP4):
+        raise ValueError(f"x2 must be an 8-bit or 4-bit float as x1 is, got {x2.kind}")
+    weights(x1, x2)
+    columns, rows = others.get("dequant_scale"), others.get("pertoken_scale")
+    grouped = {"transpose_b": True, "dequant_scale": None, "pertoken_scale": None}
+    if x1.kind in FP4 or x2.kind in FP4 or any(x and x.kind == E8M0 for x in (columns, rows)):
+        return _mx(x1, x2, rows, columns) | grouped, [1, 1, 32]
+    for scale in filter(None, (columns, rows)):
+        scale.expect_kind("float32", why="or e8m0")
+    if columns and rows and len(rows.shape) > 1:
+        rule("bias" not in others, "scales for blocks of 128 x 128 cannot go with a bias")
+        return _per_block(x1, x2, rows, columns) | grouped, [_BLOCK] * 3
+    _check_vectors(x1, x2, others)
+    if "hifloat8" not in (x1.kind, x2.kind):
+        return {"a": x1.array, **weights(x1, x2)}, None
+    a, b = _unscaled(x1.array, x1.kind), _unscaled(x2.array.T, x2.kind)
+    return {"a": a, "b": b, "transpose_b": True}, None
+
+
+def _check_vectors(x1: Given, x2: Given, others: _Others) -> None:
+    rule("dequant_scale" in others, f"{x1.kind} operands need dequant_scale")
+    if scale := others.get("dequant_scale"):
+        scale.expect_shape((1,), x2.shape[1:], (1, x2.shape[1]))
+    if scale := others.get("pertoken_scale"):
+        scale.expect_kind("float32")
+        scale.expect_shape((math.prod(x1.shape[:-1]),))
+
+
+def _mx(x1: Given, x2: Given, rows: Given | None, columns: Given | None) -> dict[str, Any]:
+    if not (rows and columns and rows.kind == columns.kind == E8M0):
+        raise ValueError("MX operands need both dequant_scale and pertoken_scale in e8m0")
+    if not x2.array.T.flags.c_contiguous:
+        text = "an MX x2 must be transposed: pass w.t() for weights w of shape (n, k)"
+        if x2.kind in FP4:
+            raise ValueError(text)
+        rule(False, text)
+    *leading, width = x1.shape
+    n, pairs = x2.shape[1], ceil_div(width * (2 if x1.kind in FP4 else 1), 64)
+    # The scales of w are (n, pairs, 2), and callers transpose them along with it, or do not.
+    scales = columns.array
+    if scales.shape == (pairs, n, 2) and (n != pairs or not scales.flags.c_contiguous):
+        scales = scales.swapaxes(0, 1)
+    columns.expect_shape((n, pairs, 2), (pairs, n, 2))
+    rows.expect_shape((math.prod(leading), pairs, 2), (*leading, pairs, 2))
+    return {
+        "a": QuantizedTensor(x1.array, rows.array.ravel(), Format(x1.kind, "e8m0", 32)),
+        "b": QuantizedTensor(x2.array.T, scales, Format(x2.kind, "e8m0", 32)),
+    }
+
+
+def _per_block(x1: Given, x2: Given, rows: Given, columns: Given) -> dict[str, Any]:
+    def grouped(x: Array, kind: str, scales: Array) -> QuantizedTensor:
+        per_row = scales.repeat(_BLOCK, axis=-2)[..., : x.shape[-2], :]
+        return QuantizedTensor(x, per_row, Format(kind, "float32", _BLOCK))
+
+    for x, scales in (x1, rows), (x2, columns):
+        wanted = (*x.shape[:-2], *(ceil_div(length, _BLOCK) for length in x.shape[-2:]))
+        if scales.shape != wanted:
+            raise ValueError(
+                f"a pertoken_scale of several axes is for blocks of 128 x 128, so {scales.name} "
+                f"must have shape {wanted}; got {scales.shape}"
+            )
+    return {
+        "a": grouped(x1.array, x1.kind, rows.array),
+        "b": grouped(x2.array.T, x2.kind, columns.array.T),
+    }
+
+
+def _unscaled(data: Array, kind: str) -> QuantizedTensor:
+    """Wrap elements that NumPy has no type for."""
+    groups = ceil_div(data.shape[-1] * (2 if kind == "int4" else 1), _BLOCK)
+    ones = np.ones((*data.shape[:-1], groups), FLOAT32)
+    return QuantizedTensor(data, ones, Format(kind, "float32", _BLOCK))

@@ -1,0 +1,83 @@
+"""The vendor's sums of quantized tensors."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from mc2emu.collectives._collective import reduction
+from mc2emu.collectives._options import sum_named
+from mc2emu.formats._format import SCALES, Format
+from mc2emu.formats._layout import ceil_div
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.runtime._communicator import Communicator
+from mc2emu.timing._verdicts import refusals
+from mc2emu.torch_npu._rules import calling_on, require_machine, rule
+from mc2emu.torch_npu._tensors import (
+    E8M0,
+    FP4,
+    FP8,
+    DTypeCode,
+    Given,
+    Tensor,
+    as_torch,
+    given,
+    kind_of,
+)
+
+
+def npu_quant_all_reduce(
+    x: Tensor,
+    scales: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    reduce_op: str = "sum",
+    output_dtype: DTypeCode | None = None,
+    x_dtype: DTypeCode | None = None,
+    scales_dtype: DTypeCode | None = None,
+) -> Tensor:
+    """Sum x * scales over the ranks, into bfloat16 by default.
+
+    `x` is (..., H). `scales` is float32 (..., H / 128), or e8m0 (..., H / 64, 2). Each rank adds
+    from its own tensor on, so the ranks' last bits may differ.
+    """
+    with calling_on("npu_quant_all_reduce", hcom, world_size, reduce_op) as comm:
+        q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
+        return _sum("quant_all_reduce", comm, q, output_dtype)
+
+
+def npu_quant_reduce_scatter(
+    x: Tensor,
+    scales: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    reduce_op: str = "sum",
+    output_dtype: DTypeCode | None = None,
+    x_dtype: DTypeCode | None = None,
+    scales_dtype: DTypeCode | None = None,
+) -> Tensor:
+    """Sum as npu_quant_all_reduce does, and return this rank's share of the rows, as 2-D."""
+    with calling_on("npu_quant_reduce_scatter", hcom, world_size, reduce_op) as comm:
+        q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
+        return _sum("quant_reduce_scatter", comm, q, output_dtype)
+
+
+def _payload(x: Given, scales: Given) -> QuantizedTensor:
+    if x.kind not in ("int8", "hifloat8", *FP8, *FP4, "int4"):
+        raise ValueError(f"x must be int8, hifloat8 (by x_dtype) or an 8-bit float, got {x.kind}")
+    if scales.kind not in ("float32", E8M0):
+        raise ValueError(f"scales must be float32 or e8m0 (by scales_dtype), got {scales.kind}")
+    rule(not x.is_nz, "x must have the ND format, not NZ")
+    scale = "e8m0" if scales.kind == E8M0 else "float32"
+    q = QuantizedTensor(x.array, scales.array, Format(x.kind, scale, SCALES[scale].group))
+    *rows, groups = q.scales.shape
+    scales.expect_shape((*rows, ceil_div(groups, 2), 2) if scale == "e8m0" else (*rows, groups))
+    return q
+
+
+def _sum(name: str, comm: Communicator, q: QuantizedTensor, code: DTypeCode | None) -> Tensor:
+    out = "bfloat16" if code is None else kind_of(code, "output_dtype")
+    op, options = sum_named(name, {"out_dtype": out})
+    require_machine(partial(refusals, reduction(op, comm.size, q.shape, q.format, **options)))
+    return as_torch(getattr(comm, op)(q, **options))

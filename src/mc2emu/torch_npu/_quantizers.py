@@ -1,0 +1,148 @@
+"""The vendor's quantizers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from mc2emu._arguments import whole_number
+from mc2emu.formats._dtypes import Array, kernel_input
+from mc2emu.formats._format import ELEMENTS, Format
+from mc2emu.formats._layout import pack_nibbles, paired_scales, unpack_nibbles
+from mc2emu.machines._machine import Machine
+from mc2emu.npu._block_quant import quantize_blocks
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, is_950, require_machine, rule
+from mc2emu.torch_npu._tensors import FP4, FP8, HALVES, DTypeCode, Tensor, as_torch, given, kind_of
+
+_T = TypeVar("_T")
+_LARGEST_BLOCK = 1024
+
+
+def npu_dynamic_mx_quant(
+    input: Tensor,
+    *,
+    axis: int = -1,
+    round_mode: str = "rint",
+    dst_type: DTypeCode = 296,
+    block_size: int = 32,
+    scale_alg: int = 0,
+    dst_type_max: float = 0.0,
+    max_low_bound: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Quantize blocks along `axis` to MX, by default e2m1, and return (y, mxscale).
+
+    4-bit elements come as uint8, two to a byte along the last axis. The scales come as uint8 too,
+    in pairs: `axis` counts those, and a last axis of 2 is added. `scale_alg` 0 is the scale rule
+    "floor", and 1 "ceil".
+    """
+    with calling("npu_dynamic_mx_quant"):
+        x, kind = (
+            given(input, "input"),
+            _either(kind_of(dst_type, "dst_type"), "dst_type", *FP8, *FP4),
+        )
+        axis, block_size = (
+            normalize_axis_index(axis, len(x.shape)),
+            _width(block_size, "block_size"),
+        )
+        _either(round_mode, f"round_mode for {kind}", "rint", *["round", "floor"] * (kind in FP4))
+        if scale_alg == 2 or dst_type_max:
+            raise NotEmulatedError("scale_alg 2 and dst_type_max are not emulated")
+        _either(scale_alg, "scale_alg", 0, 1)
+        if not 0 <= max_low_bound < math.inf or (max_low_bound and scale_alg == 0):
+            raise ValueError(f"max_low_bound is a magnitude for scale_alg 1, got {max_low_bound}")
+        x.expect_kind(*HALVES, *["float32"] * (block_size == 32), why=f"for blocks of {block_size}")
+        rule(kind in FP8 or scale_alg == 0, f"scale_alg 1 is for 8-bit floats, not {kind}")
+        rule(kind in FP8 or x.shape[-1] % 2 == 0, f"{kind} needs an even last axis, got {x.shape}")
+        rule(len(x.shape) <= 7, f"input may have up to 7 axes, got {x.shape}")
+        require_machine(
+            lambda m: [f"{m.name} has no MX quantizer"] * (bool(m.soc) and not is_950(m))
+        )
+
+        data, scales = quantize_blocks(
+            kernel_input(np.moveaxis(x.array, axis, -1)[..., None, :], "input"),
+            Format(kind, "e8m0", 32),
+            (1, block_size),
+            scale_rule="ceil" if scale_alg else "floor",
+            round_mode=round_mode,
+            least_amax=max_low_bound,
+        )
+        pairs = np.moveaxis(paired_scales(scales[..., 0, :]), -2, axis)
+        return as_torch(_moved(data[..., 0, :], kind, axis, x.shape[axis])), as_torch(pairs)
+
+
+def npu_dynamic_block_quant(
+    x: Tensor,
+    *,
+    min_scale: float = 0.0,
+    round_mode: str = "rint",
+    dst_type: DTypeCode = 1,
+    row_block_size: int = 1,
+    col_block_size: int = 128,
+    dst_type_max: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Quantize blocks of the last two axes, by default to int8, and return (y, float32 scales).
+
+    A scale is a block's largest magnitude over the type's, or over `dst_type_max` for HiFloat8,
+    which comes as uint8. In spite of its name, `min_scale` caps a scale at 1 / min_scale.
+    """
+    with calling("npu_dynamic_block_quant"):
+        values, kind = given(x, "x"), kind_of(dst_type, "dst_type")
+        hif8 = _either(kind, "dst_type", "int8", "hifloat8", *FP8) == "hifloat8"
+        # HiFloat8 has ties away from zero alone.
+        _either(round_mode, f"round_mode for {kind}", "rint", *["round"] * hif8)
+        rule(not hif8 or round_mode == "round", "round_mode for hifloat8 must be 'round'")
+        rule(
+            dst_type_max in (0, *(15, 56, 224, 32768) * hif8),
+            f"dst_type_max must be 0, or 15, 56, 224 or 32768 for hifloat8; got {dst_type_max}",
+        )
+        height = whole_number(row_block_size, "row_block_size", 1, _LARGEST_BLOCK)
+        block = height, _width(col_block_size, "col_block_size")
+        if not 0 <= min_scale < math.inf:
+            raise ValueError(f"min_scale must be 0 or more, got {min_scale}")
+        if len(values.shape) < 2:
+            raise ValueError(f"x must have 2 or 3 axes, got {values.shape}")
+        rule(
+            len(values.shape) <= 3 and values.array.size,
+            f"x must have 2 or 3 axes, and not be empty; got {values.shape}",
+        )
+        values.expect_kind(*HALVES)
+
+        def objections(machine: Machine) -> Iterator[str]:
+            if is_950(machine):
+                if block[0] not in (1, 128, 256, 512) or block[1] not in (64, 128, 192, 256):
+                    yield f"a block is 1, 128, 256 or 512 by 64, 128, 192 or 256, not {block}"
+            elif machine.soc and (kind, block) != ("int8", (1, 128)):
+                yield "it gives only int8, in blocks of 1 by 128"
+
+        require_machine(objections)
+        element = Format(kind, "float32", 32).element
+        data, scales = quantize_blocks(
+            kernel_input(values.array, "x"),
+            Format(element, "float32", 32, dst_type_max or ELEMENTS[element].largest),
+            block,
+            largest_scale=1 / min_scale if min_scale else math.inf,
+        )
+        return as_torch(data), as_torch(scales)
+
+
+def _either(value: _T, argument: str, *choices: _T) -> _T:
+    if value not in choices:
+        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def _width(value: int, argument: str) -> int:
+    if whole_number(value, argument, 32, _LARGEST_BLOCK) % 32:
+        raise ValueError(f"{argument} must be a multiple of 32, got {value}")
+    return value
+
+
+def _moved(data: Array, kind: str, axis: int, length: int) -> Array:
+    """Move the last axis of packed elements, of which the new last axis is then packed."""
+    if kind not in FP4:
+        return np.moveaxis(data, -1, axis)
+    return pack_nibbles(np.moveaxis(unpack_nibbles(data)[..., :length], -1, axis))

@@ -1,0 +1,1 @@
+"""The parts of the vendor's test kit that its operator tests use."""

@@ -1,0 +1,36 @@
+"""Random tensors, and tests for certain chips."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mc2emu.machines._setting import chosen_machines
+from mc2emu.torch_npu import npu_format_cast
+
+# The 950's name before its release.
+_ALIASES = {"Ascend910_95": "Ascend950"}
+
+
+def create_common_tensor(
+    item: Sequence[Any], minValue: float, maxValue: float, device: Any = "npu"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Make uniform values from [dtype, format or -1, shape], on the CPU and on the NPU."""
+    dtype, npu_format, shape = item
+    # The vendor's tests seed NumPy's global generator.
+    values = torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype))  # noqa: NPY002
+    moved = values.to(device or "npu")
+    # 0 is NCHW, which lies in memory as ND does.
+    return values, moved if npu_format in (-1, 0) else npu_format_cast(moved, npu_format)
+
+
+def SupportedDevices(supported_devices: Sequence[str]) -> Any:
+    """Skip a test unless one of the machines whose rules hold has one of these chips."""
+    names = tuple(_ALIASES.get(name, name) for name in supported_devices)
+    machines = chosen_machines()
+    runs = not machines or any(machine.soc.startswith(names) for machine in machines)
+    return unittest.skipUnless(runs, f"it is for {' or '.join(supported_devices)}")

@@ -1,0 +1,77 @@
+"""The vendor's TestCase, with its ways of comparing."""
+
+from __future__ import annotations
+
+import random
+import unittest
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def run_tests() -> None:
+    unittest.main()
+
+
+class TestCase(unittest.TestCase):
+    precision = 1e-5
+
+    def setUp(self) -> None:
+        torch.manual_seed(666)
+        random.seed(666)
+
+    def assertRtolEqual(
+        self,
+        x: Any,
+        y: Any,
+        prec: float = 1e-4,
+        prec16: float = 1e-3,
+        auto_trans_dtype: bool = False,
+        message: str | None = None,
+    ) -> None:
+        """Fail if more than that share of the elements is off by more than `prec`.
+
+        They must be so both absolutely and relatively. float16 takes `prec16`.
+        """
+        if isinstance(x, Sequence) and isinstance(y, Sequence):
+            super().assertEqual(len(x), len(y), message)
+            for pair in zip(x, y, strict=True):
+                self.assertRtolEqual(*pair, prec, prec16, auto_trans_dtype, message)
+            return
+        x, y = _tensor(x), _tensor(y)
+        super().assertEqual(x.shape, y.shape, message)
+        if not auto_trans_dtype:
+            super().assertEqual(x.dtype, y.dtype, message)
+        bound = prec16 if y.dtype == torch.float16 else prec
+        x, y = x.to(y.dtype).double(), y.double()
+        gap, size = torch.where(x == y, 0, x - y).abs(), torch.maximum(x.abs(), y.abs())
+        off = min(int((~(gap <= allowed)).sum()) for allowed in (bound, bound * size.nan_to_num()))
+        if off > bound * x.numel():
+            self.fail(message or f"{off} of {x.numel()} elements are off by more than {bound}")
+
+    def assertEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
+        """Compare numbers and tensors to within `prec`, and anything else as unittest does."""
+        if isinstance(prec, str):
+            prec, message = None, prec
+        prec = self.precision if prec is None else prec
+        if all(isinstance(z, torch.Tensor | np.ndarray | Number) for z in (x, y)):
+            pair = _tensor(x).double(), _tensor(y).double()
+            if isinstance(x, Number) or isinstance(y, Number):
+                pair = pair[0].squeeze(), pair[1].squeeze()
+            torch.testing.assert_close(
+                *pair, rtol=0, atol=prec, equal_nan=True, msg=lambda text: f"{text}\n{message}"
+            )
+        elif isinstance(x, Mapping) and isinstance(y, Mapping) and x.keys() == y.keys():
+            self.assertEqual([x[key] for key in x], [y[key] for key in x], prec, message)
+        elif isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
+            for first, second in zip(x, y, strict=True):
+                self.assertEqual(first, second, prec, message)
+        else:
+            super().assertEqual(x, y, message)
+
+
+def _tensor(x: Any) -> torch.Tensor:
+    return (x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x))).detach().cpu()

@@ -1,0 +1,118 @@
+"""Torch tensors as NumPy arrays, and the vendor's codes for their element types."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from mc2emu.formats._dtypes import Array
+from mc2emu.torch_npu._rules import rule
+
+Tensor: TypeAlias = torch.Tensor
+DTypeCode: TypeAlias = int | torch.dtype
+
+int4 = 285
+hifloat8 = 290
+float8_e5m2 = 291
+float8_e4m3fn = 292
+float8_e8m0fnu = 293
+float4_e2m1fn_x2 = 296
+float4_e1m2fn_x2 = 297
+
+HALVES = "float16", "bfloat16"
+FP8 = "float8_e4m3fn", "float8_e5m2"
+FP4 = "float4_e2m1fn", "float4_e1m2"
+E8M0 = "float8_e8m0fnu"
+WORDS = "int64", "uint64"
+ND, FRACTAL_NZ = 2, 29
+
+_KINDS = {
+    # torch's own numbers
+    1: "int8",
+    5: "float16",
+    6: "float32",
+    15: "bfloat16",
+    23: "float8_e5m2",
+    24: "float8_e4m3fn",
+    44: E8M0,
+    45: "float4_e2m1fn",
+    int4: "int4",
+    hifloat8: "hifloat8",
+    float8_e5m2: "float8_e5m2",
+    float8_e4m3fn: "float8_e4m3fn",
+    float8_e8m0fnu: E8M0,
+    float4_e2m1fn_x2: "float4_e2m1fn",
+    float4_e1m2fn_x2: "float4_e1m2",
+}
+# These stay uint8: NumPy has no type for them, or none that packs two to a byte.
+_AS_BYTES = "int4", "hifloat8", *FP4
+
+
+class Given(NamedTuple):
+    """A tensor argument. Its array shares the tensor's memory and strides."""
+
+    name: str
+    array: Array
+    kind: str
+    is_nz: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the tensor, in which two 4-bit elements count as one."""
+        return self.array.shape
+
+    @property
+    def transposed(self) -> bool:
+        """Whether its last two axes lie the other way round in memory."""
+        array = self.array
+        swapped = array.ndim > 1 and array.swapaxes(-1, -2).flags.c_contiguous
+        return swapped and not array.flags.c_contiguous
+
+    def expect_kind(self, *kinds: str, why: str = "") -> None:
+        """Apply a rule on its element type."""
+        wanted = f"{' or '.join(kinds)} {why}".strip()
+        rule(self.kind in kinds, f"{self.name} must be {wanted}, got {self.kind}")
+
+    def expect_shape(self, *shapes: tuple[int, ...]) -> None:
+        """Apply a rule on its shape."""
+        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+        rule(self.shape in shapes, f"{self.name} must have shape {wanted}, got {self.shape}")
+
+
+def kind_of(code: DTypeCode, argument: str) -> str:
+    """Name the element type that a code or a torch dtype stands for."""
+    if isinstance(code, torch.dtype):
+        return str(code).removeprefix("torch.").removesuffix("_x2")
+    if not isinstance(code, int) or code not in _KINDS:
+        codes = ", ".join(f"{number} ({kind})" for number, kind in _KINDS.items())
+        raise ValueError(f"{argument} must be a torch dtype or one of {codes}; got {code!r}")
+    return _KINDS[code]
+
+
+def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
+    """Take a tensor, whose bytes a `code` says to read as another type."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    kind = kind_of(x.dtype if code is None else code, f"{name}_dtype")
+    dtype = np.dtype(np.uint8 if kind in _AS_BYTES else kind)
+    if dtype.itemsize != x.element_size():
+        raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
+    array = x.detach().view(_integers(dtype.itemsize)).numpy().view(dtype)
+    return Given(name, array, kind, getattr(x, "_npu_format", ND) == FRACTAL_NZ)
+
+
+def all_given(**tensors: Tensor | None) -> dict[str, Given]:
+    """Take those of the optional tensors that are there."""
+    return {name: given(x, name) for name, x in tensors.items() if x is not None}
+
+
+def as_torch(array: Array) -> Tensor:
+    """Hand over a result."""
+    whole = np.ascontiguousarray(array).view(f"i{array.itemsize}")
+    return torch.from_numpy(whole).view(getattr(torch, array.dtype.name))
+
+
+def _integers(size: int) -> Any:
+    return getattr(torch, f"int{8 * size}")

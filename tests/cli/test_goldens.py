@@ -1,0 +1,149 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mc2emu import QuantizedTensor, load, reference, save
+
+from support import MC2EMU, ROOT, assert_same, run
+
+THREADS = "--transport threads"
+SMALL = "--ranks 4 --shape 8,1024"
+
+
+def read(name, dtype):
+    return [np.fromfile(f"case/{name}_rank{rank}.bin", dtype) for rank in range(4)]
+
+
+def manifest():
+    return json.loads(Path("case/manifest.json").read_text())
+
+
+@pytest.mark.parametrize(("format", "scales"), [("mxfp8_e5m2", [2, 4, 16, 2]), ("hif8", [2, 4, 8])])
+def test_a_saved_case_holds_the_devices_bytes(report, format, scales):
+    line = f"quant_all_reduce --ranks 4 --shape 2,4,1024 --format {format} --pattern order"
+    done = report(line, "--out-dtype", "float32", "--save-case", "case")
+    assert (done["op"], done["machine"], done["expect"]) == ("quant_all_reduce", "ascend-950", None)
+    assert manifest()["tensors"]["scales"]["shape"] == scales
+    parts = zip(read("x", "u1"), read("scales", "u1"), strict=True)
+    inputs = [QuantizedTensor(*part, format, (2, 4, 1024)) for part in parts]
+    wanted = reference.all_reduce(inputs, algorithm="oneshot", out_dtype="float32")
+    assert_same(read("golden", "f4"), [x.ravel() for x in wanted])
+    assert not np.array_equal(wanted[0], wanted[2])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quant_reduce_scatter",
+        "all_reduce --shape 3,70 --format mxfp4 --algorithm doublering --gather-format int8",
+        "all_reduce --shape 9 --format float16 --deterministic --pattern position",
+        "reduce_scatter --ranks 3 --format mxint8 --scale-rule ceil --algorithm doublering",
+    ],
+)
+def test_a_case_reads_back_and_is_checked_against_its_goldens(cli, report, line):
+    first, op = report(line, "--save-case", "case", "--output", "a.npz"), line.split()[0]
+    again = report(op, "--case", "case", "--output", "b.npz")
+    assert_same(*(list(load(name).values()) for name in ("a.npz", "b.npz")))
+    assert (again["expect"]["mismatches"], again["ranks"]) == (0, first["ranks"])
+    golden = Path("case/golden_rank1.bin")
+    golden.write_bytes(bytes([golden.read_bytes()[0] ^ 1]) + golden.read_bytes()[1:])
+    status, out, _ = cli(f"run {op} --case case {THREADS}")
+    assert (status, "MISMATCH in 1 of" in out) == (1, True)
+    assert report(op, "--case", "case", "--out-dtype", "float32")["expect"] is None
+
+
+def test_a_case_of_version_1(report):
+    done = report("reduce_scatter --case", ROOT / "tests" / "data" / "version1_case")
+    assert (done["format"], done["expect"]["elements"]) == ("mxfp4_e2m1", 140)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["d.bin", "d{rank}.bin", "d.npy", "d.safetensors", "d{rank}.npz", "d2.bin --expect-rank 2"],
+)
+def test_expect_takes_what_output_writes(cli, report, name):
+    line = f"quant_reduce_scatter {SMALL}"
+    report(line, "--output", name.replace("2.bin --expect-rank 2", "{rank}.bin"))
+    assert report(f"{line} --expect {name}")["expect"]["mismatches"] == 0
+    status, out, _ = cli(f"run {line} --expect {name} --seed 1 --json {THREADS}")
+    verdict = json.loads(out)["expect"]
+    assert (status, verdict["first"]["rank"]) == (1, 2 if "2" in name else 0)
+    assert verdict["beyond_tolerance"] > verdict["elements"] / 2
+
+
+@pytest.mark.launches
+def test_on_mpi_ranks(tmp_path):
+    command = MC2EMU, "run", "quant_reduce_scatter"
+    assert run(*command, *SMALL.split(), "--save-case", "case", cwd=tmp_path).returncode == 0
+    shutil.copy(tmp_path / "case/golden_rank0.bin", tmp_path / "case/golden_rank3.bin")
+    done = run(*command, "--case", "case", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "the wrong slice: every rank's tensor is read 6 rows earlier" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quant_all_reduce --shape 8,768", "takes h 1,024 to 8,192 in steps of 128, not 768"),
+        ("quant_all_reduce --ranks 3", "takes ranks 2, 4 or 8"),
+        ("quant_all_reduce --format mxfp4", "not mxfp4_e2m1"),
+        ("quant_all_reduce --format bfloat16", "takes a quantized --format"),
+        ("quant_all_reduce --machine atlas-a2", "atlas-a2 has no quant_all_reduce"),
+        ("quant_all_reduce --algorithm fullmesh", "--algorithm does not apply"),
+        ("all_gather --expect d.bin", "--expect does not apply"),
+        ("all_reduce --pattern order --ranks 2", "use at least 3"),
+        ("all_reduce --pattern order --input d.npy", "is for generated data"),
+        ("all_reduce --expect-rank 0", "needs --expect"),
+        ("all_reduce --expect d.npy --expect-rank 8", "there are 8 ranks"),
+        ("all_reduce --expect none.bin", "none.bin: No such file"),
+        ("all_reduce --expect case/golden_rank0.bin", "give --expect-rank"),
+        ("all_reduce --expect d.npy", "holds float32, not the bfloat16"),
+        ("all_reduce --expect d.npy --output d.npy", "would overwrite"),
+        ("all_reduce --case case", "is a case of quant_all_reduce"),
+        ("quant_all_reduce --case case --ranks 2", "a case for 4 ranks"),
+        ("quant_all_reduce --case case --format int8", "cannot go with --format"),
+        ("quant_all_reduce --case case --save-case case", "would overwrite"),
+        ("quant_all_reduce --case .", "manifest.json: No such file"),
+        ("quant_all_reduce --save-case d.npy", "its folder does not exist"),
+        ("quant_all_reduce --save-case no/case", "its folder does not exist"),
+        ("quant_all_reduce --save-case {rank}", "cannot have {rank}"),
+    ],
+)
+def test_bad_usage(cli, report, line, message):
+    report(f"quant_all_reduce {SMALL} --save-case case")
+    save("d.npy", np.zeros((8, 48, 768), "f"))
+    status, out, err = cli(f"run {line} {THREADS}")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2, "new": 0}, "it has version 2; a later mc2emu"),
+        ({"ranks": "4"}, "ranks must be a whole number"),
+        ({"shape": 7}, "shape must be a list"),
+        ({"shape": [16, 1024]}, "has 8192 bytes, but uint8 (16, 1024) takes 16384"),
+        ({"format": None}, "format must be a name"),
+        ({"formats": "int8"}, "'formats' is none of"),
+        ({"options": {"deterministic": "no"}}, "deterministic must be True or False"),
+        ({"options": {"algorithm": "evil.py:x"}}, "algorithm must be one of"),
+    ],
+)
+def test_a_bad_manifest(cli, report, change, message):
+    report(f"quant_all_reduce {SMALL} --save-case case")
+    Path("case/manifest.json").write_text(json.dumps(manifest() | change))
+    status, _, err = cli(f"run quant_all_reduce --case case {THREADS}")
+    assert (status, message in err) == (2, True), err
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "x_rank1.bin"])
+def test_saving_replaces_a_case_but_nothing_else(cli, report, name):
+    for _ in range(2):
+        report(f"quant_all_reduce {SMALL} --save-case case")
+    Path(name).write_text("{}")
+    assert cli(f"run quant_all_reduce --save-case . {THREADS}")[0] == 2
+    assert Path(name).read_text() == "{}"

@@ -1,0 +1,201 @@
+"""Faults are planted with plain NumPy, in a kernel that shares nothing with the diagnosis."""
+
+import re
+
+import numpy as np
+import pytest
+
+from mc2emu import QuantizedTensor, reference
+from mc2emu.study._inputs import Generated
+from mc2emu.study._patterns import PATTERNS
+from mc2emu.testing import assert_matches
+
+from support import BF16, payloads
+
+QAR, QRS, W, SHAPE = "quant_all_reduce", "quant_reduce_scatter", 8, (16, 1024)
+
+
+def inputs_of(pattern, format):
+    format = reference.quantize([0], format).format
+    source = Generated(SHAPE, np.dtype("float32"), 0)
+    if pattern != "normal":
+        source = PATTERNS[pattern](SHAPE, np.dtype("float32"), 0, payload=format)
+    return [reference.quantize(source.read(rank, W)[rank], format) for rank in range(W)]
+
+
+@np.errstate(over="ignore")
+def kernel(op, inputs, out=BF16, order=None, slice_of=None):
+    terms, results = [reference.dequantize(q) for q in inputs], []
+    for rank in range(len(inputs)):
+        total = np.zeros(terms[0].shape, np.float32)
+        for source in (order or (lambda r: np.roll(range(len(inputs)), -r)))(rank):
+            total = total + terms[source]
+        share = np.split(total, len(inputs))[(slice_of or int)(rank)]
+        results.append((share if op == QRS else total).astype(out))
+    return results
+
+
+def complaint(dumps, op, inputs, **options):
+    with pytest.raises(AssertionError) as caught:
+        assert_matches(dumps, op, inputs, **options)
+    return dict(line.split(": ", 1) for line in str(caught.value).splitlines())
+
+
+def causes(*arguments, **options):
+    return [text for label, text in complaint(*arguments, **options).items() if "cause " in label]
+
+
+def changed(q, data=lambda x: x, scales=lambda x: x):
+    return QuantizedTensor(data(q.data), scales(q.scales), q.format)
+
+
+@pytest.mark.parametrize("op", [QAR, QRS])
+def test_a_sound_kernel_matches_in_every_form_of_dump(op):
+    inputs = inputs_of("order", "fp8_e4m3")
+    dumps = kernel(op, inputs)
+    assert assert_matches(dumps, op, inputs) is None
+    assert_matches({5: dumps[5].view(np.uint16).ravel()}, op, inputs)
+    for bad, message in [
+        (dumps[1:], "7 dumps for 8 inputs"),
+        ({}, "nothing to compare"),
+        ({8: dumps[0]}, "at most 7"),
+        ({0: dumps[0].T}, "has shape"),
+        ({0: dumps[0].astype("f")}, "is float32, but its result is bfloat16"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            assert_matches(bad, op, inputs)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "int8"])
+@pytest.mark.parametrize(("out", "bit"), [("bfloat16", 0), ("bfloat16", 5), ("float32", 0)])
+def test_one_flipped_bit_is_located_and_blamed_on_nothing(format, out, bit):
+    inputs = inputs_of("normal", format)
+    dumps = kernel(QRS, inputs, out)
+    dumps[5].view(f"u{dumps[5].itemsize}")[1, 700] ^= 1 << bit
+    lines = complaint(dumps, QRS, inputs, out_dtype=out)
+    assert lines["dump"] == f"MISMATCH in 1 of 16,384 elements, on rank 5: by up to {1 << bit} ulp"
+    group = 700 // inputs[0].format.group
+    assert lines["first"].startswith(f"rank 5, row 1, group {group}, column 700: got ")
+    terms = [np.float32(term) for term in lines["terms"].split("row 11: ")[1].split(", ")]
+    assert terms == [reference.dequantize(q)[11, 700] for q in inputs]
+    assert ("passes" in lines["tolerance"]) == (out == "float32")
+    assert lines["cause"] == "none of the usual ones explains it"
+
+
+def all_but(rank, twice=None):
+    return {
+        "order": lambda r: [
+            *(x for x in np.roll(range(W), -r) if x != rank),
+            *[twice] * (twice is not None),
+        ]
+    }
+
+
+def each(inputs, only=None, **change):
+    return [changed(q, **change) if only in (None, r) else q for r, q in enumerate(inputs)]
+
+
+@pytest.mark.parametrize("op", [QAR, QRS])
+@pytest.mark.parametrize("format", ["mxfp8", "hif8"])
+@pytest.mark.parametrize("pattern", ["normal", "position"])
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda op, x: kernel(op, x, **all_but(3)), "rank 3 is missing;"),
+        (lambda op, x: kernel(op, x, **all_but(None, 6)), "rank 6 is added twice;"),
+        (lambda op, x: kernel(op, x, **all_but(2, 5)), "2 is missing, and rank 5 is added twice"),
+        (
+            lambda op, x: kernel(op, each(x, scales=lambda s: np.roll(s, -1))),
+            "shifted scales: every rank's tensor has its scales read 1 group later",
+        ),
+        (
+            lambda op, x: kernel(op, each(x, 4, scales=lambda s: np.roll(s, 1, axis=1))),
+            "shifted scales: rank 4's tensor has its scales read 1 group earlier",
+        ),
+        (
+            lambda op, x: kernel(op, each(x, 1, data=rows_later, scales=rows_later)),
+            "the wrong slice: rank 1's tensor is read (2 rows later|14 rows earlier)",
+        ),
+    ],
+)
+def test_a_planted_fault_is_named(op, format, pattern, fault, named):
+    inputs = inputs_of(pattern, format)
+    found = causes(fault(op, inputs), op, inputs)
+    assert any(re.search(named, cause) for cause in found)
+    if pattern == "normal":
+        assert all(re.search(named, cause) for cause in found), found
+
+
+def rows_later(x):
+    return np.roll(x, -2, axis=0)
+
+
+def test_every_rank_takes_the_first_slice():
+    inputs = inputs_of("normal", "mxfp8")
+    assert causes(kernel(QRS, inputs, slice_of=lambda rank: 0), QRS, inputs) == [
+        f"the wrong slice: every rank's tensor is read {2 * r} rows earlier; it explains rank {r}"
+        for r in range(1, W)
+    ]
+
+
+def test_a_fault_in_a_few_rows_of_one_rank_beside_a_flipped_bit():
+    inputs = inputs_of("normal", "int8")
+    dumps = kernel(QAR, inputs)
+    dumps[2][4:6] = kernel(QAR, inputs, **all_but(7))[2][4:6]
+    dumps[2].view(np.uint16)[0, 0] ^= 4
+    wanted = "a rank missing or doubled: rank 7 is missing; it explains 98% of rank 2"
+    assert causes(dumps, QAR, inputs) == [wanted]
+
+
+@pytest.mark.parametrize("algorithm", ["fullmesh", "switchwing"])
+def test_swapped_nibbles(algorithm):
+    inputs = inputs_of("normal", "mxfp4")
+    dumps = reference.all_reduce(each(inputs, data=lambda x: x << 4 | x >> 4), algorithm=algorithm)
+    [cause] = causes(dumps, "all_reduce", inputs, algorithm=algorithm)
+    assert cause.startswith("swapped nibbles: every rank's tensor")
+
+
+def test_saturation():
+    x = np.ones((2, 1024), np.float32)
+    x[0, 5], x[1, 40] = 40000, np.nan
+    inputs = [reference.quantize(x, "fp8_e4m3")] * 2
+    dumps = [np.nan_to_num(dump) for dump in kernel(QAR, inputs, "float16")]
+    lines = complaint(dumps, QAR, inputs, out_dtype="float16")
+    assert lines["dump"].endswith("by up to 1 ulp, 256 NaN on one side")
+    assert lines["cause 1"].startswith(
+        "saturation: the cast to float16 stops at 65504, and makes NaN"
+    )
+    assert "cause 2" not in lines
+
+
+@pytest.mark.parametrize(
+    ("pattern", "format", "out"), [("order", "mxfp8", BF16), ("normal", "int8", "float32")]
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4, 5, 6, 7), (3, 6, 0, 7, 2, 5, 1, 4)])
+def test_another_order(pattern, format, out, order):
+    inputs = inputs_of(pattern, format)
+    [cause] = causes(kernel(QRS, inputs, out, lambda _: order), QRS, inputs, out_dtype=out)
+    assert cause.startswith(f"another order: the ranks are added as {str(order)[1:-1]};")
+
+
+def test_plain_payloads_and_ragged_shapes():
+    inputs = payloads(5, (7, 45), "bfloat16")
+    dumps = reference.reduce_scatter(inputs, deterministic=True)
+    found = causes(dumps, "reduce_scatter", inputs)
+    assert found == ["another order: the ranks are added as a halving tree; it explains ranks 0-4"]
+    inputs = payloads(3, (301,), "int4_g32")
+    dumps = reference.reduce_scatter([inputs[0], inputs[1], inputs[1]])
+    [cause] = causes(dumps, "reduce_scatter", inputs)
+    assert cause.endswith("rank 2 is missing, and rank 1 is added twice; it explains ranks 0-2")
+
+
+def test_the_patterns_do_what_they_are_for():
+    def share_that_order_changes(pattern):
+        inputs = inputs_of(pattern, "mxfp8")
+        return np.mean(kernel(QAR, inputs)[0] != kernel(QAR, inputs)[4])
+
+    assert share_that_order_changes("normal") < 0.001
+    assert share_that_order_changes("order") > 0.5
+    runs = kernel(QAR, inputs_of("position", "mxfp4"))[0].astype(float).reshape(-1, 32)
+    assert ((runs < 0) @ 2 ** np.arange(32)).tolist() == list(range(len(runs)))
+    assert (abs(runs[:, 0]) * 2 ** (np.arange(len(runs)) % 5) == 255).all()
