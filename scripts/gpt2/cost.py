@@ -1,0 +1,207 @@
+"""What does a format cost my model? Runs GPT-2 tensor-parallel on your text, and prints a table.
+
+    python scripts/gpt2/cost.py TEXT --ranks 4
+    mpiexec -n 4 python scripts/gpt2/cost.py TEXT
+
+Both row-parallel layers of every block go through matmul_all_reduce, with bfloat16 operands as on
+an NPU; in the float32 rows they stay float32. It needs mc2emu's extra [models].
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import mc2emu
+from model import Array, Gpt2
+
+FILES = "config.json", "model.safetensors", "tokenizer.json"
+FORMATS = "float32,bfloat16,int8,hif8,fp8_e4m3,mxfp8_e4m3,int4_g32,mxfp4_e2m1"
+COLUMNS = {
+    "algorithm": "{}",
+    "format": "{}",
+    "perplexity": "{:.4f}",
+    "kl_divergence": "{:.2e}",
+    "top1_agreement": "{:.1%}",
+    "wire_bytes": "{:,}",
+    "predicted_us": "{:,.0f}",
+}
+
+
+class Setting(NamedTuple):
+    algorithm: str
+    format: str
+
+    def options(self) -> tuple[str, dict[str, Any]]:
+        """Return the operands' dtype, and the options of matmul_all_reduce."""
+        plain = {
+            "float32": "float32",
+            "fp32": "float32",
+            "bfloat16": "bfloat16",
+            "bf16": "bfloat16",
+        }
+        dtype = plain.get(self.format.lower())
+        return dtype or "bfloat16", {
+            "algorithm": self.algorithm,
+            "comm_format": None if dtype else self.format,
+        }
+
+    def row_parallel(
+        self, comm: mc2emu.Communicator, x: Array, w: Array, bias: Array | None
+    ) -> Array:
+        dtype, options = self.options()
+        total = comm.matmul_all_reduce(x.astype(dtype), w.astype(dtype), bias=bias, **options)
+        return total.astype(np.float32)
+
+
+def evaluate(
+    comm: mc2emu.Communicator,
+    model: Gpt2,
+    windows: Sequence[Array],
+    settings: Sequence[Setting],
+    machine: str,
+) -> list[dict[str, Any]]:
+    """Return the table's rows, the unsharded model's first. Each rank scores some of the tokens."""
+    # By row: the sums of -log p, KL divergence, agreements, bytes sent and predicted time.
+    sums = np.zeros((1 + len(settings), 5))
+    for tokens in windows:
+        own = np.array_split(np.arange(len(tokens) - 1), comm.size)[comm.rank]
+        whole = model.hidden(tokens if comm.rank == 0 else tokens[:1])
+        truth = model.log_probabilities(comm.all_gather(whole[: 0 if comm.rank else None])[own])
+        score = partial(scores, truth, np.exp(truth), tokens[own + 1])
+        sums[0, :3] += score(truth)
+        for row, setting in enumerate(settings, 1):
+            before = comm.stats.bytes_sent
+            with mc2emu.record(comm) as recording:
+                hidden = model.hidden(
+                    tokens, comm.rank, comm.size, partial(setting.row_parallel, comm)
+                )
+            us = 0 if comm.rank else recording.predict(machine).time_us
+            sums[row] += (
+                *score(model.log_probabilities(hidden[own])),
+                comm.stats.bytes_sent - before,
+                us,
+            )
+
+    count = sum(len(tokens) - 1 for tokens in windows)
+    totals = comm.all_gather(sums[None]).sum(axis=0).tolist()
+    names = [Setting("unsharded", "float32"), *settings]
+    return [
+        dict(
+            zip(
+                COLUMNS,
+                [*name, math.exp(loss / count), kl / count, agreed / count, int(sent), us],
+                strict=True,
+            )
+        )
+        for name, (loss, kl, agreed, sent, us) in zip(names, totals, strict=True)
+    ]
+
+
+def scores(truth: Array, weights: Array, targets: Array, got: Array) -> tuple[float, float, float]:
+    return (
+        -got[np.arange(len(got)), targets].sum(),
+        np.vdot(weights, truth - got),
+        (got.argmax(axis=1) == truth.argmax(axis=1)).sum(),
+    )
+
+
+def prepare(arguments: argparse.Namespace, ranks: int) -> tuple[Gpt2, list[Array], list[Setting]]:
+    """Check the arguments, the quick ones first, and read the model and the text."""
+    from tokenizers import Tokenizer
+
+    algorithms, formats = (
+        x.replace(",", " ").split() for x in (arguments.algorithms, arguments.formats)
+    )
+    settings = [Setting(algorithm, format) for algorithm in algorithms for format in formats]
+    for dtype, options in map(Setting.options, settings):
+        tiny = {"m": 1, "k": 1, "n": 1, "ranks": ranks, "machine": arguments.machine}
+        mc2emu.plan("matmul_all_reduce", dtype=dtype, **tiny, **options)
+    try:
+        text = arguments.text.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{arguments.text} is not UTF-8: {error}") from None
+
+    config, weights, tokenizer = (model_file(arguments.model, name) for name in FILES)
+    model = Gpt2(config, weights)
+    if model.heads % ranks:
+        raise ValueError(f"{ranks} ranks cannot share the model's {model.heads} heads")
+    tokens = np.array(Tokenizer.from_buffer(tokenizer.read_bytes()).encode(text).ids)
+    tokens = tokens[: max(arguments.tokens, 0)]
+    if len(tokens) < 2:
+        raise ValueError(f"it takes 2 tokens to predict one, but there are {len(tokens)}")
+    starts = range(0, len(tokens) - 1, model.context)
+    return model, [tokens[start : start + model.context] for start in starts], settings
+
+
+def model_file(model: str, name: str) -> Path:
+    if Path(model).is_dir():
+        return Path(model, name)
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, name))
+
+
+def as_table(rows: Sequence[dict[str, Any]]) -> str:
+    lines = [
+        [*COLUMNS],
+        *([form.format(row[key]) for key, form in COLUMNS.items()] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument("--ranks", type=int, help="on threads; without it, those of mpiexec")
+    for flag, default, text in [
+        ("--model", "openai-community/gpt2", "a name on Hugging Face, or a folder"),
+        ("--algorithms", "fullmesh,doublering", "a list"),
+        ("--formats", FORMATS, "a list"),
+        ("--machine", "atlas-a2", "for the predicted time"),
+        ("--tokens", 2048, "how many of the text's to read"),
+    ]:
+        parser.add_argument(flag, type=type(default), default=default, help=f"{text} ({default})")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    arguments = parser.parse_args()
+
+    comm = mc2emu.Communicator() if arguments.ranks is None else None
+    ranks = comm.size if comm else arguments.ranks
+    try:
+        if ranks < 2:
+            raise ValueError("it takes 2 ranks or more: give --ranks, or start it with mpiexec")
+        model, windows, settings = prepare(arguments, ranks)
+    except (OSError, ValueError, TypeError, KeyError, ImportError) as error:
+        lacking = {KeyError: "the model lacks ", ModuleNotFoundError: "install mc2emu[models]: "}
+        parser.exit(2, f"{parser.prog}: error: {lacking.get(type(error), '')}{error}\n")
+
+    job = partial(
+        evaluate, model=model, windows=windows, settings=settings, machine=arguments.machine
+    )
+    with threadpool_limits(max(1, len(os.sched_getaffinity(0)) // ranks)):
+        rows = job(comm) if comm else mc2emu.spawn(job, ranks)[0]
+    if comm and comm.rank:
+        return 0
+    if arguments.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(f"{sum(map(len, windows)):,} tokens on {ranks} ranks\n{as_table(rows)}")
+        print(
+            f"predicted_us is for the row-parallel layers alone, on {arguments.machine}; uncalibrated"
+        )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
