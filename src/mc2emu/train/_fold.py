@@ -1,0 +1,54 @@
+"""Folds: the needed blocks of one head's score matrix, rearranged as a rectangle of cells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Piece(NamedTuple):
+    """`kx` columns of blocks, from the one at (row, column) on. It is as high as its strip."""
+
+    row: int
+    column: int
+    kx: int
+
+
+class Fold(NamedTuple):
+    """A rectangle in strips of `ky` rows. `strip(i)` gives the pieces of the one at row i."""
+
+    height: int
+    width: int
+    ky: int
+    strip: Callable[[int], list[Piece]]
+
+
+def unfolded(rows: int, columns: int, ky: int) -> Fold:
+    """Leave a dense matrix as it is."""
+    return Fold(rows, columns, ky, lambda i: [Piece(i, 0, columns)])
+
+
+def single_rows(rows: int, window: int) -> Fold:
+    """Join each long row of the triangle to a short one. A window's later rows are equally long."""
+    half = window // 2
+
+    def strip(i: int) -> list[Piece]:
+        if i >= half:
+            return [Piece(half + i, i - half, window + 1)]
+        return [Piece(half + i, 0, half + i + 1), Piece(half - 1 - i, 0, half - i)]
+
+    return Fold(rows - half, window + 1, 1, strip)
+
+
+def row_pairs(rows: int) -> Fold:
+    """Join each long pair of the triangle's rows to a short one.
+
+    A pair is as wide as its lower row, so its upper row ends in a cell that nobody needs.
+    """
+    short = rows // 4 * 2
+
+    def strip(i: int) -> list[Piece]:
+        long = Piece(short + i, 0, short + i + 2)
+        return [long, Piece(short - 2 - i, 0, short - i)] if i < short else [long]
+
+    return Fold(rows - short, 2 * short + 2, 2, strip)
