@@ -3,8 +3,11 @@
 The functions take the arguments of their namesakes; a collective takes a list of each rank's input
 and returns a list of each rank's result. A fused operator's other tensors may each be a list with
 one for each rank, or one array for all. None uses a kernel, a built-in schedule or the planner.
+
+The training operators are float64 formulas, with no rounding and none of the NPU's limits.
 """
 
+from mc2emu.reference._attention import laser_attention, laser_attention_grad
 from mc2emu.reference._collectives import all_gather, all_reduce, reduce_scatter
 from mc2emu.reference._fused import (
     all_gather_matmul,
@@ -13,6 +16,16 @@ from mc2emu.reference._fused import (
     matmul_reduce_scatter,
 )
 from mc2emu.reference._quantize import dequant_sum, dequantize, quantize
+from mc2emu.reference._train import (
+    fast_softmax,
+    fast_softmax_grad,
+    gen_attention_mask,
+    pad_with_hidden_state,
+    rms_norm_backward,
+    rope_grad,
+    strided_batch_matmul,
+    unpad_with_hidden_state,
+)
 
 __all__ = [
     "all_gather",
@@ -20,9 +33,19 @@ __all__ = [
     "all_reduce",
     "dequant_sum",
     "dequantize",
+    "fast_softmax",
+    "fast_softmax_grad",
+    "gen_attention_mask",
+    "laser_attention",
+    "laser_attention_grad",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
     "matmul_reduce_scatter",
+    "pad_with_hidden_state",
     "quantize",
     "reduce_scatter",
+    "rms_norm_backward",
+    "rope_grad",
+    "strided_batch_matmul",
+    "unpad_with_hidden_state",
 ]

@@ -1,0 +1,52 @@
+"""What the operators do with every tensor: check it, widen it, and walk it in bands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mc2emu._arguments import whole_number
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, describe
+
+INT32_MAX = 2**31 - 1
+_BAND_ELEMENTS = 1 << 17
+
+
+def tensor(x: ArrayLike, argument: str, *dtypes: DType) -> Array:
+    """Return an array of one of the dtypes. Nothing is cast, as that would hide a rounding."""
+    array = np.asarray(x)
+    if array.dtype.name not in (names := [dtype.name for dtype in dtypes]):
+        raise TypeError(f"{argument} must be an array of {' or '.join(names)}, got {describe(x)}")
+    return array
+
+
+def check_shape(x: Array, argument: str, rule: str, *shape: int | None) -> None:
+    """Raise unless an array has the shape that `rule` spells. None stands for any length from 1."""
+    fits = (
+        n > 0 if wanted is None else n == wanted for n, wanted in zip(x.shape, shape, strict=True)
+    )
+    if x.ndim != len(shape) or not all(fits):
+        lengths = ", ".join("any" if n is None else str(n) for n in shape)
+        raise ValueError(f"{argument} must be {rule}, here ({lengths}); got shape {x.shape}")
+
+
+def int_list(values: object, argument: str, least: int, most: int = INT32_MAX) -> list[int]:
+    """Return a list of whole numbers, each from `least` to `most`."""
+    items = values.tolist() if isinstance(values, np.ndarray) else values
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        raise TypeError(f"{argument} must be a list of whole numbers, got {values!r}")
+    return [whole_number(item, f"{argument}[{i}]", least, most) for i, item in enumerate(items)]
+
+
+def wide(x: Array) -> Array:
+    """Return the values as contiguous float32. That may be `x` itself."""
+    return convert(contiguous(x), FLOAT32)
+
+
+def bands(rows: int, width: int) -> Iterator[slice]:
+    """Cut rows into bands, whose float32 temporaries stay in the cache."""
+    step = max(1, _BAND_ELEMENTS // width)
+    return (slice(start, start + step) for start in range(0, rows, step))
