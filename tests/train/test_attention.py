@@ -263,7 +263,7 @@ SBH = {"input_layout": "SBH", "query": zeros(512, 1, 384), "key": zeros(512, 1, 
         (
             dict.fromkeys(["query", "key", "value"], zeros(1, 2, 2**30, 128))
             | {"atten_mask": train.causal_mask(512)},
-            "the limit is 4,194,304",
+            "one call is limited to",
         ),
     ],
 )

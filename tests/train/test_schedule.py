@@ -179,8 +179,8 @@ def test_a_window_over_everything_is_causal():
         ({"heads": 4, "kv_heads": 3}, "kv_heads must divide the 4 heads"),
         ({"cores": 0}, "cores must be at least 1"),
         ({"cores": 10**9}, "cores must be at most 1024"),
-        ({"seq": 2**40}, "the limit is 4,194,304"),
-        ({"batch": 10**12}, "the limit is 4,194,304"),
+        ({"seq": 2**20}, "one call is limited to"),
+        ({"batch": 2**17}, "one call is limited to"),
     ],
 )
 def test_bad_arguments(options, message):

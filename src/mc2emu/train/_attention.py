@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mc2emu._arguments import number_above, whole_number
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, contiguous
 from mc2emu.train._masks import check_mask
 from mc2emu.train._passes import backward, forward
 from mc2emu.train._schedule import AttentionSchedule
@@ -111,7 +111,8 @@ class _Call:
         self.heads = whole_number(head_num, "head_num", 1, MOST_HEADS)
 
         q = self._by_head(query, "query", None, self.heads, None, 192 if self._sbh else None)
-        self.rows, (self.batch, _, self.seq, self.size) = q.shape[:3], q.shape
+        self.batch, _, self.seq, self.size = q.shape
+        self.rows = q.shape[:3]
         if self.size not in _KEY_SIZES:
             raise ValueError(f"the head size of query must be 128 or 192, got {self.size}")
         k = self._by_head(key, "key", self.batch, None, None, _KEY_SIZES[self.size])
@@ -127,9 +128,9 @@ class _Call:
         self, mask: ArrayLike | None, pre_tokens: int, gradient: bool
     ) -> AttentionSchedule:
         """Return the schedule of one pass. Without a mask, `pre_tokens` is only checked."""
-        reach = (
-            self.seq if pre_tokens == INT32_MAX else token_count(pre_tokens, "pre_tokens", self.seq)
-        )
+        reach = self.seq
+        if pre_tokens != INT32_MAX:
+            reach = token_count(pre_tokens, "pre_tokens", self.seq)
         if self.size == 192 and reach != self.seq:
             raise ValueError(f"pre_tokens must be S, {self.seq}, at head size 192; got {reach}")
         if mask is not None and self.kv_seq != self.seq:
@@ -166,7 +167,9 @@ class _Call:
     def stored(self, lines: Array, heads: int) -> Array:
         """Return lines as bfloat16, in the call's layout."""
         x = convert(lines, BFLOAT16).reshape(self.batch, heads, -1, lines.shape[1])
-        return x.transpose(2, 0, 1, 3).reshape(x.shape[2], self.batch, -1) if self._sbh else x
+        if not self._sbh:
+            return x
+        return contiguous(x.transpose(2, 0, 1, 3)).reshape(x.shape[2], self.batch, -1)
 
     def _by_head(self, x: ArrayLike, argument: str, *shape: int | None) -> Array:
         """View a tensor as BNSD, which must give the shape."""
@@ -175,8 +178,9 @@ class _Call:
             check_shape(x, argument, "(batch, heads, tokens, head size)", *shape)
             return x
         batch, heads, tokens, size = shape
+        assert size, "SBH has one size for each tensor's heads"
         rule = f"(tokens, batch, heads * {size})"
-        check_shape(x, argument, rule, tokens, batch, heads and size and heads * size)
-        if size is None or x.shape[2] % size:
+        check_shape(x, argument, rule, tokens, batch, heads and heads * size)
+        if x.shape[2] % size:
             raise ValueError(f"{argument} must be {rule}, got shape {x.shape}")
         return x.reshape(*x.shape[:2], -1, size).transpose(1, 2, 0, 3)

@@ -84,15 +84,12 @@ def _check_operands(s: AttentionSchedule, task: Task, segment: Segment) -> None:
     if segment.core not in task.cores:
         raise _fault(task, f"it has a segment of core {segment.core}")
     batch, head, row = segment.batch, segment.head, segment.row
-    if not (
-        0 <= batch < s.batch and 0 <= head < s.heads and 0 <= row <= s.seq // BLOCK - segment.ky
-    ):
-        raise _fault(task, f"there is no batch {batch}, head {head}, row {row + segment.ky - 1}")
-    found = (
-        _place(segment.query_line, s.heads, s.seq),
-        _place(segment.key_line, s.kv_heads, s.kv_seq),
-    )
-    if found != ((batch, head, row), (batch, head * s.kv_heads // s.heads, segment.column)):
+    last = row + segment.ky - 1
+    if not (0 <= batch < s.batch and 0 <= head < s.heads and 0 <= row <= last < s.seq // BLOCK):
+        raise _fault(task, f"there is no batch {batch}, head {head}, rows {row} to {last}")
+    query = _place(segment.query_line, s.heads, s.seq)
+    key = _place(segment.key_line, s.kv_heads, s.kv_seq)
+    if query != (batch, head, row) or key != (batch, head * s.kv_heads // s.heads, segment.column):
         raise _fault(task, f"the operands are not those of block ({row}, {segment.column})")
 
 

@@ -11,8 +11,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mc2emu.formats._convert import rounded
+from mc2emu.formats import _kernel
+from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, new_array
+from mc2emu.formats._layout import whole
+from mc2emu.formats._tensor import stored
 from mc2emu.train._masks import apply_masks
 from mc2emu.train._schedule import BLOCK, AttentionSchedule, Section, Task
 
@@ -35,7 +38,7 @@ def forward(
                 out[lines] *= shrink[:, None]
             peak[lines] = largest
             scores -= largest
-            scores[...] = rounded(np.exp(scores, out=scores), BFLOAT16)
+            _round(np.exp(scores, out=scores))
             # The NPU too sums the rounded weights, by a product with ones.
             total[lines] += np.ones(len(scores), FLOAT32) @ scores
         _cube2(task, slot, v, out)
@@ -69,7 +72,8 @@ def backward(
             np.exp(p, out=p)
             ds -= mean_dp[_lines(section)]
             ds *= p  # before p is rounded
-            p[...], ds[...] = rounded(p, BFLOAT16), rounded(ds, BFLOAT16)
+            _round(p)
+            _round(ds)
         _cube3(task, p_slot, d_out, dv)
         _cube3(task, ds_slot, q, dk)
         _cube2(task, ds_slot, k, dq)
@@ -111,6 +115,11 @@ def _scaled_scores(section: Section, slot: Array, scale: np.float32) -> Array:
     scores *= scale
     apply_masks(section, scores)
     return scores
+
+
+def _round(x: Array) -> None:
+    """Round to bfloat16, in place."""
+    _kernel.add([stored(convert(x, BFLOAT16))], stored(x), whole(x.shape))
 
 
 def _blocks(section: Section, slot: Array) -> Array:

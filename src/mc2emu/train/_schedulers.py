@@ -15,8 +15,8 @@ from mc2emu.train._schedule import BLOCK, AttentionSchedule, Section, Segment, T
 SCHEDULERS = "backward", "online", "row_group"
 MOST_HEADS = 512
 _MOST_CORES = 1024
-# That many take seconds to schedule, and a quarter of an hour to run.
-_MOST_CELLS = 1 << 22
+# So many take seconds to schedule, and minutes to run.
+_MOST_CELLS, _MOST_LINES = 1 << 22, 1 << 25
 
 
 class _Run(NamedTuple):
@@ -93,10 +93,10 @@ def attention_schedule(
         cells_per_loop=cores // group * slot_blocks,
         tasks=(),
     )
-    if schedule.cells > _MOST_CELLS:
+    if schedule.cells > _MOST_CELLS or batch * heads * seq > _MOST_LINES:
         raise ValueError(
-            f"{batch} x {heads} heads of {seq} x {kv_seq} scores make {schedule.cells:,} cells, "
-            f"and the limit is {_MOST_CELLS:,}; take fewer batches or heads at a time"
+            f"{batch} x {heads} heads of {seq} queries make {schedule.cells:,} cells; "
+            "one call is limited to 2^25 queries and 2^22 cells"
         )
     return replace(schedule, tasks=tuple(_deal(schedule, fold, group)))
 
