@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mc2emu._extras import require_extra
 from mc2emu.cli._flags import writable
@@ -15,6 +15,7 @@ from mc2emu.cli._output import visible
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._compare import Row, problem_of
 from mc2emu.timing._predict import Prediction
+from mc2emu.train._schedule import BLOCK, AttentionSchedule, Segment
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _MARKERS = "osD^vP*X"
 _TRACKS = "launch", "cube", "links", "vector", "norm"
+_MOST_LABELLED_BLOCKS = 48  # along a side
 
 
 def target(name: str | None) -> Path | None:
@@ -122,3 +124,49 @@ def _draw_rivals(
     axes.set_xlabel("predicted time (us)" + ", some or all uncalibrated" * uncalibrated)
     axes.set_ylabel("measured SQNR of the median row (dB)")
     axes.grid(alpha=0.3)
+
+
+def draw_fold(schedule: AttentionSchedule, title: str, figure: Figure) -> None:
+    """Draw the first head's segments by core: in the score matrix, and in the fold."""
+    from matplotlib import colormaps
+    from matplotlib.collections import PolyCollection
+    from matplotlib.ticker import MaxNLocator
+
+    segments = [s for task in schedule.tasks for s in task.segments if s.batch == s.head == 0]
+    matrix = schedule.seq // BLOCK, schedule.kv_seq // BLOCK
+    labelled = max(matrix) <= _MOST_LABELLED_BLOCKS
+    views = {
+        "blocks of the score matrix": (matrix, [(s.row, s.column) for s in segments]),
+        "cells of the fold": (schedule.fold_shape, [(s.fold_row, s.fold_column) for s in segments]),
+    }
+    centred: dict[str, Any] = {"ha": "center", "va": "center_baseline"}
+    figure.set_size_inches(12, 5.6)
+    figure.suptitle(title, fontsize=10)
+    for axes, (name, (shape, places)) in zip(figure.subplots(1, 2), views.items(), strict=True):
+        boxes = [_box(segment, *place) for segment, place in zip(segments, places, strict=True)]
+        tiles = PolyCollection(
+            [[(x, y), (x + w, y), (x + w, y + h), (x, y + h)] for x, y, w, h in boxes],
+            array=[segment.core for segment in segments],
+            cmap=colormaps["Spectral"].resampled(schedule.cores),
+            clim=(-0.5, schedule.cores - 0.5),
+            alpha=0.75,
+            edgecolors="0.3",
+            linewidths=min(0.5, 16 / max(matrix)),
+        )
+        axes.add_collection(tiles)
+        for segment, (x, y, w, h) in zip(segments, boxes, strict=True):
+            if segment.upper_right:
+                axes.broken_barh([(x + w - 1, 1)], (y, 1), color="black", linewidth=0)
+            if labelled and h >= 1:
+                axes.text(x + w / 2, y + h - 0.5, f"{segment.core}", size=7, **centred)
+        axes.set(title=name, xlim=(0, shape[1]), ylim=(shape[0], 0))
+        axes.set_box_aspect(min(max(shape[0] / shape[1], 0.25), 1))
+        axes.locator_params(integer=True)
+    label = "cube core" + "; useless cells are black" * (schedule.wasted > 0)
+    figure.colorbar(tiles, label=label, ticks=MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _box(segment: Segment, row: int, column: int) -> tuple[float, float, float, float]:
+    """Return left, top, width and height."""
+    top, height = segment.lines.start / BLOCK, segment.ky * len(segment.lines) / BLOCK
+    return column, row + top, segment.kx, height

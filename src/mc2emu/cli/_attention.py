@@ -1,0 +1,89 @@
+"""mc2emu attention"""
+
+import itertools
+import statistics
+from dataclasses import fields
+from functools import partial
+from typing import Annotated, Any
+
+from mc2emu.cli import _plots
+from mc2emu.cli._options import JsonFlag, option
+from mc2emu.cli._output import print_fields, print_json
+from mc2emu.study._blame import blaming_input
+from mc2emu.train import AttentionSchedule, attention_schedule, check_schedule
+from mc2emu.train._schedule import BLOCK
+from mc2emu.train._schedulers import SCHEDULERS
+
+_SCORES, _CORES = "The scores", "The schedule"
+_LONGEST_PLOT = 1024 * BLOCK
+
+
+def attention(
+    seq: Annotated[int, option(_SCORES, "Tokens: a multiple of 256.")] = 4096,
+    kv_seq: Annotated[int | None, option(_SCORES, "Keys, if not as many.")] = None,
+    heads: Annotated[int, option(_SCORES, "Heads of the query.")] = 8,
+    batch: Annotated[int, option(_SCORES, "Sequences.")] = 1,
+    causal: Annotated[bool, option(_SCORES, "Hide later keys.", "--causal")] = False,
+    window: Annotated[int | None, option(_SCORES, "Also hide keys further back than this.")] = None,
+    scheduler: Annotated[str, option(_CORES, f"{', '.join(SCHEDULERS)}.")] = "backward",
+    cores: Annotated[int, option(_CORES, "Cube cores.")] = 24,
+    plot: Annotated[str | None, option(_CORES, "Draw the first head: .png, .svg or .pdf.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Deal the blocks of attention's score matrices to an NPU's cube cores, and check the deal."""
+    with blaming_input():
+        figure = _plots.target(plot)
+        if figure and (longest := max(seq, kv_seq or 0)) > _LONGEST_PLOT:
+            raise ValueError(f"--plot draws up to {_LONGEST_PLOT} tokens, got {longest}")
+        schedule = attention_schedule(
+            scheduler.lower().replace("-", "_"),
+            seq=seq,
+            kv_seq=kv_seq,
+            heads=heads,
+            batch=batch,
+            causal=causal,
+            window=window,
+            cores=cores,
+        )
+    check_schedule(schedule)
+    lines = _lines(schedule)
+    if figure:
+        with blaming_input():
+            title = f"{lines['scores']}\n{lines['scheduler']}; the first head"
+            _plots.save(figure, partial(_plots.draw_fold, schedule, title))
+    if as_json:
+        print_json(_fields(schedule))
+    else:
+        print_fields(lines)
+
+
+def _lines(s: AttentionSchedule) -> dict[str, str]:
+    kind = f"window of {s.window}" if s.window else "causal" if s.causal else "dense"
+    (height, width), load = s.fold_shape, s.load()
+    return {
+        "scores": f"{kind}, {s.seq} x {s.kv_seq}, batch {s.batch}, heads {s.heads}",
+        "scheduler": f"{s.scheduler}, cube cores {s.cores}",
+        "fold": f"{s.seq // BLOCK} x {s.kv_seq // BLOCK} blocks of a head, as {height} x {width}",
+        "cells": f"{s.cells:,}",
+        "wasted": f"{s.wasted:,} cells, {s.wasted / s.cells:.1%}",
+        "loops": f"{s.loops:,}, of up to {s.cells_per_loop:,} cells",
+        "tail": f"{s.tail:,} cells: {_by_core(s.load(s.loops - 1))}" if s.tail else "none",
+        "load": _by_core(load),
+        "balance": f"the mean load is {statistics.mean(load) / max(load):.1%} of the largest",
+        "check": f"each of the {s.cells - s.wasted:,} needed blocks is done exactly once",
+    }
+
+
+def _by_core(load: list[float]) -> str:
+    parts = []
+    for cells, alike in itertools.groupby(range(len(load)), load.__getitem__):
+        first, *others = alike
+        cores = f"cores {first}-{others[-1]}" if others else f"core {first}"
+        parts.append(f"{cells:,.10g} on {cores}")
+    return ", ".join(parts)
+
+
+def _fields(s: AttentionSchedule) -> dict[str, Any]:
+    names = [key.name for key in fields(s) if key.name != "tasks"]
+    figures = {name: getattr(s, name) for name in (*names, "cells", "wasted", "loops", "tail")}
+    return figures | {"load": s.load(), "tail_load": s.load(s.loops - 1)}
