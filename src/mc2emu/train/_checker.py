@@ -89,13 +89,14 @@ def _check_operands(s: AttentionSchedule, task: Task, segment: Segment) -> None:
         raise _fault(task, f"there is no batch {batch}, head {head}, rows {row} to {last}")
     query = _place(segment.query_line, s.heads, s.seq)
     key = _place(segment.key_line, s.kv_heads, s.kv_seq)
-    if query != (batch, head, row) or key != (batch, head * s.kv_heads // s.heads, segment.column):
+    kv_head = head * s.kv_heads // s.heads
+    if query != (batch, head, row * BLOCK) or key != (batch, kv_head, segment.column * BLOCK):
         raise _fault(task, f"the operands are not those of block ({row}, {segment.column})")
 
 
 def _check_row(s: AttentionSchedule, line: int, visits: list[_Visit]) -> None:
-    batch, head, _ = _place(line, s.heads, s.seq)
-    row = line % s.seq // BLOCK
+    batch, head, token = _place(line, s.heads, s.seq)
+    row = token // BLOCK
     name = f"row {row} of batch {batch}, head {head}"
     done, needed = sorted(column for visit in visits for column in visit.columns), s.needed(row)
     if done != list(needed):
@@ -116,9 +117,9 @@ def _check_row(s: AttentionSchedule, line: int, visits: list[_Visit]) -> None:
             raise _fault(task, f"{name} has left the cores that hold its softmax")
 
 
-def _place(line: int, heads: int, seq: int) -> tuple[int, int, float]:
-    """Return the batch, the head and the block that a line begins."""
-    return *divmod(line // seq, heads), line % seq / BLOCK
+def _place(line: int, heads: int, seq: int) -> tuple[int, int, int]:
+    """Return the batch, the head and the token of a line."""
+    return *divmod(line // seq, heads), line % seq
 
 
 def _fault(task: Task, problem: str) -> ScheduleError:
