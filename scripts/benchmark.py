@@ -15,10 +15,12 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 import mc2emu
-from benchmarks import collectives, fused, kernels, predictor, scale
+from benchmarks import attention, collectives, fused, kernels, predictor, scale
 from benchmarks.harness import facts
 
-PARTS = {m.__name__.split(".")[1]: m for m in (kernels, collectives, scale, fused, predictor)}
+PARTS = {
+    m.__name__.split(".")[1]: m for m in (kernels, collectives, scale, fused, predictor, attention)
+}
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

@@ -11,17 +11,24 @@ import mc2emu
 
 from support import python
 
+TRAINING = (
+    "fast_softmax fast_softmax_grad gen_attention_mask laser_attention laser_attention_grad "
+    "pad_with_hidden_state rms_norm_backward rope_grad strided_batch_matmul unpad_with_hidden_state"
+)
 PUBLIC = {
     "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
     "dequant_sum load quantize reference save spawn plan Plan Machine Mc2Msg RCSTiling TileInfo "
-    "record Recording testing compare predict_collective predict_fused Prediction "
+    "record Recording testing train compare predict_collective predict_fused Prediction "
     "fixpipe FixpipeParamsV220 FixpipeParamsArch3510 scale_word to_nz "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
     "mc2emu.testing": "assert_matches",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
     "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter "
     "fixpipe "
-    "all_gather_matmul matmul_all_reduce matmul_all_reduce_add_rms_norm matmul_reduce_scatter",
+    "all_gather_matmul matmul_all_reduce matmul_all_reduce_add_rms_norm matmul_reduce_scatter "
+    + TRAINING,
+    "mc2emu.train": "AttentionSchedule Section Segment Task attention_schedule causal_mask "
+    "check_schedule " + TRAINING,
 }
 
 

@@ -10,7 +10,7 @@ import typing as _typing
 from mc2emu.runtime import _environment, _excepthook
 
 if _typing.TYPE_CHECKING:
-    from mc2emu import algorithms, reference, testing
+    from mc2emu import algorithms, reference, testing, train
     from mc2emu.formats._format import Format
     from mc2emu.formats._quantize import quantize
     from mc2emu.formats._tensor import QuantizedTensor
@@ -75,6 +75,7 @@ __all__ = [
     "spawn",
     "testing",
     "to_nz",
+    "train",
 ]
 
 _HOMES = {

@@ -58,4 +58,4 @@ class SumTree(NamedTuple):
 
 
 class ScheduleError(ValueError):
-    """An algorithm's schedules do not make the collective."""
+    """Schedules do not make their collective, or their attention."""

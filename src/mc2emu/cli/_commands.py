@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import mc2emu
+from mc2emu.cli._attention import attention
 from mc2emu.cli._bench import bench
 from mc2emu.cli._calibrate import calibrate
 from mc2emu.cli._compare import compare
@@ -21,11 +22,11 @@ from mc2emu.runtime._environment import launched
 from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in run, compare, bench, plan, calibrate, info:
+for _command in run, compare, bench, plan, calibrate, attention, info:
     _app.command()(_command)
 _app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
 # In a job, rank 0 runs these alone.
-_RANKLESS = "compare", "plan", "calibrate", "info"
+_RANKLESS = "compare", "plan", "calibrate", "attention", "info"
 
 
 def _print_version(asked: bool) -> None:
