@@ -24,6 +24,8 @@ def commands(page):
     "code", [code for page in PAGES for code in blocks(page, "python")], ids=len
 )
 def test_python_examples_print_what_their_comments_say(code, capsys):
+    if "import torch" in code:
+        pytest.importorskip("torch")
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)", code, re.M)
 
@@ -32,6 +34,8 @@ def test_python_examples_print_what_their_comments_say(code, capsys):
 def test_commands_succeed(page, tmp_path):
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     for command in commands(page):
+        if command[1] == "exec":
+            pytest.importorskip("torch")
         done = run(sys.executable, "-m", *command, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
 

@@ -13,7 +13,8 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,73 +38,63 @@ COLUMNS = {
 
 
 class Setting(NamedTuple):
+    """One row of the table."""
+
     algorithm: str
     format: str
-
-    def options(self) -> tuple[str, dict[str, Any]]:
-        """Return the operands' dtype, and the options of matmul_all_reduce."""
-        plain = {
-            "float32": "float32",
-            "fp32": "float32",
-            "bfloat16": "bfloat16",
-            "bf16": "bfloat16",
-        }
-        dtype = plain.get(self.format.lower())
-        return dtype or "bfloat16", {
-            "algorithm": self.algorithm,
-            "comm_format": None if dtype else self.format,
-        }
+    ranks: int
+    machine: str
 
     def row_parallel(
         self, comm: mc2emu.Communicator, x: Array, w: Array, bias: Array | None
     ) -> Array:
-        dtype, options = self.options()
+        dtype, options = planned(self, len(x), *w.shape)
         total = comm.matmul_all_reduce(x.astype(dtype), w.astype(dtype), bias=bias, **options)
         return total.astype(np.float32)
 
 
+@cache
+def planned(setting: Setting, m: int, k: int, n: int) -> tuple[str, dict[str, Any]]:
+    """Return the operands' dtype, and the options of matmul_all_reduce with its fastest turns."""
+    algorithm, format, ranks, machine = setting
+    dtype = "float32" if format.lower() in ("float32", "fp32") else "bfloat16"
+    plain = dtype == "float32" or format.lower() in ("bfloat16", "bf16")
+    options: dict[str, Any] = {"algorithm": algorithm, "comm_format": None if plain else format}
+    shape: dict[str, Any] = {"m": m, "k": k, "n": n, "ranks": ranks, "dtype": dtype}
+    plan = mc2emu.plan("matmul_all_reduce", machine=machine, **shape, **options)
+    return dtype, options | {"msg": plan.msg}
+
+
 def evaluate(
-    comm: mc2emu.Communicator,
-    model: Gpt2,
-    windows: Sequence[Array],
-    settings: Sequence[Setting],
-    machine: str,
+    comm: mc2emu.Communicator, model: Gpt2, windows: Sequence[Array], settings: Sequence[Setting]
 ) -> list[dict[str, Any]]:
     """Return the table's rows, the unsharded model's first. Each rank scores some of the tokens."""
     # By row: the sums of -log p, KL divergence, agreements, bytes sent and predicted time.
     sums = np.zeros((1 + len(settings), 5))
-    for tokens in windows:
+    for number, tokens in enumerate(windows, 1):
+        if comm.rank == 0:
+            print(f"window {number} of {len(windows)}", file=sys.stderr)
         own = np.array_split(np.arange(len(tokens) - 1), comm.size)[comm.rank]
-        whole = model.hidden(tokens if comm.rank == 0 else tokens[:1])
-        truth = model.log_probabilities(comm.all_gather(whole[: 0 if comm.rank else None])[own])
+        whole = model.hidden(tokens[:1])[:0] if comm.rank else model.hidden(tokens)
+        truth = model.log_probabilities(comm.all_gather(whole)[own])
         score = partial(scores, truth, np.exp(truth), tokens[own + 1])
         sums[0, :3] += score(truth)
-        for row, setting in enumerate(settings, 1):
-            before = comm.stats.bytes_sent
+        for row, setting in zip(sums[1:], settings, strict=True):
             with mc2emu.record(comm) as recording:
-                hidden = model.hidden(
-                    tokens, comm.rank, comm.size, partial(setting.row_parallel, comm)
-                )
-            us = 0 if comm.rank else recording.predict(machine).time_us
-            sums[row] += (
-                *score(model.log_probabilities(hidden[own])),
-                comm.stats.bytes_sent - before,
-                us,
-            )
+                layer = partial(setting.row_parallel, comm)
+                hidden = model.hidden(tokens, comm.rank, comm.size, layer)
+            row[:3] += score(model.log_probabilities(hidden[own]))
+            if comm.rank == 0:
+                prediction = recording.predict(setting.machine)
+                row[3:] += prediction.wire_bytes, prediction.time_us
 
-    count = sum(len(tokens) - 1 for tokens in windows)
+    count, rows = sum(len(tokens) - 1 for tokens in windows), []
+    names = [("unsharded", "float32"), *(setting[:2] for setting in settings)]
     totals = comm.all_gather(sums[None]).sum(axis=0).tolist()
-    names = [Setting("unsharded", "float32"), *settings]
-    return [
-        dict(
-            zip(
-                COLUMNS,
-                [*name, math.exp(loss / count), kl / count, agreed / count, int(sent), us],
-                strict=True,
-            )
-        )
-        for name, (loss, kl, agreed, sent, us) in zip(names, totals, strict=True)
-    ]
+    for name, (loss, kl, agreed, sent, us) in zip(names, totals, strict=True):
+        figures = math.exp(loss / count), kl / count, agreed / count, int(sent), us
+        rows.append(dict(zip(COLUMNS, name + figures, strict=True)))
+    return rows
 
 
 def scores(truth: Array, weights: Array, targets: Array, got: Array) -> tuple[float, float, float]:
@@ -121,10 +112,9 @@ def prepare(arguments: argparse.Namespace, ranks: int) -> tuple[Gpt2, list[Array
     algorithms, formats = (
         x.replace(",", " ").split() for x in (arguments.algorithms, arguments.formats)
     )
-    settings = [Setting(algorithm, format) for algorithm in algorithms for format in formats]
-    for dtype, options in map(Setting.options, settings):
-        tiny = {"m": 1, "k": 1, "n": 1, "ranks": ranks, "machine": arguments.machine}
-        mc2emu.plan("matmul_all_reduce", dtype=dtype, **tiny, **options)
+    settings = [Setting(*pair, ranks, arguments.machine) for pair in product(algorithms, formats)]
+    for setting in settings:
+        planned(setting, 1, 1, 1)
     try:
         text = arguments.text.read_text("utf-8-sig")
     except UnicodeError as error:
@@ -186,9 +176,7 @@ def main() -> int:
         lacking = {KeyError: "the model lacks ", ModuleNotFoundError: "install mc2emu[models]: "}
         parser.exit(2, f"{parser.prog}: error: {lacking.get(type(error), '')}{error}\n")
 
-    job = partial(
-        evaluate, model=model, windows=windows, settings=settings, machine=arguments.machine
-    )
+    job = partial(evaluate, model=model, windows=windows, settings=settings)
     with threadpool_limits(max(1, len(os.sched_getaffinity(0)) // ranks)):
         rows = job(comm) if comm else mc2emu.spawn(job, ranks)[0]
     if comm and comm.rank:
