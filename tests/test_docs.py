@@ -47,4 +47,5 @@ def test_links():
             assert target.exists()
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                slugs = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+                assert anchor in [slug.replace(" ", "-") for slug in slugs]
