@@ -1,5 +1,6 @@
 """Start-up, memory, and growth with the tensor and with the ranks."""
 
+import compileall
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ ALGORITHMS = "fullmesh", "doublering", "oneshot"
 
 
 def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
+    # As pip does for all but an editable install, where each rank might compile the sources.
+    compileall.compile_dir(Path(mc2emu.__file__).parent, quiet=1)
     for ranks, target, rounds in (8, 2, 7), (64, None, 1):
         ours = [*MC2EMU, "run", "all_reduce", "--ranks", str(ranks), "--shape", "8,64"]
         peer = [*mpiexec(ranks), sys.executable, "-c", "import numpy; from mpi4py import MPI"]

@@ -37,7 +37,7 @@ class Gpt2:
             name.removeprefix("transformer."): tensor.astype(np.float32, copy=False)
             for name, tensor in mc2emu.load(weights).items()
         }
-        self.context, self.vocabulary = len(self._w["wpe.weight"]), len(self._w["wte.weight"])
+        self.context = len(self._w["wpe.weight"])
 
     def hidden(
         self, tokens: Array, rank: int = 0, ranks: int = 1, row_parallel: RowParallel | None = None

@@ -36,7 +36,8 @@ if _typing.TYPE_CHECKING:
         TileL2Tiling,
     )
     from mc2emu.timing._plan import Plan, plan
-    from mc2emu.timing._predict import Prediction, predict_collective, predict_fused
+    from mc2emu.timing._predict import predict_collective, predict_fused
+    from mc2emu.timing._prediction import Prediction
 
 __version__ = "0.1.0"
 
@@ -107,7 +108,7 @@ _HOMES = {
     "Machine": "machines._machine",
     "Plan": "timing._plan",
     "plan": "timing._plan",
-    "Prediction": "timing._predict",
+    "Prediction": "timing._prediction",
     "predict_collective": "timing._predict",
     "predict_fused": "timing._predict",
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from mc2emu.cli._output import visible
 from mc2emu.machines._machine import Machine
-from mc2emu.timing._predict import Prediction
+from mc2emu.timing._prediction import Prediction
 
 _KINDS = {"refusals": ("R", "refused"), "uncalibrated": ("U", "uncalibrated")}
 

@@ -21,7 +21,8 @@ from mc2emu.study._trace import write_trace
 from mc2emu.tiling._record import Record
 from mc2emu.timing import _plan
 from mc2emu.timing._plan import Plan, call_of
-from mc2emu.timing._predict import Prediction, predict_fused
+from mc2emu.timing._predict import predict_fused
+from mc2emu.timing._prediction import Prediction
 
 _CALL, _OUTPUT = "The call", "Output"
 _COUNTS = "turn_num", "tail_num", "send_cnt", "recv_cnt", "tail_send_cnt", "tail_recv_cnt"

@@ -14,7 +14,7 @@ from mc2emu.cli._flags import writable
 from mc2emu.cli._output import visible
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._compare import Row, problem_of
-from mc2emu.timing._predict import Prediction
+from mc2emu.timing._prediction import Prediction
 from mc2emu.train._schedule import BLOCK, AttentionSchedule, Segment
 
 if TYPE_CHECKING:

@@ -94,6 +94,14 @@ def stored(x: Tensor) -> Stored:
     return Stored(x.dtype, (bytes_of(x),))
 
 
+def payload_of(x: Tensor) -> tuple[Tensor, Encoding, str]:
+    """Return an argument as a contiguous tensor, with its encoding and scale rule."""
+    if isinstance(x, QuantizedTensor):
+        return x, x.format, x.scale_rule
+    array = contiguous(x)
+    return array, array.dtype, "floor"
+
+
 def empty(shape: tuple[int, ...], encoding: Encoding, scale_rule: str = "floor") -> Tensor:
     """Allocate a tensor."""
     if not isinstance(encoding, Format):

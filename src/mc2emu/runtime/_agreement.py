@@ -9,7 +9,8 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -80,6 +81,18 @@ def refuse(links: Links, error: Exception) -> None:
     if len(set(records)) > 1:
         kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), None)
         share_object(links, _Refusal(kind or RuntimeError, str(error) if kind else repr(error)))
+
+
+@contextmanager
+def refusing_together(links: Links) -> Iterator[None]:
+    """Let the other ranks know of whatever a call raises before they have agreed on it."""
+    phases = links.phases
+    try:
+        yield
+    except Exception as error:
+        if links.phases == phases and not links.closed:
+            refuse(links, error)
+        raise
 
 
 def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:

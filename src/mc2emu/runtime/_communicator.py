@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
 from types import TracebackType
@@ -19,11 +18,11 @@ from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
-from mc2emu.formats._dtypes import Array, contiguous
-from mc2emu.formats._format import Encoding, EncodingLike
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._dtypes import Array
+from mc2emu.formats._format import EncodingLike
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import Terms, agree, refuse, terms_of
+from mc2emu.runtime._agreement import Terms, agree, refuse, refusing_together, terms_of
 from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._fused import FusedCall
@@ -44,25 +43,12 @@ _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
 _named: WeakValueDictionary[tuple[str, int | None], Communicator] = WeakValueDictionary()
 
 
-@contextmanager
-def refusing_together(comm: Communicator) -> Iterator[None]:
-    """Let the other ranks know of whatever a call raises before they have agreed on it."""
-    links = comm._links
-    phases = links.phases
-    try:
-        yield
-    except Exception as error:
-        if links.phases == phases and not links.closed:
-            refuse(links, error)
-        raise
-
-
 def _collective(
     method: Callable[Concatenate[Communicator, _P], _T],
 ) -> Callable[Concatenate[Communicator, _P], _T]:
     @wraps(method)
     def call(self: Communicator, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with refusing_together(self):
+        with refusing_together(self._links):
             return method(self, *args, **kwargs)
 
     return call
@@ -347,11 +333,3 @@ def journals_of(comm: Communicator) -> list[Callable[[Collective | Fused], None]
 def named(name: str) -> Communicator | None:
     """Return the calling thread's communicator of that name, or else the process's."""
     return _named.get((name, threading.get_ident()), _named.get((name, None)))
-
-
-def payload_of(x: Tensor) -> tuple[Tensor, Encoding, str]:
-    """Return an argument as a contiguous tensor, with its encoding and scale rule."""
-    if isinstance(x, QuantizedTensor):
-        return x, x.format, x.scale_rule
-    array = contiguous(x)
-    return array, array.dtype, "floor"

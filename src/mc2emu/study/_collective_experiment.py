@@ -15,8 +15,7 @@ from mc2emu.collectives._ownership import Ownership
 from mc2emu.formats._dtypes import Array, kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.runtime._communicator import payload_of
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure

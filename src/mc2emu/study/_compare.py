@@ -22,7 +22,8 @@ from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.study._cases import Case, Cases
 from mc2emu.study._samples import Sampler
 from mc2emu.tiling._turns import even_cut
-from mc2emu.timing._predict import Prediction, predict, predict_unfused
+from mc2emu.timing._predict import predict, predict_unfused
+from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._search import best_cut
 
 Row: TypeAlias = dict[str, Any]

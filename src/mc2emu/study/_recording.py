@@ -14,7 +14,8 @@ from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.runtime._communicator import Communicator, journals_of
 from mc2emu.study._atomic import write_whole
 from mc2emu.study._trace import write_trace
-from mc2emu.timing._predict import Prediction, one_after_another, predict
+from mc2emu.timing._predict import predict
+from mc2emu.timing._prediction import Prediction, one_after_another
 
 
 class Recording:

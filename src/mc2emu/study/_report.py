@@ -15,7 +15,8 @@ from mc2emu.machines._machine import Machine
 from mc2emu.study._dumps import Verdict
 from mc2emu.study._measures import Errors
 from mc2emu.tiling._turns import Cut
-from mc2emu.timing._predict import Prediction, predict
+from mc2emu.timing._predict import predict
+from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._traffic import bytes_sent
 
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._setting import VARIABLE, as_setting, chosen_machines
-from mc2emu.runtime._communicator import Communicator, named, refusing_together
+from mc2emu.runtime._agreement import refusing_together
+from mc2emu.runtime._communicator import Communicator, links_of, named
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -68,7 +69,7 @@ def calling_on(
     with calling(function):
         if not isinstance(hcom, str) or (comm := named(hcom)) is None:
             raise ValueError(f"hcom must be the name of a Communicator of this rank, got {hcom!r}")
-        with refusing_together(comm):
+        with refusing_together(links_of(comm)):
             if world_size not in (None, comm.size):
                 raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")
             if reduce_op != "sum":

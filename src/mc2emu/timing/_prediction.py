@@ -1,0 +1,76 @@
+"""What the predictor answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mc2emu.timing._stages import Slice, Stage, main_cause
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The predicted time of a call on an NPU, in microseconds. None of it is host time.
+
+    Attributes:
+        time_us: From the launch to the end, on the rank that ends last.
+        compute_us: How long the Cube is busy.
+        comm_us: How long communication is, with its sums and conversions.
+        exposed_comm_us: The part of that in which the Cube is idle.
+        unfused_us: The time of the whole matmul and then the whole collective, or the reverse.
+        bound: What takes the most time: "cube", "memory", "vector", "links" or "latency".
+        bytes_sent: For each rank, what `comm.stats.bytes_sent` would grow by.
+        timeline: Slices with a `track`, a `name`, a `turn`, a `start_us` and a `stop_us`.
+        refusals: Why the machine's own operator would refuse the call, if it would.
+        uncalibrated: Why no measurement backs this prediction, if none does.
+    """
+
+    time_us: float
+    compute_us: float
+    comm_us: float
+    exposed_comm_us: float
+    unfused_us: float
+    bound: str
+    bytes_sent: tuple[int, ...]
+    timeline: tuple[Slice, ...] = field(repr=False)
+    refusals: tuple[str, ...]
+    uncalibrated: tuple[str, ...]
+
+    @property
+    def wire_bytes(self) -> int:
+        """What all ranks together send."""
+        return sum(self.bytes_sent)
+
+    @property
+    def overlap_efficiency(self) -> float:
+        """The share of communication that is hidden behind the Cube, from 0 to 1."""
+        return 1 - self.exposed_comm_us / self.comm_us if self.comm_us else 0.0
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster than unfused it is. Below 1, fusing loses."""
+        return self.unfused_us / self.time_us if self.time_us else 1.0
+
+
+def one_after_another(parts: Sequence[Prediction], ranks: int) -> Prediction:
+    """Join the predictions of calls of which each starts when the one before has ended."""
+    timeline, start, bounds = list[Slice](), 0.0, []
+    for part in parts:
+        timeline += (
+            piece._replace(start_us=start + piece.start_us, stop_us=start + piece.stop_us)
+            for piece in part.timeline
+        )
+        bounds.append(Stage("", "", part.time_us, part.bound))
+        start += part.time_us
+    return Prediction(
+        time_us=start,
+        compute_us=sum(part.compute_us for part in parts),
+        comm_us=sum(part.comm_us for part in parts),
+        exposed_comm_us=sum(part.exposed_comm_us for part in parts),
+        unfused_us=sum(part.unfused_us for part in parts),
+        bound=main_cause(bounds),
+        bytes_sent=tuple(sum(part.bytes_sent[rank] for part in parts) for rank in range(ranks)),
+        timeline=tuple(timeline),
+        refusals=tuple(dict.fromkeys(why for part in parts for why in part.refusals)),
+        uncalibrated=tuple(dict.fromkeys(why for part in parts for why in part.uncalibrated)),
+    )
