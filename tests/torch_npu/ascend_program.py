@@ -1,6 +1,7 @@
 """Operator tests as one writes them for an Ascend server. Nothing here knows of mc2emu."""
 
 import copy
+import io
 import sys
 import tempfile
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+import torch.utils.checkpoint
 import torch_npu
 from torch_npu.testing.common_distributed import skipIfUnsupportMultiNPU
 from torch_npu.testing.common_utils import SupportedDevices, create_common_tensor
@@ -46,7 +48,7 @@ def one_rank(rank, meeting, halves, bytes_, results):
 
 
 def leave_a_result(results):
-    results.put(torch.arange(3).npu().cpu()[1:])
+    results.put((torch.arange(10**6).npu().cpu()[-2:] - 999_997, torch.zeros(10**6)))
 
 
 class Operators(TestCase):
@@ -118,7 +120,7 @@ class Device(TestCase):
         child = context.Process(target=leave_a_result, args=(results := context.Queue(),))
         child.start()
         child.join()
-        self.assertEqual(results.get(timeout=9).tolist(), [1, 2])
+        self.assertEqual(results.get(timeout=9)[0].tolist(), [1, 2])
 
     def test_a_model_trains(self):
         model = torch.nn.Linear(4, 2).half().npu()
@@ -128,11 +130,35 @@ class Device(TestCase):
         self.assertEqual(x.grad.shape, (3, 4))
         torch.optim.AdamW(model.parameters()).step()
 
+    def test_ordinary_code(self):
+        a, b = torch.randn(64, 2048).half().npu(), torch.randn(2048, 64).half().npu()
+        self.assertEqual(f"{a.isfinite().float().mean():.2f}", "1.00")
+        self.assertEqual(torch.nn.functional.linear(a.to(b.device), b.t(), bias=None), a @ b)
+        self.assertEqual(torch.mm(a, b, out=a.new_empty(0)), a @ b)
+        torch.save(a, file := io.BytesIO())
+        self.assertEqual(torch.load(io.BytesIO(file.getvalue()), map_location="npu"), a)
+        x = torch.ones(2, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=False).sum().backward()
+        self.assertEqual(torch_npu.npu_dtype_cast(x.grad, 24).float(), torch.tensor([2.75, 2.75]))
+        self.assertRaises(RuntimeError, torch.npu.set_device, 8)
+
+    def test_the_default_backend_and_the_end_of_a_group(self):
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+        dist.all_reduce(x := torch.ones(2, 2).half().npu())
+        hcom = name_of(dist.group.WORLD, 0)
+        self.assertEqual(torch_npu.npu_mm_all_reduce_base(x, x, hcom), 2 * x)
+        dist.destroy_process_group()
+        self.assertRaises(RuntimeError, torch_npu.npu_mm_all_reduce_base, x, x, hcom)
+
     def test_comparisons_can_fail(self):
         x, off = torch.ones(1000), torch.ones(1000)
         off[:10] = 2
         self.assertRtolEqual([x, 1.0], [off, 1.0], 0.01)
-        for other in off, x[1:], x.half(), x * torch.nan, x * torch.inf:
+        one_nan = torch.cat([x[1:], x[:1] * torch.nan])
+        self.assertRtolEqual(one_nan, one_nan)
+        self.assertRaises(AssertionError, self.assertEqual, 2**62, 2**62 + 1)
+        for other in off, x[1:], x.half(), one_nan, x * torch.inf:
             self.assertRaises(AssertionError, self.assertRtolEqual, x, other, 0.009)
         for pair in (x, x + 1e-4), (x, x[None]), ([1, 2], [1]), ({1: x}, {1: off}), ("a", "b"):
             self.assertRaises(AssertionError, self.assertEqual, *pair)

@@ -11,7 +11,7 @@ from tensors import npu
 
 PROGRAM = Path(__file__).with_name("ascend_program.py")
 PUBLIC = """float4_e1m2fn_x2 float4_e2m1fn_x2 float8_e4m3fn float8_e5m2 float8_e8m0fnu hifloat8 int4
-npu_all_gather_base_mm npu_dynamic_block_quant npu_dynamic_mx_quant npu_format_cast
+npu_all_gather_base_mm npu_dtype_cast npu_dynamic_block_quant npu_dynamic_mx_quant npu_format_cast
 npu_mm_all_reduce_add_rms_norm npu_mm_all_reduce_base npu_mm_reduce_scatter_base
 npu_quant_all_reduce npu_quant_matmul npu_quant_reduce_scatter npu_trans_quant_param set_machine"""
 
@@ -23,7 +23,7 @@ def test_the_public_names():
 def test_operator_tests_pass_unchanged_and_none_is_skipped():
     done = run(MC2EMU, "exec", "--", "python", PROGRAM, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.split()[-6:-3] + done.stderr.split()[-1:] == ["Ran", "6", "tests", "OK"]
+    assert done.stderr.split()[-6:-3] + done.stderr.split()[-1:] == ["Ran", "8", "tests", "OK"]
 
 
 def test_a_picked_machine_skips_the_tests_of_others():

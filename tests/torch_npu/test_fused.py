@@ -243,6 +243,13 @@ def test_calls_that_the_device_refuses(function, options, message):
         call(function, **options)
 
 
+def test_any_word_is_a_scale_and_a_slice_can_be_transposed():
+    ones = np.ones((K, K), np.int8)
+    assert not on_ranks(AR, 2, ones, ones, dequant_scale=np.arange(K))[0].any()
+    with pytest.raises(RuntimeError, match="x1 may not be transposed"):
+        on_ranks(AR, 2, torch.ones(K, 8).half().t()[:4], np.ones((K, 4), "e"))
+
+
 def test_what_one_machine_refuses_and_what_is_not_emulated():
     with pytest.raises(NotImplementedError, match="weights with a float16 x1 are not emulated"):
         call(AR, b=E4M3, antiquant_scale=HALF)

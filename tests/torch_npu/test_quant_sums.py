@@ -54,8 +54,8 @@ def test_calls_that_the_vendors_tests_accept(x, scales, options):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": (0, 1024), "scales": (0, 8)}, "with a multiple of 2 rows"),
-        ({"x": (2, 0), "scales": (2, 0)}, "takes h 1,024 to 8,192"),
+        ({"x": (0, 1024), "scales": (0, 8)}, "may not be empty"),
+        ({"x": (2, 0), "scales": (2, 0)}, "may not be empty"),
         ({"x": (3, 1024), "scales": (3, 8)}, "with a multiple of 2 rows"),
         ({"x": (2, 1, 1, 1024), "scales": (2, 1, 1, 8)}, "takes 2 or 3 axes"),
         ({"x": (2, 1088), "scales": (2, 9)}, "in steps of 128, not 1,088"),
@@ -85,7 +85,7 @@ def test_a_refusal_on_one_rank_reaches_all_and_leaves_the_communicator_usable():
     x, scales = torch.ones(2, 1024, dtype=torch.int8), torch.ones(2, 8)
 
     def rank_main(comm):
-        own = npu.npu_format_cast(x, 29) if comm.rank else x
+        own = npu.npu_format_cast(x, 29).detach() if comm.rank else x
         with pytest.raises(RuntimeError, match="ND format, not NZ"):
             npu.npu_quant_all_reduce(own, scales, comm.name, 2)
         with pytest.raises(RuntimeError, match="world_size is 4, but hcom has 2"):

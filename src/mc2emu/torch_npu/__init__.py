@@ -11,7 +11,12 @@ _require_extra("torch", "torch", "mc2emu.torch_npu")
 
 from mc2emu.torch_npu._all_reduce import npu_mm_all_reduce_add_rms_norm, npu_mm_all_reduce_base
 from mc2emu.torch_npu._gather_scatter import npu_all_gather_base_mm, npu_mm_reduce_scatter_base
-from mc2emu.torch_npu._local import npu_format_cast, npu_quant_matmul, npu_trans_quant_param
+from mc2emu.torch_npu._local import (
+    npu_dtype_cast,
+    npu_format_cast,
+    npu_quant_matmul,
+    npu_trans_quant_param,
+)
 from mc2emu.torch_npu._quant_sums import npu_quant_all_reduce, npu_quant_reduce_scatter
 from mc2emu.torch_npu._quantizers import npu_dynamic_block_quant, npu_dynamic_mx_quant
 from mc2emu.torch_npu._rules import set_machine
@@ -34,6 +39,7 @@ __all__ = [
     "hifloat8",
     "int4",
     "npu_all_gather_base_mm",
+    "npu_dtype_cast",
     "npu_dynamic_block_quant",
     "npu_dynamic_mx_quant",
     "npu_format_cast",

@@ -7,9 +7,10 @@ from typing import Any
 
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._operands import operands
-from mc2emu.torch_npu._rules import calling_on, rule
+from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import (
     FP8,
+    HALVES,
     DTypeCode,
     Given,
     Tensor,
@@ -100,6 +101,7 @@ def npu_mm_all_reduce_add_rms_norm(
     """
     with calling_on("npu_mm_all_reduce_add_rms_norm", hcom, reduce_op=reduce_op) as comm:
         a, b = given(x1, "x1"), given(x2, "x2")
+        a.expect_kind(*HALVES, "int8")
         check_operands(a, b, comm_turn, axes=(2, 3))
         others = all_given(
             bias=bias,
@@ -113,7 +115,7 @@ def npu_mm_all_reduce_add_rms_norm(
             tensor.expect_kind(arguments["out_dtype"], why="as the result is")
         rule(len(added.shape) == 3, f"residual must be (b, s, {n}), got {added.shape}")
         factor.expect_shape((n,))
-        rule(epsilon != 1, "epsilon must be below 1")
+        rule(0 < epsilon < 1, f"epsilon must be above 0 and below 1, got {epsilon}")
         arguments["epsilon"] = epsilon
         op = "matmul_all_reduce_add_rms_norm"
         y, norm = run(op, comm, None, arguments, residual=added.array, gamma=factor.array)
@@ -121,10 +123,9 @@ def npu_mm_all_reduce_add_rms_norm(
 
 
 def _communication(comm_quant_mode: int, x1: Given) -> dict[str, Any]:
+    either(comm_quant_mode, "comm_quant_mode", 0, 1)
     if comm_quant_mode == 0:
         return {}
-    if comm_quant_mode != 1:
-        raise ValueError(f"comm_quant_mode must be 0 or 1, got {comm_quant_mode!r}")
     if x1.kind not in FP8:
         raise ValueError(f"comm_quant_mode 1 needs x1 in {' or '.join(FP8)}, got {x1.kind}")
     return {"comm_format": x1.kind, "deterministic": True}

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from multiprocessing import parent_process, reduction
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_storage
 from torch.overrides import TorchFunctionMode
 
 _MATMULS = {"matmul", "__matmul__", "mm", "bmm", "linear"}
@@ -27,14 +25,24 @@ class NpuTensor(torch.Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        call = super().__torch_function__
-        if func.__name__ in _MATMULS and not kwargs and _one_half_type(args):
+        call, kwargs = super().__torch_function__, kwargs or {}
+        if func.__name__ in _MATMULS and (dtype := _half_type([*args, *kwargs.values()])):
             # On the device a matmul gives the bits of a fused one, and programs test for that.
-            wide = [x if x is None else x.double() for x in args]
-            return call(func, types, wide).float().to(args[0].dtype)
+            wide = {name: _wide(x) for name, x in kwargs.items() if name != "out"}
+            product = call(func, types, [*map(_wide, args)], wide).float().to(dtype)
+            out = kwargs.get("out")
+            return product if out is None else out.resize_as_(product).copy_(product)
         result = call(func, types, args, kwargs)
-        target = _target(func, args, kwargs or {})
-        return result.as_subclass(torch.Tensor).clone() if target == "cpu" else result
+        # A torch.device may be another NpuTensor's, so only the name takes a tensor off the NPU.
+        leaves = func is torch.Tensor.cpu or _device_asked(func, args, kwargs) == "cpu"
+        return result.as_subclass(torch.Tensor).clone() if leaves else result
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Be stored as a plain tensor, so that the file does not need mc2emu."""
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)
 
     def new_empty(self, *size: Any, **options: Any) -> Any:
         """Keep the class where torch has turned __torch_function__ off, as in a deep copy."""
@@ -52,7 +60,8 @@ class _Placing(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if _target(func, args, kwargs) != "npu":
+        device = _device_asked(func, args, kwargs)
+        if device is None or not (isinstance(device, int) or str(device).startswith("npu")):
             return func(*args, **kwargs)
         if "device" in kwargs:
             made = func(*args, **{**kwargs, "device": "cpu"})
@@ -68,28 +77,15 @@ def install(npu: ModuleType) -> None:
     # torch has made its own, but a mode cannot see what they do within.
     torch.Tensor.npu = lambda self, device=None, non_blocking=False: self.to("npu")
     torch.Tensor.is_npu = property(lambda self: isinstance(self, NpuTensor))
-    reduction.register(torch.UntypedStorage, _sent)
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, place: storage if place.startswith("npu") else None
+    )
     _Placing().__enter__()
 
 
 def giving_npu_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """Put a function's results on the NPU."""
     return wraps(function)(lambda *args, **kwargs: _on_npu(function(*args, **kwargs)))
-
-
-def _sent(storage: Any) -> Any:
-    """Pickle a child's results by value, unless they are in shared memory already.
-
-    torch has the parent fetch them from the child. Tests count on the child still being there, as
-    it is while a real NPU shuts down.
-    """
-    if storage.is_shared() or parent_process() is None:
-        return reduce_storage(storage)
-    return _storage_of, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy(),)
-
-
-def _storage_of(data: Any) -> Any:
-    return torch.from_numpy(data).clone().untyped_storage()
 
 
 def _on_npu(x: Any) -> Any:
@@ -100,16 +96,16 @@ def _on_npu(x: Any) -> Any:
     return x
 
 
-def _target(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Name the kind of device that a call asks for."""
-    if func is torch.Tensor.cpu:
-        return "cpu"
+def _device_asked(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     device = kwargs.get("device", args[1] if func is torch.Tensor.to and args[1:] else None)
-    if type(device) is int:
-        return "npu"
-    return str(device).partition(":")[0] if isinstance(device, str | torch.device) else None
+    return device if isinstance(device, str | torch.device) or type(device) is int else None
 
 
-def _one_half_type(args: Sequence[Any]) -> bool:
-    dtypes = {getattr(x, "dtype", None) for x in args if x is not None}
-    return len(dtypes) == 1 and dtypes.issubset(_HALVES)
+def _half_type(operands: Sequence[Any]) -> Any:
+    """Return the operands' dtype, if all have the same 16-bit one."""
+    dtypes = {getattr(x, "dtype", None) for x in operands if x is not None}
+    return dtypes.pop() if len(dtypes) == 1 and dtypes.issubset(_HALVES) else None
+
+
+def _wide(x: Any) -> Any:
+    return None if x is None else x.double()

@@ -13,14 +13,13 @@ from mc2emu.machines._machine import Machine
 from mc2emu.npu._operands import is_transposed, kind_of_operand
 from mc2emu.runtime._communicator import Communicator
 from mc2emu.timing._verdicts import refusals
-from mc2emu.torch_npu._rules import is_950, require_machine, rule
+from mc2emu.torch_npu._rules import either, require_machine, rule, series
 from mc2emu.torch_npu._tensors import Given
 
 
 def check_operands(x1: Given, x2: Given, comm_turn: int, axes: tuple[int, ...]) -> None:
     """Apply the rules that hold whatever the element types are."""
-    if comm_turn != 0:
-        raise ValueError(f"comm_turn must be 0, got {comm_turn!r}")
+    either(comm_turn, "comm_turn", 0)
     if len(x1.shape) not in (2, 3) or len(x2.shape) != 2:
         raise ValueError(f"x1 must have 2 or 3 axes and x2 2, got {x1.shape} and {x2.shape}")
     rule(len(x1.shape) in axes, f"x1 must be (m, k), got {x1.shape}")
@@ -43,8 +42,7 @@ def run(
     **tensors: Tensor,
 ) -> Any:
     """Call the Communicator with its own `arguments`, if a chosen machine would take them."""
-    if comm_mode not in (None, "ai_cpu", "aiv", "ccu"):
-        raise ValueError(f"comm_mode must be 'ai_cpu', 'aiv' or 'ccu', got {comm_mode!r}")
+    either(comm_mode, "comm_mode", None, "ai_cpu", "aiv", "ccu")
     # The device gives the same bits in every run, which float32 BLAS would not on every host.
     options: dict[str, Any] = {"accumulate": "float64", **arguments}
     fixed = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
@@ -57,9 +55,9 @@ def run(
 
     def objections(machine: Machine) -> Iterator[str]:
         yield from refusals(call, machine)
-        if machine.soc and comm_mode == ("aiv" if is_950(machine) else "ccu"):
+        if (series(machine), comm_mode) in (("910", "ccu"), ("950", "aiv")):
             yield f"there is no comm_mode {comm_mode!r}"
-        if machine.soc and not is_950(machine) and "all_reduce" in op and not m * k * n:
+        if series(machine) == "910" and "all_reduce" in op and not m * k * n:
             yield "x1 and x2 may not be empty"
 
     require_machine(objections)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu.torch_npu._fused import check_operands, run, weights
-from mc2emu.torch_npu._rules import calling_on, rule
+from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import (
     HALVES,
     WORDS,
@@ -44,8 +44,7 @@ def npu_all_gather_base_mm(
     (1, n) or (n,); `x1_scale` is (m, 1). They give bfloat16, or float16 with a packed `x2_scale`.
     """
     with calling_on("npu_all_gather_base_mm", hcom, world_size) as comm:
-        if gather_index != 0:
-            raise ValueError(f"gather_index must be 0, got {gather_index!r}")
+        either(gather_index, "gather_index", 0)
         x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
         arguments = _arguments(x1, given(x2, "x2"), others, comm_turn, output_dtype, comm_mode)
         arguments["return_gathered"] = gather_output
@@ -110,5 +109,6 @@ def _arguments(
         "a": x1.array,
         **weights(x1, x2),
         **{_OPTIONS[name]: tensor.array for name, tensor in others.items()},
+        **({"dequant_scale": scale.values} if scale else {}),
         "out_dtype": out if output_dtype is None else kind_of(output_dtype, "output_dtype"),
     }

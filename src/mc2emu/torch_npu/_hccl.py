@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import distributed
+from torch.distributed import distributed_c10d
 
 from mc2emu.runtime._communicator import Communicator
 
@@ -18,27 +19,32 @@ class _Backend(distributed.ProcessGroupGloo):
         super().__init__(store, rank, size, timeout)
         self._timeout = timeout.total_seconds()
         self._comm: Communicator | None = None
+        _alive.add(self)
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
         """Return `hcom`. As on the device, the first call waits for all ranks of the group."""
         if self._comm is None:
-            [group] = (group for group, backend in _backends() if backend is self)
+            [group] = (g for g in distributed_c10d._world.pg_map if _backend_of(g) is self)
             self._comm = Communicator.from_torch(group, self._timeout)
         return self._comm.name
+
+    def release(self) -> None:
+        """End with its group."""
+        _alive.discard(self)
+        if self._comm is not None:
+            self._comm.close()
+
+
+# torch keeps only the C++ part of a backend alive.
+_alive: set[_Backend] = set()
 
 
 def install() -> None:
     """Change torch.distributed, for good."""
-    # torch keeps only the C++ part of a backend alive.
-    made: list[_Backend] = []
-
-    def create(store: Any, rank: int, size: int, timeout: timedelta) -> _Backend:
-        made.append(_Backend(store, rank, size, timeout))
-        return made[-1]
-
-    distributed.Backend.register_backend("hccl", create, devices=["cpu", "npu"])
+    distributed.Backend.register_backend("hccl", _Backend, devices=["cpu", "npu"])
     distributed.is_hccl_available = lambda: True
-    barrier = distributed.ProcessGroup.barrier
+    group, config = distributed.ProcessGroup, distributed_c10d.BackendConfig
+    barrier, shutdown, configure = group.barrier, group.shutdown, config.__init__
 
     def barrier_on_cpu(self: Any, opts: Any = None, **timeout: Any) -> Any:
         if opts is None:
@@ -46,9 +52,21 @@ def install() -> None:
         opts.device = torch.device("cpu")
         return barrier(self, opts)
 
-    distributed.ProcessGroup.barrier = barrier_on_cpu
+    def shutdown_and_release(self: Any) -> None:
+        if isinstance(backend := _backend_of(self), _Backend):
+            backend.release()
+        shutdown(self)
+
+    def configure_with_cpu(self: Any, backend: str) -> None:
+        """Let hccl take our tensors, which are the CPU's, where it was meant for the NPU alone."""
+        configure(self, backend)
+        if self.device_backend_map.get("npu") == "hccl":
+            self.device_backend_map.setdefault("cpu", "hccl")
+
+    group.barrier, group.shutdown = barrier_on_cpu, shutdown_and_release
+    config.__init__ = configure_with_cpu
 
 
-def _backends() -> list[tuple[Any, Any]]:
-    groups, npu = distributed.distributed_c10d._world.pg_map, torch.device("npu")
-    return [(group, group._get_backend(npu)) for group in groups if npu in group._device_types]
+def _backend_of(group: Any) -> Any:
+    npu = torch.device("npu")
+    return group._get_backend(npu) if npu in group._device_types else None

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word
-from mc2emu.torch_npu._rules import NotEmulatedError, calling
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, either
 from mc2emu.torch_npu._tensors import (
+    AS_BYTES,
     FRACTAL_NZ,
     HALVES,
     ND,
+    WORDS,
     DTypeCode,
     Tensor,
     all_given,
@@ -27,8 +30,16 @@ def npu_format_cast(self: Tensor, acl_format: int) -> Tensor:
         if acl_format not in (ND, FRACTAL_NZ):
             raise NotEmulatedError(f"only ND and FRACTAL_NZ are emulated, not {acl_format!r}")
         copy = self.clone()
-        copy._npu_format = int(acl_format)
+        copy.untyped_storage().npu_format = int(acl_format)
         return copy
+
+
+def npu_dtype_cast(self: Tensor, dtype: DTypeCode) -> Tensor:
+    """Cast as torch does, to a type that torch has."""
+    with calling("npu_dtype_cast"):
+        if (kind := kind_of(dtype, "dtype")) in AS_BYTES:
+            raise NotEmulatedError(f"a cast to {kind} is not emulated; use a quantizer")
+        return self.to(getattr(torch, kind))
 
 
 def npu_trans_quant_param(
@@ -36,8 +47,7 @@ def npu_trans_quant_param(
 ) -> Tensor:
     """Pack float32 scales into int64 words: truncated, or rounded with `round_mode` 1."""
     with calling("npu_trans_quant_param"):
-        if round_mode not in (0, 1):
-            raise ValueError(f"round_mode must be 0 or 1, got {round_mode!r}")
+        either(round_mode, "round_mode", 0, 1)
         tensors = all_given(scale=scale, offset=offset).values()
         for tensor in tensors:
             tensor.expect_kind("float32")
@@ -69,6 +79,7 @@ def npu_quant_matmul(
                 "only int8 operands with an int32 bias, no offset, and a float16 or bfloat16 "
                 "output_dtype are emulated"
             )
+        others["dequant_scale"].expect_kind("float32", "bfloat16", *WORDS)
         matmul = Matmul(a.array, b.array, {name: x.array for name, x in others.items()})
         rows = matmul.finish(matmul.cube.multiply(matmul.a), slice(None), plain_dtype(out, "out"))
         return as_torch(rows.reshape(*matmul.leading, b.shape[1]))

@@ -46,19 +46,18 @@ def operands(
         arguments = _halves(x1, x2, others, group)
         natural = bias_kind = x1.kind
     rule(out in (None, natural), f"these operands give {natural}, so y_dtype cannot be {out}")
-    sizes = [*(group_sizes or ())]
     # The device works out a size that is given as 0.
-    if any(sizes) and not (
-        blocks and [s or b for s, b in zip(sizes, blocks, strict=False)] == blocks
-    ):
-        raise ValueError(f"group_sizes must be {blocks} for these scales, got {sizes}")
+    if any(sizes := [*(group_sizes or ())]):
+        fits = blocks and len(sizes) == 3 and all(sizes[i] in (0, blocks[i]) for i in range(3))
+        if not fits:
+            raise ValueError(f"group_sizes must be {blocks} for these scales, got {sizes}")
 
     n = arguments["b"].shape[not arguments["transpose_b"]]
     if bias := others.get("bias"):
         bias.expect_kind(bias_kind, why=f"with {x1.kind} operands")
         bias.expect_shape((n,))
-    unused = {name: x.array for name, x in others.items()}
-    return {**unused, "antiquant_group_size": group, "out_dtype": out or natural, **arguments}, n
+    vectors = {name: x.values if "scale" in name else x.array for name, x in others.items()}
+    return {**vectors, "antiquant_group_size": group, "out_dtype": out or natural, **arguments}, n
 
 
 def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]:
@@ -109,14 +108,14 @@ def _small_floats(x1: Given, x2: Given, others: _Others) -> tuple[dict[str, Any]
         raise ValueError(f"x2 must be an 8-bit or 4-bit float as x1 is, got {x2.kind}")
     weights(x1, x2)
     columns, rows = others.get("dequant_scale"), others.get("pertoken_scale")
-    grouped = {"transpose_b": True, "dequant_scale": None, "pertoken_scale": None}
+    folded_in = {"transpose_b": True, "dequant_scale": None, "pertoken_scale": None}
     if x1.kind in FP4 or x2.kind in FP4 or any(x and x.kind == E8M0 for x in (columns, rows)):
-        return _mx(x1, x2, rows, columns) | grouped, [1, 1, 32]
+        return _mx(x1, x2, rows, columns) | folded_in, [1, 1, 32]
     for scale in filter(None, (columns, rows)):
         scale.expect_kind("float32", why="or e8m0")
     if columns and rows and len(rows.shape) > 1:
         rule("bias" not in others, "scales for blocks of 128 x 128 cannot go with a bias")
-        return _per_block(x1, x2, rows, columns) | grouped, [_BLOCK] * 3
+        return _per_block(x1, x2, rows, columns) | folded_in, [_BLOCK] * 3
     _check_vectors(x1, x2, others)
     if "hifloat8" not in (x1.kind, x2.kind):
         return {"a": x1.array, **weights(x1, x2)}, None
@@ -143,11 +142,11 @@ def _mx(x1: Given, x2: Given, rows: Given | None, columns: Given | None) -> dict
         rule(False, text)
     *leading, width = x1.shape
     n, pairs = x2.shape[1], ceil_div(width * (2 if x1.kind in FP4 else 1), 64)
-    # The scales of w are (n, pairs, 2), and callers transpose them along with it, or do not.
+    # The scales of w lie as (n, pairs, 2), and callers transpose them along with it, or do not.
     scales = columns.array
-    if scales.shape == (pairs, n, 2) and (n != pairs or not scales.flags.c_contiguous):
+    if scales.shape == (pairs, n, 2) and scales.swapaxes(0, 1).flags.c_contiguous:
         scales = scales.swapaxes(0, 1)
-    columns.expect_shape((n, pairs, 2), (pairs, n, 2))
+    columns._replace(array=scales).expect_shape((n, pairs, 2))
     rows.expect_shape((math.prod(leading), pairs, 2), (*leading, pairs, 2))
     return {
         "a": QuantizedTensor(x1.array, rows.array.ravel(), Format(x1.kind, "e8m0", 32)),

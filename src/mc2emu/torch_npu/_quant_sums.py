@@ -68,6 +68,7 @@ def _payload(x: Given, scales: Given) -> QuantizedTensor:
         raise ValueError(f"x must be int8, hifloat8 (by x_dtype) or an 8-bit float, got {x.kind}")
     if scales.kind not in ("float32", E8M0):
         raise ValueError(f"scales must be float32 or e8m0 (by scales_dtype), got {scales.kind}")
+    rule(x.array.size, f"x may not be empty, got {x.shape}")
     rule(not x.is_nz, "x must have the ND format, not NZ")
     scale = "e8m0" if scales.kind == E8M0 else "float32"
     q = QuantizedTensor(x.array, scales.array, Format(x.kind, scale, SCALES[scale].group))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -15,10 +15,9 @@ from mc2emu.formats._format import ELEMENTS, Format
 from mc2emu.formats._layout import pack_nibbles, paired_scales, unpack_nibbles
 from mc2emu.machines._machine import Machine
 from mc2emu.npu._block_quant import quantize_blocks
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, is_950, require_machine, rule
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, require_machine, rule, series
 from mc2emu.torch_npu._tensors import FP4, FP8, HALVES, DTypeCode, Tensor, as_torch, given, kind_of
 
-_T = TypeVar("_T")
 _LARGEST_BLOCK = 1024
 
 
@@ -40,27 +39,25 @@ def npu_dynamic_mx_quant(
     "floor", and 1 "ceil".
     """
     with calling("npu_dynamic_mx_quant"):
-        x, kind = (
-            given(input, "input"),
-            _either(kind_of(dst_type, "dst_type"), "dst_type", *FP8, *FP4),
-        )
-        axis, block_size = (
-            normalize_axis_index(axis, len(x.shape)),
-            _width(block_size, "block_size"),
-        )
-        _either(round_mode, f"round_mode for {kind}", "rint", *["round", "floor"] * (kind in FP4))
-        if scale_alg == 2 or dst_type_max:
-            raise NotEmulatedError("scale_alg 2 and dst_type_max are not emulated")
-        _either(scale_alg, "scale_alg", 0, 1)
+        if scale_alg in (2, 3) or dst_type_max:
+            raise NotEmulatedError("scale_alg 2 and 3, and dst_type_max, are not emulated")
+        x, kind = given(input, "input"), kind_of(dst_type, "dst_type")
+        axis = normalize_axis_index(axis, len(x.shape))
+        either(kind, "dst_type", *FP8, *FP4)
+        either(scale_alg, "scale_alg", 0, 1)
+        _check_width(block_size, "block_size")
         if not 0 <= max_low_bound < math.inf or (max_low_bound and scale_alg == 0):
             raise ValueError(f"max_low_bound is a magnitude for scale_alg 1, got {max_low_bound}")
-        x.expect_kind(*HALVES, *["float32"] * (block_size == 32), why=f"for blocks of {block_size}")
-        rule(kind in FP8 or scale_alg == 0, f"scale_alg 1 is for 8-bit floats, not {kind}")
-        rule(kind in FP8 or x.shape[-1] % 2 == 0, f"{kind} needs an even last axis, got {x.shape}")
+        if kind in FP4:
+            either(round_mode, "round_mode", "rint", "round", "floor")
+            rule(scale_alg == 0, f"scale_alg 1 is for 8-bit floats, not {kind}")
+            rule(x.shape[-1] % 2 == 0, f"{kind} needs an even last axis, got {x.shape}")
+        else:
+            either(round_mode, f"round_mode for {kind}", "rint")
+        if (x.kind, block_size) != ("float32", 32):
+            x.expect_kind(*HALVES, why=f"for blocks of {block_size}")
         rule(len(x.shape) <= 7, f"input may have up to 7 axes, got {x.shape}")
-        require_machine(
-            lambda m: [f"{m.name} has no MX quantizer"] * (bool(m.soc) and not is_950(m))
-        )
+        require_machine(_mx_objections)
 
         data, scales = quantize_blocks(
             kernel_input(np.moveaxis(x.array, axis, -1)[..., None, :], "input"),
@@ -91,16 +88,15 @@ def npu_dynamic_block_quant(
     """
     with calling("npu_dynamic_block_quant"):
         values, kind = given(x, "x"), kind_of(dst_type, "dst_type")
-        hif8 = _either(kind, "dst_type", "int8", "hifloat8", *FP8) == "hifloat8"
-        # HiFloat8 has ties away from zero alone.
-        _either(round_mode, f"round_mode for {kind}", "rint", *["round"] * hif8)
-        rule(not hif8 or round_mode == "round", "round_mode for hifloat8 must be 'round'")
-        rule(
-            dst_type_max in (0, *(15, 56, 224, 32768) * hif8),
-            f"dst_type_max must be 0, or 15, 56, 224 or 32768 for hifloat8; got {dst_type_max}",
-        )
-        height = whole_number(row_block_size, "row_block_size", 1, _LARGEST_BLOCK)
-        block = height, _width(col_block_size, "col_block_size")
+        either(kind, "dst_type", "int8", "hifloat8", *FP8)
+        if kind == "hifloat8":
+            either(round_mode, "round_mode for hifloat8", "round")
+            either(dst_type_max, "dst_type_max", 0, 15, 56, 224, 32768)
+        else:
+            either(round_mode, f"round_mode for {kind}", "rint")
+            rule(not dst_type_max, f"dst_type_max is for hifloat8, not {kind}")
+        _check_width(col_block_size, "col_block_size")
+        block = whole_number(row_block_size, "row_block_size", 1, _LARGEST_BLOCK), col_block_size
         if not 0 <= min_scale < math.inf:
             raise ValueError(f"min_scale must be 0 or more, got {min_scale}")
         if len(values.shape) < 2:
@@ -110,15 +106,8 @@ def npu_dynamic_block_quant(
             f"x must have 2 or 3 axes, and not be empty; got {values.shape}",
         )
         values.expect_kind(*HALVES)
+        require_machine(partial(_block_objections, kind, block))
 
-        def objections(machine: Machine) -> Iterator[str]:
-            if is_950(machine):
-                if block[0] not in (1, 128, 256, 512) or block[1] not in (64, 128, 192, 256):
-                    yield f"a block is 1, 128, 256 or 512 by 64, 128, 192 or 256, not {block}"
-            elif machine.soc and (kind, block) != ("int8", (1, 128)):
-                yield "it gives only int8, in blocks of 1 by 128"
-
-        require_machine(objections)
         element = Format(kind, "float32", 32).element
         data, scales = quantize_blocks(
             kernel_input(values.array, "x"),
@@ -129,16 +118,22 @@ def npu_dynamic_block_quant(
         return as_torch(data), as_torch(scales)
 
 
-def _either(value: _T, argument: str, *choices: _T) -> _T:
-    if value not in choices:
-        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, got {value!r}")
-    return value
+def _mx_objections(machine: Machine) -> Iterator[str]:
+    if series(machine) == "910":
+        yield f"{machine.name} has no MX quantizer"
 
 
-def _width(value: int, argument: str) -> int:
+def _block_objections(kind: str, block: tuple[int, int], machine: Machine) -> Iterator[str]:
+    if series(machine) == "910" and (kind, block) != ("int8", (1, 128)):
+        yield "it gives only int8, in blocks of 1 by 128"
+    offered = block[0] in (1, 128, 256, 512) and block[1] in (64, 128, 192, 256)
+    if series(machine) == "950" and not offered:
+        yield f"a block is 1, 128, 256 or 512 by 64, 128, 192 or 256, not {block}"
+
+
+def _check_width(value: int, argument: str) -> None:
     if whole_number(value, argument, 32, _LARGEST_BLOCK) % 32:
         raise ValueError(f"{argument} must be a multiple of 32, got {value}")
-    return value
 
 
 def _moved(data: Array, kind: str, axis: int, length: int) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import EllipsisType
 
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._setting import VARIABLE, as_setting, chosen_machines
@@ -35,6 +36,12 @@ def rule(holds: object, text: str) -> None:
         raise ValueError(text)
 
 
+def either(value: object, argument: str, *choices: object) -> None:
+    """Raise unless a value is one of those that have a meaning, whatever the machine."""
+    if value not in choices:
+        raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, got {value!r}")
+
+
 def require_machine(objections: Callable[[Machine], Iterable[str]]) -> None:
     """Raise unless one of the chosen machines has no objection."""
     answers = {machine.name: [*objections(machine)] for machine in chosen_machines()}
@@ -46,9 +53,9 @@ def require_machine(objections: Callable[[Machine], Iterable[str]]) -> None:
         raise ValueError("; ".join(told))
 
 
-def is_950(machine: Machine) -> bool:
-    """Tell whether a machine has the newest chip, for which several rules differ."""
-    return machine.soc.startswith("Ascend950")
+def series(machine: Machine) -> str:
+    """Return a chip's "910" or "950", between which some rules differ; "" if it has no name."""
+    return machine.soc.removeprefix("Ascend")[:3]
 
 
 @contextmanager
@@ -63,15 +70,14 @@ def calling(function: str) -> Iterator[None]:
 
 @contextmanager
 def calling_on(
-    function: str, hcom: str, world_size: int | None = None, reduce_op: str = "sum"
+    function: str, hcom: str, world_size: int | EllipsisType = ..., reduce_op: str = "sum"
 ) -> Iterator[Communicator]:
     """The same for a call that all ranks make, and so must refuse together."""
     with calling(function):
         if not isinstance(hcom, str) or (comm := named(hcom)) is None:
             raise ValueError(f"hcom must be the name of a Communicator of this rank, got {hcom!r}")
         with refusing_together(links_of(comm)):
-            if world_size not in (None, comm.size):
+            if world_size not in (..., comm.size):
                 raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")
-            if reduce_op != "sum":
-                raise ValueError(f"reduce_op must be 'sum', got {reduce_op!r}")
+            either(reduce_op, "reduce_op", "sum")
             yield comm

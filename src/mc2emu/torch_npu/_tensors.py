@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import Array
+from mc2emu.npu._scale_word import scales_in
 from mc2emu.torch_npu._rules import rule
 
 Tensor: TypeAlias = torch.Tensor
@@ -47,7 +48,7 @@ _KINDS = {
     float4_e1m2fn_x2: "float4_e1m2",
 }
 # These stay uint8: NumPy has no type for them, or none that packs two to a byte.
-_AS_BYTES = "int4", "hifloat8", *FP4
+AS_BYTES = "int4", "hifloat8", *FP4
 
 
 class Given(NamedTuple):
@@ -66,9 +67,14 @@ class Given(NamedTuple):
     @property
     def transposed(self) -> bool:
         """Whether its last two axes lie the other way round in memory."""
-        array = self.array
-        swapped = array.ndim > 1 and array.swapaxes(-1, -2).flags.c_contiguous
-        return swapped and not array.flags.c_contiguous
+        if self.array.ndim < 2 or min(self.shape[-2:]) < 2:
+            return False
+        return 0 < self.array.strides[-2] < self.array.strides[-1]
+
+    @property
+    def values(self) -> Array:
+        """The array, but for packed scale words their scales. The device takes any word."""
+        return scales_in(self.array.view(np.uint64)) if self.kind in WORDS else self.array
 
     def expect_kind(self, *kinds: str, why: str = "") -> None:
         """Apply a rule on its element type."""
@@ -95,12 +101,14 @@ def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
     """Take a tensor, whose bytes a `code` says to read as another type."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.is_meta or x.is_complex():
+        raise ValueError(f"{name} must hold real numbers, got {x.dtype} on {x.device}")
     kind = kind_of(x.dtype if code is None else code, f"{name}_dtype")
-    dtype = np.dtype(np.uint8 if kind in _AS_BYTES else kind)
+    dtype = np.dtype(np.uint8 if kind in AS_BYTES else kind)
     if dtype.itemsize != x.element_size():
         raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
-    array = x.detach().view(_integers(dtype.itemsize)).numpy().view(dtype)
-    return Given(name, array, kind, getattr(x, "_npu_format", ND) == FRACTAL_NZ)
+    array = x.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+    return Given(name, array, kind, getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ)
 
 
 def all_given(**tensors: Tensor | None) -> dict[str, Given]:
@@ -112,7 +120,3 @@ def as_torch(array: Array) -> Tensor:
     """Hand over a result."""
     whole = np.ascontiguousarray(array).view(f"i{array.itemsize}")
     return torch.from_numpy(whole).view(getattr(torch, array.dtype.name))
-
-
-def _integers(size: int) -> Any:
-    return getattr(torch, f"int{8 * size}")

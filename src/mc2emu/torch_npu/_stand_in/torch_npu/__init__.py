@@ -3,7 +3,7 @@
 import enum
 
 import mc2emu.torch_npu
-from mc2emu.torch_npu import _device, _hccl
+from mc2emu.torch_npu import _device, _handover, _hccl
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
 
 from . import npu
@@ -13,6 +13,7 @@ Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
 
 _device.install(npu)
 _hccl.install()
+_handover.install()
 for _name in mc2emu.torch_npu.__all__:
     _found = getattr(mc2emu.torch_npu, _name)
     globals()[_name] = _device.giving_npu_tensors(_found) if callable(_found) else _found

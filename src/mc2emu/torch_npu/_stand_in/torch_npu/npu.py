@@ -33,7 +33,10 @@ def get_device_name(device: _Device = None) -> str:
 
 def set_device(device: _Device) -> None:
     global _current
-    _current = device if isinstance(device, int) else torch.device(device).index or 0
+    index = device if isinstance(device, int) else torch.device(device).index or 0
+    if chosen_machines() and index >= device_count():
+        raise RuntimeError(f"there is no NPU {index}: a server has {device_count()}")
+    _current = index
 
 
 def current_device() -> int:
@@ -53,8 +56,12 @@ def manual_seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-# torch.manual_seed asks every device module for these.
+# torch asks every device module for these.
 manual_seed_all = manual_seed
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
 
 
 def _is_in_bad_fork() -> bool:

@@ -47,28 +47,39 @@ class TestCase(unittest.TestCase):
             super().assertEqual(x.dtype, y.dtype, message)
         bound = prec16 if y.dtype == torch.float16 else prec
         x, y = x.to(y.dtype).double(), y.double()
-        gap, size = torch.where(x == y, 0, x - y).abs(), torch.maximum(x.abs(), y.abs())
-        off = min(int((~(gap <= allowed)).sum()) for allowed in (bound, bound * size.nan_to_num()))
+        if not torch.equal(x.isnan(), y.isnan()):
+            self.fail(message or "the NaNs are not in the same places")
+        differ = (x != y) & ~x.isnan()
+        gap, size = (x - y)[differ].abs(), torch.maximum(x.abs(), y.abs())[differ].nan_to_num()
+        off = min(int((gap > allowed).sum()) for allowed in (bound, bound * size))
         if off > bound * x.numel():
             self.fail(message or f"{off} of {x.numel()} elements are off by more than {bound}")
 
-    def assertEqual(self, x: Any, y: Any, prec: Any = None, message: str = "") -> None:
+    def assertEqual(
+        self, x: Any, y: Any, prec: Any = None, message: str = "", allow_inf: bool = False
+    ) -> None:
         """Compare numbers and tensors to within `prec`, and anything else as unittest does."""
         if isinstance(prec, str):
             prec, message = None, prec
         prec = self.precision if prec is None else prec
         if all(isinstance(z, torch.Tensor | np.ndarray | Number) for z in (x, y)):
-            pair = _tensor(x).double(), _tensor(y).double()
+            pair = _tensor(x), _tensor(y)
+            common = torch.float64 if any(map(torch.is_floating_point, pair)) else torch.int64
+            pair = pair[0].to(common), pair[1].to(common)
+            if not allow_inf and pair[0].isinf().any():
+                self.fail(message or "there is an infinity")
+            if common == torch.int64 and prec < 1:  # assert_close would round them
+                super().assertTrue(torch.equal(*map(torch.flatten, pair)), message or f"{x} != {y}")
             if isinstance(x, Number) or isinstance(y, Number):
                 pair = pair[0].squeeze(), pair[1].squeeze()
             torch.testing.assert_close(
                 *pair, rtol=0, atol=prec, equal_nan=True, msg=lambda text: f"{text}\n{message}"
             )
         elif isinstance(x, Mapping) and isinstance(y, Mapping) and x.keys() == y.keys():
-            self.assertEqual([x[key] for key in x], [y[key] for key in x], prec, message)
+            self.assertEqual([x[key] for key in x], [y[key] for key in x], prec, message, allow_inf)
         elif isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
             for first, second in zip(x, y, strict=True):
-                self.assertEqual(first, second, prec, message)
+                self.assertEqual(first, second, prec, message, allow_inf)
         else:
             super().assertEqual(x, y, message)
 
