@@ -92,7 +92,7 @@ def test_json_takes_the_headers_names_and_modes_ignore_case():
         (Arch3510, {"pre_relu_mode": "VECTOR_RELU"}, "VECTOR_RELU needs a quant_pre that"),
         (Arch3510, {"pre_relu_mode": "VECTOR_RELU", **CAST}, "VECTOR_RELU needs vector_relu"),
         (Arch3510, {"vector_relu": np.ones(32)}, "NO_RELU takes no vector_relu"),
-        (Arch3510, {**CAST, "pre_relu_mode": "SCALAR_RELU", "relu_scalar": 2}, "in relu_scalar"),
+        (Arch3510, {**CAST, "pre_relu_mode": "SCALAR_RELU", "relu_scalar": 2}, "relu_scalar takes packed"),
         (Arch3510, {**CLIP, **CAST, "relu_en": False}, "needs NORMAL_RELU or relu_en, got NO_RELU"),
         (Arch3510, CLIP, "CLIP_RELU needs a quant_pre that converts"),
         (Arch3510, {**CLIP, **CAST}, "CLIP_RELU needs clip_max"),
@@ -103,7 +103,7 @@ def test_json_takes_the_headers_names_and_modes_ignore_case():
         (Arch3510, {**TENSOR, "deq_tensor": [ONE]}, r"deq_tensor must have shape \(32,\), got"),
         (V220, {**BYTES, "deq_tensor": [ONE] * 32}, "QF322B8_PRE takes no deq_tensor"),
         (V220, {**BYTES, "deq_scalar": 0}, "needs a scale word in deq_scalar, got 0"),
-        (V220, {**BYTES, "deq_scalar": 2}, "deq_scalar must not be .* subnormal, got 3e-45"),
+        (V220, {**BYTES, "deq_scalar": 2}, r"packed words, such as scale_word\(2\)"),
         (V220, {**BYTES, "deq_scalar": 0x7F800000}, "deq_scalar must not be infinite.*, got inf"),
         (V220, {"src": np.ones((16, 32), np.float32)}, r"NZ order that to_nz gives, got \(16, 32"),
         (V220, {"src": np.ones(511, np.float32)}, "read 512 elements, but src has 511"),
@@ -258,3 +258,9 @@ def test_what_cannot_be_packed(options, message):
 def test_to_nz_needs_a_matrix():
     with pytest.raises(ValueError, match=r"matrix must be \(..., m, n\), got shape \(16,\)"):
         to_nz(np.ones(16))
+
+
+def test_the_low_bits_of_a_word_are_ignored_and_a_flag_may_be_numpys():
+    fields = {"n_size": 1, "m_size": 1, "dst_stride": 1, "quant_pre": "REQ8", "relu_en": np.True_}
+    params = V220(deq_scalar=scale_word(0, 5) | 1, **fields)
+    assert fixpipe(np.int32([7]), params).tolist() == [5]

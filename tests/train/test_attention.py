@@ -284,3 +284,9 @@ def test_the_gradient_checks_its_further_tensors(index):
             train.laser_attention_grad(
                 q, k, v, *given[:index], bad, *given[index + 1 :], head_num=1
             )
+
+
+def test_large_scores_keep_their_gradient():
+    q, ones = (np.full((1, 1, 256, 128), value, "bfloat16") for value in (10000, 1))
+    saved = train.laser_attention(q, q, ones, head_num=1)
+    assert (train.laser_attention_grad(q, q, ones, ones, *saved, head_num=1)[2] == 1).all()

@@ -1,5 +1,7 @@
 """The training operators but attention, against the float64 formulas."""
 
+import inspect
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -266,9 +268,38 @@ def huge(*shape):
         ),
         ("rms_norm_backward", {"dy": normal(6, 5)}, "dy must be as x"),
         ("rms_norm_backward", {"rstd": normal(2, 3)}, "rstd must be an array of float32"),
-        ("rms_norm_backward", {"rstd": normal(3, 2, dtype="f4")}, r"for each row, \(2, 3\)"),
+        ("rms_norm_backward", {"rstd": normal(3, 2, dtype="f4")}, r"leading axes of x, \(2, 3\)"),
     ],
 )
 def test_limits(name, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         getattr(train, name)(**CALLS[name] | changes)
+
+
+LASER = {"head_num": 0, "input_layout": "BNSD", "scale_value": 0.08838834764831843}
+LASER |= {"keep_prob": 1, "pre_tokens": 2**31 - 1, "next_tokens": 1, "sparse_mode": 0}
+DEFAULTS = {
+    "gen_attention_mask": {"head_num": 1},
+    "rope_grad": {},
+    "fast_softmax": {"head_num": 0},
+    "fast_softmax_grad": {"head_num": 0},
+    "strided_batch_matmul": {"transpose_a": False, "transpose_b": False, "batch": 1, "head_num": 1},
+    "unpad_with_hidden_state": {"max_seq_len": 4096},
+    "pad_with_hidden_state": {"max_seq_len": 4096},
+    "laser_attention": LASER | {"inner_precise": 1},
+    "laser_attention_grad": LASER | {"inner_precise": 1},
+}
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_the_defaults_are_those_of_the_vendors_structures(name):
+    defaults = inspect.unwrap(getattr(train, name)).__kwdefaults__
+    assert {key: value for key, value in defaults.items() if value != ()} == DEFAULTS[name]
+
+
+def test_flags_may_be_0_and_1():
+    lists = dict.fromkeys(["m", "n", "k", "lda", "ldb", "ldc"], (2,))
+    lists |= dict.fromkeys(["stride_a", "stride_b", "stride_c"], (4,))
+    x = np.float16([1, 2, 3, 4])
+    got = train.strided_batch_matmul(x, x, transpose_a=0, transpose_b=1, **lists)
+    assert got.tolist() == [5, 11, 11, 25]

@@ -105,6 +105,8 @@ def _multipliers(
 
 
 def _clip_max(move: Move, clip_max: object) -> float | None:
+    if move.v220 and clip_max is not None:
+        raise ValueError("clip_max needs FixpipeParamsArch3510")
     _check_given(clip_max, "clip_max", move.clips, move.params.pre_clip_relu_mode)
     if clip_max is None:
         return None
@@ -126,6 +128,8 @@ def _shares(move: Move, values: Array, out: object) -> list[tuple[str, object, A
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise TypeError(f"to='UB' needs out to be a pair, one per vector core, got {describe(out)}")
     if move.params.dual_dst_ctl:
+        if out[0] is not None and out[0] is out[1]:
+            raise ValueError("writes must not overlap, but out has the same array for both cores")
         shares = np.split(values, 2, axis=1 if move.params.dual_dst_ctl == 1 else 2)
     else:
         shares = [values if core == move.params.sub_block_id else values[:0] for core in (0, 1)]

@@ -62,6 +62,10 @@ def source_offsets(move: Move, available: int) -> Array:
         raise ValueError(f"params read {reach} elements of 4 bytes, but L0C holds {kib} KiB")
     if reach > available:
         raise ValueError(f"params read {reach} elements, but src has {available}")
+    if matrices.number > 1 and not matrices.dst_stride:
+        raise ValueError(
+            f"writes must not overlap, but {matrices.number} matrices have a stride of 0"
+        )
     require_memory(math.prod(shape) * _WORKING_BYTES, f"a Fixpipe of shape {shape}")
     offsets: Array = terms[0] + terms[1] + terms[2]
     return offsets

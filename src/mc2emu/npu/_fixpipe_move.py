@@ -100,8 +100,8 @@ class Move:
         p, subject = self.params, f"layout {self.layout}"
         _require(p.dst_stride > 0, "Fixpipe", "a dst_stride above 0", p.dst_stride)
         _require(p.unit_flag != 1, "Fixpipe", "unit_flag 0, 2 or 3", p.unit_flag)
-        _require(self.layout == "ROW_MAJOR" or p.nd_num == 1, subject, "nd_num 1", p.nd_num)
-        _require(self.layout == "COLUMN_MAJOR" or p.dn_num == 1, subject, "dn_num 1", p.dn_num)
+        _require(self.layout == "ROW_MAJOR" or p.nd_num <= 1, subject, "nd_num 1", p.nd_num)
+        _require(self.layout == "COLUMN_MAJOR" or p.dn_num <= 1, subject, "dn_num 1", p.dn_num)
         if self.layout == "NZ":
             self._require_multiple(subject, "n_size", 8 if p.is_channel_split else 16)
         elif self.to != "GM":

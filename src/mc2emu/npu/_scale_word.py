@@ -74,8 +74,10 @@ def unpack(words: Array, argument: str) -> Words:
     def field(lowest: int, width: int) -> Array:
         return (words >> lowest & (1 << width) - 1).astype(np.int32)
 
+    if (small := words[(words > 0) & (words < 1 << 13)]).size:
+        raise ValueError(f"{argument} takes packed words, such as scale_word({small[0]}) gives")
     return Words(
-        scale=multipliers(words, f"the scale in {argument}"),
+        scale=multipliers(words & _SCALE_BITS, f"the scale in {argument}"),
         shift=(field(_SHIFT, 4) + 1) * field(_SHIFT_ON, 1),
         offset=field(_OFFSET, 8) - 256 * field(_OFFSET + 8, 1),
         signed=field(_SIGNED, 1) == 1,

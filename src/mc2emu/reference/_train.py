@@ -69,18 +69,29 @@ def strided_batch_matmul(
     transpose_b: bool = False,
     batch: int = 1,
     head_num: int = 1,
-    **lists: Sequence[int],
+    m: Sequence[int],
+    n: Sequence[int],
+    k: Sequence[int],
+    lda: Sequence[int],
+    ldb: Sequence[int],
+    ldc: Sequence[int],
+    stride_a: Sequence[int],
+    stride_b: Sequence[int],
+    stride_c: Sequence[int],
 ) -> Array:
-    """Return the products, finding each element by its index. `lists` are m, n, k and so on."""
-    m, n, k = (np.array(lists[name]) for name in "mnk")
+    """Return the products, finding each element by its index."""
+    steps = {"a": (stride_a, lda), "b": (stride_b, ldb), "c": (stride_c, ldc)}
 
-    def indices(name: str, rows: Array, columns: Array, i: int, j: int, flip: bool) -> Array:
+    def indices(
+        name: str, rows: Sequence[int], columns: Sequence[int], i: int, j: int, flip: bool
+    ) -> Array:
         r, c = np.indices((rows[i], columns[i]))[:: -1 if flip else 1]
-        start = head_num * (rows[:i] @ columns[:i]) + j * lists[f"stride_{name}"][i]
-        found: Array = start + r * lists[f"ld{name}"][i] + c
+        stride, ld = steps[name]
+        start = head_num * int(np.dot(rows[:i], columns[:i])) + j * stride[i]
+        found: Array = start + r * ld[i] + c
         return found
 
-    a, b, c = exact(a).ravel(), exact(b).ravel(), np.zeros(head_num * (m @ n))
+    a, b, c = exact(a).ravel(), exact(b).ravel(), np.zeros(head_num * np.dot(m, n))
     for i, j in np.ndindex(batch, head_num):
         left, right = indices("a", m, k, i, j, transpose_a), indices("b", k, n, i, j, transpose_b)
         c[indices("c", m, n, i, j, False)] = a[left] @ b[right]

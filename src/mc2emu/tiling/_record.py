@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Self
 
+import numpy as np
+
 U8, U16, U32, U64 = "B", "H", "I", "Q"
 
 
@@ -31,8 +33,9 @@ class Record:
             if isinstance(spec.default, str):
                 if not isinstance(value, str):
                     raise TypeError(f"{self._name(spec)} must be a string, got {value!r}")
-            elif hasattr(value, "__index__"):
-                object.__setattr__(self, spec.name, int(operator.index(value)))
+            elif hasattr(value, "__index__") or isinstance(value, np.bool_):
+                whole = int(value) if isinstance(value, np.bool_) else int(operator.index(value))
+                object.__setattr__(self, spec.name, whole)
             else:
                 raise TypeError(f"{self._name(spec)} must be a whole number, got {value!r}")
 

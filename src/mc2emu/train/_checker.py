@@ -33,6 +33,8 @@ def check_schedule(schedule: AttentionSchedule) -> None:
             visits[visit.section.query_line].append(visit)
     for line in range(0, schedule.batch * schedule.heads * schedule.seq, BLOCK):
         _check_row(schedule, line, visits[line])
+    if (dealt := sum(schedule.load())) != schedule.cells:
+        raise ScheduleError(f"the folds have {schedule.cells} cells, but {dealt:g} are dealt")
 
 
 def _check_slots(s: AttentionSchedule) -> None:

@@ -61,13 +61,14 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     """Return dq, dk and dv, from the forward pass's operands and results."""
     dq, dk, dv = (_zeros(*x.shape) for x in (q, k, v))
-    log_total, mean_dp = peak + np.log(total), np.vecdot(out, d_out)
+    log_total, mean_dp = np.log(total), np.vecdot(out, d_out)
     p_slot, ds_slot = _zeros(2, schedule.slot_blocks * BLOCK, BLOCK)
     for task in schedule.tasks:
         _cube1(task, q, k, p_slot)
         _cube1(task, d_out, v, ds_slot)
         for section in task.sections:
             p, ds = _scaled_scores(section, p_slot, scale), _blocks(section, ds_slot)
+            p -= peak[_lines(section)]
             p -= log_total[_lines(section)]
             np.exp(p, out=p)
             ds -= mean_dp[_lines(section)]
@@ -118,7 +119,7 @@ def _scaled_scores(section: Section, slot: Array, scale: np.float32) -> Array:
 
 
 def _round(x: Array) -> None:
-    """Round to bfloat16, in place."""
+    """Round to bfloat16, and have the kernel widen that straight back into `x`."""
     _kernel.add([stored(convert(x, BFLOAT16))], stored(x), whole(x.shape))
 
 

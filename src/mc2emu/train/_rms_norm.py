@@ -30,7 +30,9 @@ def rms_norm_backward(
         raise ValueError(f"gamma must be as the last axes of x, {x.shape}; got {gamma.shape}")
     rows, leading = x.size // gamma.size, x.shape[: -gamma.ndim]
     if [n for n in rstd.shape if n != 1] not in ([n for n in leading if n != 1], [rows]):
-        raise ValueError(f"rstd must have an element for each row, {leading}; got {rstd.shape}")
+        raise ValueError(
+            f"rstd must be flat, or have the leading axes of x, {leading}; got {rstd.shape}"
+        )
 
     dx = new_array(x.shape, x.dtype)
     x, dy, out = (t.reshape(rows, gamma.size) for t in (x, contiguous(dy), dx))

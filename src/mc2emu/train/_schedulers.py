@@ -62,6 +62,7 @@ def attention_schedule(
     causal = truth(causal, "causal") or window is not None
     reach = seq if window is None else token_count(window, "window", seq)
     cores = whole_number(cores, "cores", 1, _MOST_CORES)
+    cores = 24 if cores == 25 else cores  # as on the NPU
     if heads % kv_heads:
         raise ValueError(f"kv_heads must divide the {heads} heads, got {kv_heads}")
     if causal and kv_seq != seq:
@@ -164,7 +165,16 @@ def _segments(s: AttentionSchedule, runs: list[_Run], ky: int, cores: range) -> 
             kv_head = run.batch * s.kv_heads + run.head // (s.heads // s.kv_heads)
             key_line = kv_head * s.kv_seq + run.column * BLOCK
             useless = run.column + run.kx > s.needed(run.row).stop
-            yield Segment(core, *run, ky, lines, _query_line(s, run), key_line, start, useless)
+            yield Segment(
+                core=core,
+                **run._asdict(),
+                ky=ky,
+                lines=lines,
+                query_line=_query_line(s, run),
+                key_line=key_line,
+                start_block=start,
+                upper_right=useless,
+            )
             start += run.kx * ky
 
     queue, each = deque(runs), sum(run.kx for run in runs) // len(cores)

@@ -79,8 +79,8 @@ def strided_batch_matmul(
         return views
 
     m, n, k = per_batch(m, "m", 1), per_batch(n, "n", 1), per_batch(k, "k", 1)
-    lefts = matrices(a, "a", (m, k), lda, stride_a, truth(transpose_a, "transpose_a"))
-    rights = matrices(b, "b", (k, n), ldb, stride_b, truth(transpose_b, "transpose_b"))
+    lefts = matrices(a, "a", (m, k), lda, stride_a, _flag(transpose_a, "transpose_a"))
+    rights = matrices(b, "b", (k, n), ldb, stride_b, _flag(transpose_b, "transpose_b"))
     size = heads * sum(rows * columns for rows, columns in zip(m, n, strict=True))
 
     # The products have as many elements as c, so they leave a gap exactly if they overlap.
@@ -97,3 +97,8 @@ def strided_batch_matmul(
         product = np.matmul(wide(left), wide(right), out=new_array(out.shape, FLOAT32))
         out[...] = convert(product, FLOAT16)
     return c
+
+
+def _flag(value: object, argument: str) -> bool:
+    """The vendor's own tests give 0 and 1."""
+    return bool(value) if type(value) is int and value in (0, 1) else truth(value, argument)
