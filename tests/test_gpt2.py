@@ -1,6 +1,7 @@
 """The GPT-2 script, on a tiny random model."""
 
 import json
+import string
 import sys
 
 import numpy as np
@@ -10,10 +11,11 @@ import mc2emu
 
 from support import ROOT, mpiexec, python, run
 
-tokenizers = pytest.importorskip("tokenizers")
+pytest.importorskip("tokenizers")
 
 SCRIPT = ROOT / "scripts" / "gpt2" / "cost.py"
 WORDS, CONTEXT, HEADS, WIDTH, LAYERS = 50, 24, 12, 96, 2
+LETTERS = string.ascii_letters[:WORDS]
 TOKENS = np.random.default_rng(0).integers(WORDS, size=40)
 
 
@@ -30,10 +32,10 @@ def folder(tmp_path_factory):
     weights = {name: rng.normal(0, 0.3, shape).astype("f") for name, shape in shapes.items()}
     mc2emu.save(folder / "model.safetensors", weights)
     (folder / "config.json").write_text(json.dumps({"n_head": HEADS, "n_layer": LAYERS}))
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(WORDS)}))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.save(str(folder / "tokenizer.json"))
-    (folder / "text").write_text("\r\n".join(f"w{i}" for i in TOKENS), "utf-8-sig")
+    # A byte-pair model with no merges, so that each letter is a token.
+    letters = {"type": "BPE", "vocab": {c: i for i, c in enumerate(LETTERS)}, "merges": []}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": letters}))
+    (folder / "text").write_text("".join(LETTERS[i] for i in TOKENS), "utf-8-sig")
     return folder
 
 
@@ -102,7 +104,8 @@ def test_mpi_ranks_give_the_table_of_threads(folder):
         ("--ranks 5", "5 ranks cannot share the model's 12 heads"),
         ("--ranks 1", "2 ranks or more"),
         ("--ranks 2 --formats fp7", "'fp7' is not a format"),
-        ("--ranks 2 --tokens 1", "it takes 2 tokens"),
+        ("--ranks 2 --tokens 1", "2 tokens at least"),
+        ("--ranks 2 --model ./none", "No such file or directory: 'none/config.json'"),
     ],
 )
 def test_bad_flags(folder, flags, message):

@@ -25,6 +25,7 @@ import mc2emu
 from model import Array, Gpt2
 
 FILES = "config.json", "model.safetensors", "tokenizer.json"
+LONGEST_TOKEN = 128  # in characters
 FORMATS = "float32,bfloat16,int8,hif8,fp8_e4m3,mxfp8_e4m3,int4_g32,mxfp4_e2m1"
 COLUMNS = {
     "algorithm": "{}",
@@ -107,16 +108,17 @@ def scores(truth: Array, weights: Array, targets: Array, got: Array) -> tuple[fl
 
 def prepare(arguments: argparse.Namespace, ranks: int) -> tuple[Gpt2, list[Array], list[Setting]]:
     """Check the arguments, the quick ones first, and read the model and the text."""
-    from tokenizers import Tokenizer
-
     algorithms, formats = (
         x.replace(",", " ").split() for x in (arguments.algorithms, arguments.formats)
     )
     settings = [Setting(*pair, ranks, arguments.machine) for pair in product(algorithms, formats)]
+    if not settings or arguments.tokens < 2:
+        raise ValueError("it takes an algorithm, a format and 2 tokens at least")
     for setting in settings:
         planned(setting, 1, 1, 1)
     try:
-        text = arguments.text.read_text("utf-8-sig")
+        with arguments.text.open(encoding="utf-8-sig") as file:
+            text = file.read(arguments.tokens * LONGEST_TOKEN)
     except UnicodeError as error:
         raise ValueError(f"{arguments.text} is not UTF-8: {error}") from None
 
@@ -124,20 +126,31 @@ def prepare(arguments: argparse.Namespace, ranks: int) -> tuple[Gpt2, list[Array
     model = Gpt2(config, weights)
     if model.heads % ranks:
         raise ValueError(f"{ranks} ranks cannot share the model's {model.heads} heads")
-    tokens = np.array(Tokenizer.from_buffer(tokenizer.read_bytes()).encode(text).ids)
-    tokens = tokens[: max(arguments.tokens, 0)]
+    tokens = encoded(text, tokenizer)[: arguments.tokens]
     if len(tokens) < 2:
-        raise ValueError(f"it takes 2 tokens to predict one, but there are {len(tokens)}")
+        raise ValueError(f"{arguments.text} has fewer than 2 tokens")
     starts = range(0, len(tokens) - 1, model.context)
     return model, [tokens[start : start + model.context] for start in starts], settings
 
 
 def model_file(model: str, name: str) -> Path:
-    if Path(model).is_dir():
+    if Path(model).is_dir() or model.startswith((".", "/")):
         return Path(model, name)
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(model, name))
+
+
+def encoded(text: str, file: Path) -> Array:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises no finer kind
+        raise ValueError(f"{file}: {error}") from None
+    # From release 1 on it must be compiled, but transformers holds many users below that.
+    compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return np.array(compiled.encode(text).ids)
 
 
 def as_table(rows: Sequence[dict[str, Any]]) -> str:
@@ -169,6 +182,8 @@ def main() -> int:
     comm = mc2emu.Communicator() if arguments.ranks is None else None
     ranks = comm.size if comm else arguments.ranks
     try:
+        if not comm and os.environ.keys() & {"PMI_RANK", "OMPI_COMM_WORLD_RANK"}:
+            raise ValueError("--ranks is for threads; under mpiexec, leave it out")
         if ranks < 2:
             raise ValueError("it takes 2 ranks or more: give --ranks, or start it with mpiexec")
         model, windows, settings = prepare(arguments, ranks)

@@ -27,7 +27,10 @@ class Gpt2:
     """A checkpoint in Hugging Face's layout."""
 
     def __init__(self, config: Path, weights: Path) -> None:
-        settings = json.loads(config.read_bytes())
+        try:
+            settings = {**json.loads(config.read_bytes())}
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{config} is no JSON object: {error}") from None
         for key, value in _PLAIN.items():
             if settings.get(key, value) != value:
                 raise ValueError(f"{config} has {key} {settings[key]!r}, but GPT-2 has {value!r}")
@@ -38,6 +41,7 @@ class Gpt2:
             for name, tensor in mc2emu.load(weights).items()
         }
         self.context = len(self._w["wpe.weight"])
+        self.hidden(np.zeros(1, int))  # which raises now if a tensor is missing or misshapen
 
     def hidden(
         self, tokens: Array, rank: int = 0, ranks: int = 1, row_parallel: RowParallel | None = None

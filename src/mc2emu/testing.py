@@ -33,8 +33,8 @@ def assert_matches(
             f"there are {len(dumps)} dumps for {len(inputs)} inputs; a dict names ranks"
         )
     by_rank = dumps if isinstance(dumps, Mapping) else dict(enumerate(dumps))
-    if not by_rank:
-        raise ValueError("dumps is empty, so there is nothing to compare")
+    if not by_rank or not payloads:
+        raise ValueError("dumps or inputs is empty, so there is nothing to compare")
     for rank in by_rank:
         whole_number(rank, "a rank in dumps", 0, len(inputs) - 1)
 

@@ -52,7 +52,10 @@ def test_a_case_reads_back_and_is_checked_against_its_goldens(cli, report, line)
     golden.write_bytes(bytes([golden.read_bytes()[0] ^ 1]) + golden.read_bytes()[1:])
     status, out, _ = cli(f"run {op} --case case {THREADS}")
     assert (status, "MISMATCH in 1 of" in out) == (1, True)
-    assert report(op, "--case", "case", "--out-dtype", "float32")["expect"] is None
+    assert cli(f"run {op} --case case {THREADS} --out-dtype", first["out_dtype"])[0] == 1
+    assert "no goldens for these" in report(op, "--case", "case", "--out-dtype", "fp32")["input"]
+    Path("case/golden_rank0.bin").unlink()
+    assert cli(f"run {op} --case case {THREADS}")[0] == 2
 
 
 def test_a_case_of_version_1(report):
@@ -123,14 +126,14 @@ def test_bad_usage(cli, report, line, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "new": 0}, "it has version 2; a later mc2emu"),
+        ({"version": 2, "new": 0}, "it has version 2, not 1; a later mc2emu"),
         ({"ranks": "4"}, "ranks must be a whole number"),
         ({"shape": 7}, "shape must be a list"),
         ({"shape": [16, 1024]}, "has 8192 bytes, but uint8 (16, 1024) takes 16384"),
         ({"format": None}, "format must be a name"),
         ({"formats": "int8"}, "'formats' is none of"),
         ({"options": {"deterministic": "no"}}, "deterministic must be True or False"),
-        ({"options": {"algorithm": "evil.py:x"}}, "algorithm must be one of"),
+        ({"options": {"algorithm": "evil.py:x"}}, "needs --algorithm file.py:name"),
     ],
 )
 def test_a_bad_manifest(cli, report, change, message):
@@ -142,8 +145,9 @@ def test_a_bad_manifest(cli, report, change, message):
 
 @pytest.mark.parametrize("name", ["manifest.json", "x_rank1.bin"])
 def test_saving_replaces_a_case_but_nothing_else(cli, report, name):
-    for _ in range(2):
-        report(f"quant_all_reduce {SMALL} --save-case case")
+    report(f"quant_all_reduce {SMALL} --save-case case")
+    report("all_reduce --ranks 2 --save-case case")
+    assert len(list(Path("case").iterdir())) == 1 + 2 * 2
     Path(name).write_text("{}")
     assert cli(f"run quant_all_reduce --save-case . {THREADS}")[0] == 2
     assert Path(name).read_text() == "{}"

@@ -92,7 +92,11 @@ def test_json_takes_the_headers_names_and_modes_ignore_case():
         (Arch3510, {"pre_relu_mode": "VECTOR_RELU"}, "VECTOR_RELU needs a quant_pre that"),
         (Arch3510, {"pre_relu_mode": "VECTOR_RELU", **CAST}, "VECTOR_RELU needs vector_relu"),
         (Arch3510, {"vector_relu": np.ones(32)}, "NO_RELU takes no vector_relu"),
-        (Arch3510, {**CAST, "pre_relu_mode": "SCALAR_RELU", "relu_scalar": 2}, "relu_scalar takes packed"),
+        (
+            Arch3510,
+            {**CAST, "pre_relu_mode": "SCALAR_RELU", "relu_scalar": 2},
+            "relu_scalar takes packed",
+        ),
         (Arch3510, {**CLIP, **CAST, "relu_en": False}, "needs NORMAL_RELU or relu_en, got NO_RELU"),
         (Arch3510, CLIP, "CLIP_RELU needs a quant_pre that converts"),
         (Arch3510, {**CLIP, **CAST}, "CLIP_RELU needs clip_max"),

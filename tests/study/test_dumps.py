@@ -120,10 +120,10 @@ def each(inputs, only=None, **change):
 )
 def test_a_planted_fault_is_named(op, format, pattern, fault, named):
     inputs = inputs_of(pattern, format)
-    found = causes(fault(op, inputs), op, inputs)
-    assert any(re.search(named, cause) for cause in found)
-    if pattern == "normal":
-        assert all(re.search(named, cause) for cause in found), found
+    cause, *alternatives = causes(fault(op, inputs), op, inputs)
+    assert re.search(f"{named}.* ranks 0-7", cause)
+    # Position-coded ranks differ in their scales alone.
+    assert not alternatives or pattern == "position"
 
 
 def rows_later(x):
@@ -133,9 +133,36 @@ def rows_later(x):
 def test_every_rank_takes_the_first_slice():
     inputs = inputs_of("normal", "mxfp8")
     assert causes(kernel(QRS, inputs, slice_of=lambda rank: 0), QRS, inputs) == [
-        f"the wrong slice: every rank's tensor is read {2 * r} rows earlier; it explains rank {r}"
-        for r in range(1, W)
+        "the wrong slice: every rank's tensor is read from the first slice; it explains ranks 1-7"
     ]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda sums, terms: sums[:-1], "the sum stops after 7 ranks, from its own on"),
+        (lambda sums, terms: [np.zeros(terms[0].shape)], "nothing is added, or written"),
+        (lambda sums, terms: [(sums[-1].view("u4") & 0xFFFF0000).view("f4")], "bfloat16 truncates"),
+        (lambda sums, terms: [np.cumsum(np.array(terms[:-1]), 0)[-1] + 2 * terms[-1]], "twice"),
+    ],
+)
+def test_faults_of_the_loop_and_of_the_cast(change, named):
+    inputs, dumps = inputs_of("normal", "int8"), []
+    for rank in range(W):
+        terms = [reference.dequantize(q) for q in np.roll(inputs, -rank)]
+        dumps.append(change(np.cumsum(terms, 0), terms)[-1].astype(BF16))
+    found = causes(dumps, QAR, inputs)
+    assert all(named in cause for cause in found)
+    assert len(found) == (W if named == "twice" else 1)
+
+
+def test_a_fused_multiply_add_is_not_taken_for_an_order():
+    inputs = inputs_of("normal", "int8")
+    total = np.zeros(SHAPE, np.float32)
+    for q in inputs:
+        total = (total + q.data * q.scales.astype(float).repeat(128, 1)).astype(np.float32)
+    [cause] = causes({0: total}, QAR, inputs, out_dtype="float32")
+    assert cause.startswith("another rounding: the multiply and the add are fused")
 
 
 def test_a_fault_in_a_few_rows_of_one_rank_beside_a_flipped_bit():
@@ -198,4 +225,5 @@ def test_the_patterns_do_what_they_are_for():
     assert share_that_order_changes("order") > 0.5
     runs = kernel(QAR, inputs_of("position", "mxfp4"))[0].astype(float).reshape(-1, 32)
     assert ((runs < 0) @ 2 ** np.arange(32)).tolist() == list(range(len(runs)))
-    assert (abs(runs[:, 0]) * 2 ** (np.arange(len(runs)) % 5) == 255).all()
+    assert set(255 / abs(runs.ravel())) == {2**b for b in range(8)}
+    assert len(np.unique(abs(runs[:, 0]).reshape(SHAPE[0], -1), axis=0)) == SHAPE[0]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Set
 from functools import partial
 from typing import Any
 
+from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._ranks import PLACEMENT, Flags, run_on_ranks
@@ -15,13 +16,12 @@ from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
-from mc2emu.study._case_folder import file_of, open_case
+from mc2emu.study._case_folder import open_case
 from mc2emu.study._collective_experiment import CollectiveExperiment
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
 from mc2emu.study._patterns import PATTERNS
-from mc2emu.study._rankfiles import path_of
 from mc2emu.study._sum_experiment import USUAL_FORMAT, SumExperiment
 
 # The flags that are an operator's own keyword options.
@@ -80,10 +80,9 @@ def _experiment(flags: Flags, read: Reader) -> Experiment:
         source: Source = (case := open_case(given["case"], read))
         if case.op != name:
             raise ValueError(f"{case} is a case of {case.op}, not of {name}")
-        stored, own = case.options, file_of(case.folder, "golden")
-        # Its goldens are for its own options.
-        if "expect" not in given and not options and rule is None and path_of(own, 0).exists():
-            goldens["expect"] = own
+        stored = case.options
+        if (own := stored.get("algorithm", "fullmesh")) not in BUILTIN and "algorithm" not in given:
+            raise ValueError(f"{case} needs --algorithm file.py:name for {own!r}")
     else:
         source = _tensors(name, given, format)
     op, usual = sum_named(name, options)

@@ -24,7 +24,7 @@ def run(
         str | None,
         option(
             "Numerics",
-            "What travels, such as mxfp8. By default a plain dtype.",
+            "What travels, such as mxfp8. By default a plain dtype, but mxfp8 for quant_ ones.",
             "--format",
             "--comm-format",
         ),
@@ -114,6 +114,6 @@ def run(
 
     It starts the ranks itself, or joins the job of your own mpirun or srun.
 
-    With no flag for its data, a collective sums the built-in GPT-2 sample.
+    With no flag for its data, a collective other than the quant_ ones sums a GPT-2 sample.
     """
     return _experiments.main(context.params)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ import numpy as np
 
 from mc2emu._arguments import truth, whole_number
 from mc2emu._limits import rank_count, read_small
-from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._collective import Collective, reduction
+from mc2emu.collectives._options import sum_named
 from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.formats._format import ELEMENTS, Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import ceil_div, data_width, paired_scales
@@ -66,6 +68,17 @@ class CaseFolder(Source):
             x = QuantizedTensor(x, scales[0], self.payload, self.shape, self.scale_rule)
         return {rank: x}
 
+    def goldens(self, call: Collective) -> str | None:
+        """Name the files of its goldens, if it has any and they are those of this call."""
+        options = sum_named(self.op, {})[1] | dict(self.options)
+        if options.pop("algorithm") != call.algorithm.name:
+            return None
+        own = call.op, self.size, self.shape, self.payload, self.scale_rule
+        if reduction(*own, algorithm=call.algorithm, **options) != call:
+            return None
+        there = any(path.name.startswith("golden") for path in _tensor_files(self.folder))
+        return file_of(self.folder, "golden") if there else None
+
     def ranks(self) -> int:
         return self.size
 
@@ -117,7 +130,7 @@ def check_saveable(folder: str, ranks: int) -> None:
         check_writable(path)
     if manifest.exists():
         open_case(folder)
-    elif taken := next(filter(Path.exists, files), None):
+    elif taken := min(_tensor_files(folder), default=None):
         raise ValueError(f"saving the case would overwrite {taken}, which is part of no case")
 
 
@@ -131,12 +144,13 @@ def case_writers(
             path = path_of(file_of(folder, name), rank)
             yield path, partial(encode, path, array)
 
-    options = {
-        "algorithm": call.algorithm.name,
-        "out_dtype": str(call.out),
-        "partial_format": str(call.partial),
-        "deterministic": call.deterministic,
-    } | ({"gather_format": str(call.gather)} if str(call.gather) != str(call.out) else {})
+    options: dict[str, Any] = {"algorithm": call.algorithm.name, "out_dtype": str(call.out)}
+    if str(call.partial) != str(call.payload):
+        options["partial_format"] = str(call.partial)
+    if str(call.gather) != str(call.out):
+        options["gather_format"] = str(call.gather)
+    if call.deterministic:
+        options["deterministic"] = True
     tensors = {
         name: {"file": file_of("", name), "dtype": dtype, "shape": shape}
         for name, (dtype, shape) in _stored_as(call.payload, call.shape).items()
@@ -150,6 +164,19 @@ def case_writers(
     manifest = dict(zip(_NEEDED + _OPTIONAL, (*values, options, tensors), strict=True))
     text = json.dumps(manifest, indent=2) + "\n"
     yield path_of(folder, 0) / _MANIFEST, lambda file: file.write(text.encode())
+
+
+def remove_leftovers(folder: str, call: Collective) -> None:
+    """Remove those files of an earlier case that the one just saved has not replaced."""
+    tensors = *_stored_as(call.payload, call.shape), "golden"
+    kept = {path_of(file_of(folder, name), r) for name in tensors for r in range(call.ranks)}
+    for path in set(_tensor_files(folder)) - kept:
+        path.unlink()
+
+
+def _tensor_files(folder: str) -> list[Path]:
+    paths = path_of(folder, 0).iterdir()
+    return [path for path in paths if re.fullmatch(r"(x|scales|golden)_rank\d+\.bin", path.name)]
 
 
 def _planes(x: Tensor) -> dict[str, Array]:
@@ -178,7 +205,8 @@ def _keyed(table: object, name: str, needed: Sequence[str], optional: Sequence[s
     if not isinstance(table, dict):
         raise TypeError(f"{name} must be a JSON object")
     if "version" in needed and (version := table.get("version", _VERSION)) != _VERSION:
-        raise ValueError(f"it has version {version!r}; a later mc2emu may read it")
+        later = "; a later mc2emu may read it" * (isinstance(version, int) and version > _VERSION)
+        raise ValueError(f"it has version {version!r}, not {_VERSION}{later}")
     if missing := [key for key in needed if key not in table]:
         raise ValueError(f"{name} lacks {missing[0]!r}")
     if unknown := table.keys() - {*needed, *optional}:

@@ -13,13 +13,12 @@ from mc2emu.collectives._ownership import Ownership
 from mc2emu.formats._dtypes import FLOAT32, Array, contiguous
 from mc2emu.formats._tensor import Tensor
 from mc2emu.runtime._errors import name_ranks
-from mc2emu.study._causes import Suspect
+from mc2emu.study._causes import Cause, causes_of
 from mc2emu.study._measures import mismatched
 from mc2emu.study._terms import Terms
 
 # The vendor's test fails if any element's error is above this, as its hard limit is 0.
 _THRESHOLD = 0.001
-_DIAGNOSED_RANKS = 16
 
 
 class First(NamedTuple):
@@ -37,15 +36,6 @@ class First(NamedTuple):
     terms: list[float]
 
 
-class Finding(NamedTuple):
-    """A usual fault that would explain these ranks' dumps, or at least `share` of what differs."""
-
-    kind: str
-    what: str
-    ranks: list[int]
-    share: float
-
-
 @dataclass(frozen=True)
 class Verdict:
     """The fields are the keys of `expect` in `mc2emu run --json`."""
@@ -57,7 +47,7 @@ class Verdict:
     nan_mismatches: int = 0
     beyond_tolerance: int = 0
     first: First | None = None
-    causes: list[Finding] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
 
     def lines(self) -> dict[str, str]:
         """Spell it out, by labels."""
@@ -92,19 +82,14 @@ def judge_dumps(
     goldens: Sequence[Array],
     dumps: Mapping[int, Array],
 ) -> Verdict:
-    """Compare some ranks' dumps with their goldens. A dump may be flat, or unsigned integers."""
+    """Compare some ranks' dumps with their goldens. A dump may be flat, or bits as integers."""
     dumps = {rank: _like(goldens[rank], dump, rank) for rank, dump in sorted(dumps.items())}
     elements = sum(dump.size for dump in dumps.values())
     found = {rank: np.flatnonzero(mismatched(dump, goldens[rank])) for rank, dump in dumps.items()}
     if not (wrong := {rank: at for rank, at in found.items() if at.size}):
         return Verdict(elements)
 
-    terms, causes = Terms(payloads), dict[tuple[str, str], dict[int, float]]()
-    for rank, at in list(wrong.items())[:_DIAGNOSED_RANKS]:
-        for kind, what, share in Suspect(
-            call, terms, rank, dumps[rank], goldens[rank], at
-        ).causes():
-            causes.setdefault((kind, what), {})[rank] = float(share)
+    terms = Terms(payloads)
     got, expected = (
         np.concatenate([side[rank].take(at) for rank, at in wrong.items()])
         for side in (dumps, goldens)
@@ -119,15 +104,13 @@ def judge_dumps(
         nan_mismatches=int(nan.sum()),
         beyond_tolerance=_beyond_tolerance(got, expected),
         first=_first(call, terms, rank, int(wrong[rank][0]), got[:1], expected[:1]),
-        causes=[
-            Finding(*key, list(shares), min(shares.values())) for key, shares in causes.items()
-        ],
+        causes=causes_of(call, terms, goldens, dumps, wrong),
     )
 
 
 def _like(golden: Array, dump: Array, rank: int) -> Array:
     dump = contiguous(dump)
-    bits = dump.dtype.kind == "u" and dump.itemsize == golden.itemsize
+    bits = dump.dtype.kind in "ui" and dump.itemsize == golden.itemsize
     if dump.dtype != golden.dtype and not bits:
         raise TypeError(f"rank {rank}'s dump is {dump.dtype}, but its result is {golden.dtype}")
     if dump.size != golden.size or (dump.ndim > 1 and dump.shape[-1:] != golden.shape[-1:]):

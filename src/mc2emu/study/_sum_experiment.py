@@ -19,7 +19,13 @@ from mc2emu.machines._files import parse_machine
 from mc2emu.study import _rankfiles
 from mc2emu.study._atomic import Writer
 from mc2emu.study._blame import blaming_input
-from mc2emu.study._case_folder import case_files, case_writers, check_saveable
+from mc2emu.study._case_folder import (
+    CaseFolder,
+    case_files,
+    case_writers,
+    check_saveable,
+    remove_leftovers,
+)
 from mc2emu.study._collective_experiment import CollectiveExperiment
 from mc2emu.study._dumps import judge_dumps
 from mc2emu.study._experiment import Outcome
@@ -54,12 +60,23 @@ class SumExperiment(CollectiveExperiment):
 
     def judge(self, outcomes: Sequence[Outcome]) -> Report:
         report = replace(super().judge(outcomes), op=self.name, saved_case=self.save_case)
-        if self.expect is None:
+        source = self.sources["x"]
+        if self.expect is None and self.save_case is None and not isinstance(source, CaseFolder):
             return report
         payloads, goldens = self._tensors(outcomes)
+        call, name = self._call(payloads[0], len(goldens)), self.expect
         with blaming_input():
-            dumps = self._dumps(self.expect, goldens)
-            verdict = judge_dumps(self._call(payloads[0], len(goldens)), payloads, goldens, dumps)
+            if self.save_case is not None:
+                remove_leftovers(self.save_case, call)
+            if (
+                name is None
+                and isinstance(source, CaseFolder)
+                and not (name := source.goldens(call))
+            ):
+                return replace(report, input=f"{source}, which has no goldens for these options")
+            if name is None:
+                return report
+            verdict = judge_dumps(call, payloads, goldens, self._dumps(name, goldens))
         return replace(report, expect=verdict)
 
     def _format_for(self, original: Tensor) -> Encoding | None:
