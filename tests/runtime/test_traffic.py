@@ -111,7 +111,7 @@ def test_only_forwarding_and_pacing_make_a_rank_wait(algorithm, link_gb_per_s, w
     def job(comm):
         links, calls = comm._links, []
         wait = links.wait
-        links.wait = lambda: calls.append(wait())
+        links.wait = lambda **options: calls.append(wait(**options))
         comm.all_reduce(np.ones(10, BF16), algorithm=algorithm)
         return len(calls) - 1  # for the agreement
 

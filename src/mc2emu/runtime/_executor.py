@@ -75,7 +75,8 @@ class _Executable:
                     for plane in buffers[slot].planes:
                         if plane.size:
                             post(plane, peer, self._tags[slot])
-            links.wait()
+            # Slots are written once in a window, so only its end needs the sends to be over.
+            links.wait(for_sends=step is self._steps[-1])
             for terms, out, from_zero in step.additions:
                 _kernel.add(
                     [buffers[term] for term in terms],

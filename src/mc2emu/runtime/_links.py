@@ -19,6 +19,9 @@ from mc2emu.runtime._transport import TAGS, Transport
 # The tag of messages that are neither counted nor paced; payloads use those below it.
 CONTROL = TAGS - 1
 
+# A peer, and the transport's request.
+_Transfer = tuple[int, Any]
+
 
 @dataclass
 class Stats:
@@ -53,8 +56,8 @@ class Links:
         self._transport, self._timeout = transport, timeout
         self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
         self._busy_until: dict[tuple[int, int], float] = {}
-        self._requests: list[Any] = []
-        self._awaited: list[int] = []
+        self._sends: list[_Transfer] = []
+        self._receives: list[_Transfer] = []
         self._failure: Exception | None = None
         self._root_cause = ""
         dropped = f"rank {self.rank} dropped its communicator"
@@ -89,9 +92,8 @@ class Links:
         self._transport.phases += 1
 
     def send(self, buffer: Bytes, to: int, tag: int) -> None:
-        """Start a send, which the next wait() completes."""
-        self._requests.append(self._transport.send(buffer, to, tag))
-        self._awaited.append(to)
+        """Start a send, which a later wait() completes."""
+        self._sends.append((to, self._transport.send(buffer, to, tag)))
         if tag != CONTROL:
             self.stats.bytes_sent += buffer.size
             self._occupy(self.rank, to, buffer.size)
@@ -100,33 +102,24 @@ class Links:
 
     def receive(self, buffer: Bytes, source: int, tag: int) -> None:
         """Start a receive, which the next wait() completes."""
-        self._requests.append(self._transport.receive(buffer, source, tag))
-        self._awaited.append(source)
+        self._receives.append((source, self._transport.receive(buffer, source, tag)))
         if tag != CONTROL:
             self._occupy(source, self.rank, buffer.size)
 
-    def wait(self) -> None:
-        """Complete all transfers that were started, no sooner than their links would."""
-        progressed = time.monotonic()
-        while unfinished := self._transport.wait(self._requests, min(self._timeout / 8, 1)):
-            self._check_interrupt()
-            if len(unfinished) < len(self._requests):
-                progressed = time.monotonic()
-                self._requests = [self._requests[index] for index in unfinished]
-                self._awaited = [self._awaited[index] for index in unfinished]
-            if time.monotonic() - progressed > self._timeout:
-                raise RankTimeoutError(
-                    f"rank {self.rank} timed out after {self._timeout:g} s waiting for "
-                    + name_ranks(self._awaited)
-                )
-            self._check_farewells()
-        self._requests, self._awaited = [], []
-        if self._busy_until:
-            self._interrupted.wait(max(self._busy_until.values()) - time.monotonic())
-            self._busy_until.clear()
+    def wait(self, for_sends: bool = True) -> None:
+        """Complete the transfers that were started, no sooner than their links would.
+
+        Without `for_sends`, sends on links that are not paced are left to a later wait.
+        """
+        self._complete(self._receives)
+        if for_sends or self.paced:
+            self._complete(self._sends)
+            if self._busy_until:
+                self._interrupted.wait(max(self._busy_until.values()) - time.monotonic())
+                self._busy_until.clear()
+            if self.recorder:
+                self.recorder.delivered()
         self._check_interrupt()
-        if self.recorder:
-            self.recorder.delivered()
 
     def interrupt(self) -> None:
         """From another thread, make the wait that is under way raise, and any later one."""
@@ -154,7 +147,24 @@ class Links:
             cause = self._root_cause or str(error)
         else:
             cause = f"rank {self.rank} raised {error!r}"
-        self._transport.close(cause, isinstance(error, RankTimeoutError), self._requests)
+        abandoned = [request for _, request in (*self._receives, *self._sends)]
+        self._transport.close(cause, isinstance(error, RankTimeoutError), abandoned)
+
+    def _complete(self, transfers: list[_Transfer]) -> None:
+        progressed, patience = time.monotonic(), min(self._timeout / 8, 1)
+        while unfinished := self._transport.wait([request for _, request in transfers], patience):
+            self._check_interrupt()
+            if len(unfinished) < len(transfers):
+                progressed = time.monotonic()
+                transfers[:] = [transfers[index] for index in unfinished]
+            awaited = [peer for peer, _ in transfers]
+            if time.monotonic() - progressed > self._timeout:
+                raise RankTimeoutError(
+                    f"rank {self.rank} timed out after {self._timeout:g} s waiting for "
+                    + name_ranks(awaited)
+                )
+            self._check_farewells(awaited)
+        transfers.clear()
 
     def _occupy(self, source: int, to: int, size: int) -> None:
         if self.paced:
@@ -165,8 +175,8 @@ class Links:
         if self._interrupted.is_set():
             raise InterruptedError("the call has failed on another thread")
 
-    def _check_farewells(self) -> None:
-        for peer in dict.fromkeys(self._awaited):
+    def _check_farewells(self, awaited: list[int]) -> None:
+        for peer in dict.fromkeys(awaited):
             farewell = self._transport.farewell(peer)
             if farewell and farewell.phases <= self.phases:
                 self._root_cause = farewell.cause

@@ -56,7 +56,7 @@ class Transport(ABC, Generic[Request]):
 
     @abstractmethod
     def wait(self, requests: Sequence[Request], seconds: float) -> list[int]:
-        """Wait for all of this rank's requests, and return the indices of unfinished ones.
+        """Wait for all of these requests, and return the indices of unfinished ones.
 
         It returns after about `seconds` at the latest, and soon after a peer has left.
         """
