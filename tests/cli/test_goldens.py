@@ -84,7 +84,7 @@ def test_on_mpi_ranks(tmp_path):
     shutil.copy(tmp_path / "case/golden_rank0.bin", tmp_path / "case/golden_rank3.bin")
     done = run(*command, "--case", "case", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (1, "")
-    assert "the wrong slice: every rank's tensor is read 6 rows earlier" in done.stdout
+    assert "every rank's tensor is read from rank 0's slice; it explains rank 3" in done.stdout
 
 
 @pytest.mark.parametrize(

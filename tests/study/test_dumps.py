@@ -133,7 +133,7 @@ def rows_later(x):
 def test_every_rank_takes_the_first_slice():
     inputs = inputs_of("normal", "mxfp8")
     assert causes(kernel(QRS, inputs, slice_of=lambda rank: 0), QRS, inputs) == [
-        "the wrong slice: every rank's tensor is read from the first slice; it explains ranks 1-7"
+        "the wrong slice: every rank's tensor is read from rank 0's slice; it explains ranks 1-7"
     ]
 
 

@@ -152,14 +152,14 @@ class Faults:
         return fitting
 
     def _slips(self) -> Iterator[tuple[str, int]]:
-        """Describe the offsets at which a kernel might read."""
+        """Describe the offsets at which a kernel might read, in the plainest words first."""
         width, size = self._terms.width, self._terms.size
+        if self._scatters:
+            yield from ((f"from rank {r}'s slice", by) for r, by in enumerate(self._slices) if by)
         # A read past the end is taken to wrap, so each slice lies both ahead and behind.
         around = [slip % size + back for back in (0, -size) for slip in self._slices if slip]
         for slip in dict.fromkeys([*sorted(around, key=abs), width, -width]):
             yield _away(slip, "element") if slip % width else _away(slip // width, "row"), slip
-        if self._scatters and self._slices[0]:
-            yield "from the first slice", self._slices[0]
 
     def _misread(self, how: str, misread: Array) -> Iterator[Fault]:
         """Commit a fault in reading every rank's tensor, and then in reading just one."""
