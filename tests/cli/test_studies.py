@@ -146,5 +146,6 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
 def test_a_study_draws_its_figure(script, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "figure.png")])
     figure = runpy.run_path(str(script))["figure"]
-    assert all(len(axes.lines) == 3 for axes in figure.axes)
+    # A chart has a line for each of three series, and a diagram has its ranks and arrows as text.
+    assert all(len(axes.lines) == 3 if axes.axison else axes.texts for axes in figure.axes)
     assert (tmp_path / "figure.png").read_bytes().startswith(PNG)
