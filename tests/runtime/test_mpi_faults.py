@@ -1,5 +1,6 @@
 """Users' scripts that go wrong, on real MPI processes."""
 
+import re
 import sys
 import textwrap
 
@@ -95,6 +96,25 @@ def test_a_rank_fails_in_the_middle_of_a_call(call, turn, action, cause):
     assert "finished" not in done.stdout
     assert cause in done.stderr + done.stdout  # the launcher tells of a signal
     assert done.stderr.count("Traceback") <= 1
+
+
+def test_a_rank_dies_with_its_message_on_the_way():
+    # A large message is read from its sender's memory. The shell hides the death from the launcher.
+    script = """
+        comm = mc2emu.Communicator(timeout=3)
+        if rank == 1:
+            comm._executor.links.send(x.view(np.uint8), 0, 0)
+            os._exit(0)
+        time.sleep(1)
+        comm._executor.links.receive(x.view(np.uint8), 1, 0)
+        comm._executor.links.receive(x.view(np.uint8).copy(), 1, 0)
+        comm._executor.links.wait()
+    """
+    program = PRELUDE + textwrap.dedent(script)
+    done = run(*mpiexec(2), "sh", "-c", '"$@"; exec sleep 60', "sh", sys.executable, "-c", program)
+    assert done.returncode != 0
+    # Whether MPI reports the failed read or stays silent depends on the library.
+    assert re.search(r"RankExitError: .* when a rank has died|RankTimeoutError", done.stderr)
 
 
 def test_mpi4pys_own_abort_at_exit_still_ends_the_job():

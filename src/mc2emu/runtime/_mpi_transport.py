@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
-from mc2emu.runtime._errors import RankTimeoutError, name_ranks
+from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
 from mc2emu.runtime._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
 from mc2emu.runtime._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
 
@@ -42,7 +42,7 @@ class MpiTransport(Transport["MPI.Request"]):
         super().__init__(parent.Get_rank(), rank_count(parent.Get_size(), "the number of ranks"))
         for transport in list(_transports):
             transport._free_if_quiet()
-        self._test_all = MPI.Request.Testall
+        self._test_all, self._mpi_error = MPI.Request.Testall, MPI.Exception
         self.allows_threads = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         self._stalled = False
         self._comm = self._duplicate(parent, timeout)
@@ -63,6 +63,18 @@ class MpiTransport(Transport["MPI.Request"]):
         return self._comm.Irecv(buffer, source, tag)
 
     def wait(self, requests: Sequence[MPI.Request], seconds: float = _MOMENT) -> list[int]:
+        try:
+            return self._poll(requests, seconds)
+        except self._mpi_error as error:
+            # A large message is read from its sender's memory, which may be gone by then.
+            raise RankExitError(
+                f"MPI failed a transfer of rank {self.rank}, as it does when a rank has died"
+            ) from error
+
+    def farewell(self, peer: int) -> Farewell | None:
+        return Farewell.from_bytes(self._notes[peer]) if self._heard[peer].Test() else None
+
+    def _poll(self, requests: Sequence[MPI.Request], seconds: float) -> list[int]:
         # A blocking wait spins, and starves the ranks with work when ranks outnumber cores. So
         # this yields the core between tests, and sleeps once nothing has finished for a while.
         start = time.monotonic()
@@ -78,9 +90,6 @@ class MpiTransport(Transport["MPI.Request"]):
                 time.sleep(_NAP)
         self._stalled = False
         return []
-
-    def farewell(self, peer: int) -> Farewell | None:
-        return Farewell.from_bytes(self._notes[peer]) if self._heard[peer].Test() else None
 
     def _leave(self, farewell: Farewell, abandoned: Sequence[MPI.Request]) -> None:
         note = farewell.to_bytes()
