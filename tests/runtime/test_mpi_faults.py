@@ -23,10 +23,10 @@ say(f"pid {os.getpid()}")
 """
 
 
-def job(script, ranks=3, wrapper=()):
+def job(script, ranks=3, wrapper=(), rank_wrapper=()):
     """Run a script on ranks, and check that none of them is left."""
     program = PRELUDE + textwrap.dedent(script)
-    done = run(*wrapper, *mpiexec(ranks), sys.executable, "-c", program)
+    done = run(*wrapper, *mpiexec(ranks), *rank_wrapper, sys.executable, "-c", program)
     pids = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("pid ")]
     assert pids
     assert_gone(pids)
@@ -103,15 +103,14 @@ def test_a_rank_dies_with_its_message_on_the_way():
     script = """
         comm = mc2emu.Communicator(timeout=3)
         if rank == 1:
-            comm._executor.links.send(x.view(np.uint8), 0, 0)
+            comm._links.send(x.view(np.uint8), 0, 0)
             os._exit(0)
         time.sleep(1)
-        comm._executor.links.receive(x.view(np.uint8), 1, 0)
-        comm._executor.links.receive(x.view(np.uint8).copy(), 1, 0)
-        comm._executor.links.wait()
+        comm._links.receive(x.view(np.uint8), 1, 0)
+        comm._links.receive(x.view(np.uint8).copy(), 1, 0)
+        comm._links.wait()
     """
-    program = PRELUDE + textwrap.dedent(script)
-    done = run(*mpiexec(2), "sh", "-c", '"$@"; exec sleep 60', "sh", sys.executable, "-c", program)
+    done = job(script, ranks=2, rank_wrapper=["sh", "-c", '"$@"; exec sleep 60', "sh"])
     assert done.returncode != 0
     # Whether MPI reports the failed read or stays silent depends on the library.
     assert re.search(r"RankExitError: .* when a rank has died|RankTimeoutError", done.stderr)
