@@ -20,6 +20,9 @@ rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 x = np.ones(1 << 18, np.float32)
 say = lambda text: os.write(1, f"{text}\\n".encode())
 say(f"pid {os.getpid()}")
+def shorten(constant, seconds):
+    [module] = [m for n, m in sys.modules.items() if "mc2emu." in n and constant in vars(m)]
+    setattr(module, constant, seconds)
 """
 
 
@@ -121,19 +124,19 @@ def test_mpi4pys_own_abort_at_exit_still_ends_the_job():
         import mpi4py.run
         from mpi4py import MPI
         mc2emu.Communicator().close()
-        mc2emu.runtime._mpi_transport._LAST_CHANCE = 1
+        shorten("_LAST_CHANCE", 1)
         if rank == 1:
             mpi4py.run.set_abort_status(3)  # as `python -m mpi4py` does for sys.exit(3)
             sys.exit(3)
         MPI.COMM_WORLD.bcast(None, root=1)
     """)
-    assert done.returncode != 0
+    assert (done.returncode, "Traceback" in done.stderr) == (3, False)
 
 
 def test_a_rank_may_go_on_long_after_the_others():
     done = job("""
         mc2emu.Communicator().close()
-        mc2emu.runtime._mpi_transport._LAST_CHANCE = 0.1
+        shorten("_LAST_CHANCE", 0.1)
         time.sleep(rank == 1)
     """)
     assert (done.returncode, done.stderr) == (0, "")
@@ -160,7 +163,7 @@ def test_a_timeout_names_the_rank_and_every_later_call_raises_it():
 def test_a_stuck_rank_cannot_hang_ranks_that_caught_the_timeout():
     done = job("""
         comm = mc2emu.Communicator(timeout=2)
-        mc2emu.runtime._mpi_transport._LAST_CHANCE = 0.5
+        shorten("_LAST_CHANCE", 0.5)
         time.sleep(600 * (rank == 2))
         try:
             comm.all_reduce(x)
@@ -183,8 +186,8 @@ def test_a_rank_that_never_makes_its_communicator_is_named():
 
 def test_a_rank_that_quits_before_mpi_starts_cannot_hang_the_job():
     done = job("""
-        import mc2emu.runtime._mpi
-        mc2emu.runtime._mpi._SHORTEST_START = 2
+        from mc2emu import Communicator
+        shorten("_SHORTEST_START", 2)
         if rank == 1:
             sys.exit("no input file")
         mc2emu.Communicator(timeout=1)

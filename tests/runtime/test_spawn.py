@@ -104,7 +104,9 @@ def test_python_exits_cleanly_while_abandoned_ranks_are_in_a_kernel():
         "    1 / 0\n"
         "mc2emu.spawn(job, 4)"
     )
-    assert python("-c", script).returncode == 1
+    done = python("-c", script)
+    assert (done.returncode, done.stderr.count("Traceback")) == (1, 1)
+    assert done.stderr.endswith("ZeroDivisionError: division by zero\nraised on rank 0 of 4\n")
 
 
 def test_a_closed_communicator_says_so():
