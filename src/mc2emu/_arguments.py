@@ -2,8 +2,12 @@
 
 import math
 import numbers
+import re
 
 import numpy as np
+
+# Three zeros after a point may be thousands.
+_WHOLE = re.compile(r"([+-]?\d{1,30}|[1-9]\d{0,2}(?:,\d{3}){1,9})(?:\.00?)?", re.ASCII)
 
 
 def whole_number(value: object, argument: str, least: int, most: float = math.inf) -> int:
@@ -15,6 +19,15 @@ def whole_number(value: object, argument: str, least: int, most: float = math.in
     if int(value) > most:
         raise ValueError(f"{argument} must be at most {most}, got {value}")
     return int(value)
+
+
+def as_typed(value: object) -> object:
+    """Read 2.0 or "1,024", from a file or a flag, as a whole number. Leave anything else."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if isinstance(value, str) and (match := _WHOLE.fullmatch(value.strip())):
+        return int(match[1].replace(",", ""))
+    return value
 
 
 def truth(value: object, argument: str) -> bool:

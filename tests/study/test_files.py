@@ -174,3 +174,22 @@ def test_a_link_and_a_mode_are_kept(tmp_path):
     save(link, X)
     assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
     assert_same(load(target), X)
+
+
+def test_bits_that_torch_viewed_as_signed_integers(tmp_path):
+    x = X.astype("bfloat16")
+    np.save(tmp_path / "x.npy", x.view(np.int16))
+    assert_same(load(tmp_path / "x.npy", dtype="bfloat16"), x)
+    np.save(tmp_path / "x.npy", np.int32([1]))
+    with pytest.raises(ValueError, match="holds int32, not the float32"):
+        load(tmp_path / "x.npy", dtype="float32")
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "int16"])
+def test_a_dtype_is_for_the_arrays_that_it_fits(tmp_path, stored):
+    x, ids = X.astype("bfloat16"), np.arange(3, dtype="int64" if stored == "int16" else "uint16")
+    np.savez(tmp_path / "x.npz", x=x.view(stored), ids=ids)
+    got = load(tmp_path / "x.npz", dtype="bfloat16")
+    assert_same([got["x"], got["ids"]], [x, ids])
+    with pytest.raises(ValueError, match="not the float32 that was given"):
+        load(tmp_path / "x.npz", dtype="float32")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mc2emu import Machine, Mc2Msg, TileInfo, plan
+from mc2emu import Format, Machine, Mc2Msg, TileInfo, plan, predict_fused
 
 from support import BF16
 
@@ -136,3 +136,16 @@ def test_groups_and_splits_add_up(op, shape, ranks, machine):
 def test_bad_arguments(op, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         planned(op, **options)
+
+
+@pytest.mark.parametrize("machine", ["atlas-a2", "ascend-950"])
+def test_scaled_int8_does_not_pass_for_bare_int8(machine):
+    def refusals(dtype, b_dtype):
+        problem = {"m": 256, "k": 256, "n": 256, "ranks": 2, "machine": machine}
+        planned = plan("matmul_all_reduce", **problem, dtype=dtype, b_dtype=b_dtype)
+        return "".join(predict_fused(planned).refusals)
+
+    scaled = Format("int8", "float32", 128)
+    assert refusals("int8", "int8") == ""
+    assert "not int8_g128" in refusals(scaled, scaled)
+    assert "does not multiply bfloat16 by int8_g128" in refusals("bfloat16", scaled)

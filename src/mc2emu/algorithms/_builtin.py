@@ -14,8 +14,10 @@ BUILTIN: Mapping[str, Algorithm] = MappingProxyType(
 )
 
 
-def parse_algorithm(spec: str | Algorithm) -> Algorithm:
-    """Return the algorithm that `spec` names or is."""
+def parse_algorithm(spec: str | Algorithm | None) -> Algorithm:
+    """Return the algorithm that `spec` names or is, or else the default."""
+    if spec is None:
+        return FULLMESH
     if isinstance(spec, Algorithm):
         return spec
     if not isinstance(spec, str):

@@ -61,6 +61,15 @@ class Collective:
         size = byte_count(self.out, whole(self.whole_shape))
         return size // self.ranks if self.op == "reduce_scatter" else size
 
+    @property
+    def rounds_partial_sums(self) -> bool:
+        """Whether any sum passes through `partial`. A quantized one applies only on a link."""
+        steps = (step for own in self.trace().steps for step in own)
+        if isinstance(self.partial, Format):
+            sent = (value for step in steps for _, value in step.sends)
+            return any(not v.finished and not isinstance(v.origin, int) for v in sent)
+        return any(not v.finished or len(v.terms) > 2 for step in steps for v in step.sums)
+
     def trace(self) -> Trace:
         """Return the checked steps of all ranks."""
         return traced(self.algorithm, self.op, self.ranks, self.order)
@@ -73,7 +82,7 @@ def reduction(
     payload: Encoding,
     scale_rule: str = "floor",
     *,
-    algorithm: str | Algorithm = "fullmesh",
+    algorithm: str | Algorithm | None = None,
     out_dtype: DTypeLike | None = None,
     partial_format: EncodingLike | None = None,
     gather_format: EncodingLike | None = None,
@@ -88,7 +97,7 @@ def reduction(
     if op == "reduce_scatter" and not shape:
         raise ValueError("reduce_scatter needs an axis to cut, but x is a scalar")
     algorithm = parse_algorithm(algorithm)
-    deterministic = truth(deterministic, "deterministic")
+    deterministic = deterministic is not None and truth(deterministic, "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(
@@ -115,7 +124,7 @@ def gathering(
     payload: Encoding,
     scale_rule: str = "floor",
     *,
-    algorithm: str | Algorithm = "fullmesh",
+    algorithm: str | Algorithm | None = None,
 ) -> Collective:
     """Check one rank's arguments of an all_gather; `lengths` is left for the caller to fill in."""
     if not isinstance(payload, Format) and payload.hasobject:

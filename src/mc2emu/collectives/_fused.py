@@ -14,7 +14,7 @@ from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._options import COLLECTIVE_OF
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, plain_dtype
-from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._format import Encoding, Format, distinct_name, parse_encoding, parse_scale_rule
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import (
     COMMUNICATION_ONLY,
@@ -44,6 +44,11 @@ class Fused:
     per_token: bool  # whether pertoken_scale was
     keeps_gathered: bool
     transposed: bool  # whether b is (n, k)
+
+    @property
+    def operands(self) -> str:
+        """The kinds of a and b, as text."""
+        return f"{distinct_name(self.a)} @ {distinct_name(self.b)}"
 
     @property
     def debug_mode(self) -> int:
@@ -114,7 +119,7 @@ def fused(
 
 def _algorithm(spec: str | Algorithm | None, msg: Mc2Msg | None) -> Algorithm:
     if msg is None or msg.comm_alg == 0:
-        return parse_algorithm("fullmesh" if spec is None else spec)
+        return parse_algorithm(spec)
     if spec is not None:
         algorithm = parse_algorithm(spec)
         if algorithm.comm_alg != msg.comm_alg:

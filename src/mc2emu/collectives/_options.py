@@ -85,7 +85,7 @@ def sum_named(op: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]
     if stray := options.keys() - SUMS[op]:
         raise TypeError(f"{op} has no option {min(stray)!r}")
     collective, algorithm = QUANT_SUMS.get(op, (op, "fullmesh"))
-    return collective, {"algorithm": algorithm, **options}
+    return collective, {**options, "algorithm": options.get("algorithm") or algorithm}
 
 
 def check_names(op: str, names: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -25,6 +26,8 @@ _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 def parse_dtype(spec: object) -> DType | None:
     """Return the native-order dtype that a name or a type stands for, if any."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str):
         spec = _SHORT_NAMES.get(spec.lower(), spec.lower())
         if spec not in np.sctypeDict:
@@ -49,9 +52,23 @@ def new_array(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.empty(shape, dtype)
 
 
+def as_array(x: object) -> Array:
+    """Return an array that shares the memory of an array or a torch tensor."""
+    # Whoever has a tensor has imported torch.
+    if not isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return np.asarray(x)
+    tensor: Any = x
+    if (dtype := parse_dtype(tensor.dtype)) is None:
+        raise TypeError(f"NumPy has no type for a tensor of {tensor.dtype}")
+    if dtype.type.__module__ != "ml_dtypes":
+        return np.asarray(tensor.numpy(force=True))
+    bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    return np.asarray(bits.numpy(force=True)).view(dtype)
+
+
 def contiguous(x: object) -> Array:
     """Return `x` in C order and native byte order, copying only if it is not."""
-    array = np.asarray(x)
+    array = as_array(x)
     if array.flags.c_contiguous and array.dtype.isnative:
         return array
     return _copy(array, _in_native_order(array.dtype))

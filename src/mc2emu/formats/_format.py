@@ -133,6 +133,13 @@ def parse_encoding(spec: EncodingLike, argument: str) -> Encoding:
         raise ValueError(f"{argument} {spec!r} is not a format: {error}") from None
 
 
+def distinct_name(encoding: Encoding) -> str:
+    """Name an encoding where it may be any dtype: the formats int8 and int4 get their group."""
+    if isinstance(encoding, Format) and parse_dtype(encoding.name) is not None:
+        return f"{encoding}_g{encoding.group}"
+    return str(encoding)
+
+
 def parse_format(spec: str | Format) -> Format:
     """Return the quantized format that `spec` names."""
     encoding = parse_encoding(spec, "format")
@@ -141,8 +148,10 @@ def parse_format(spec: str | Format) -> Format:
     return encoding
 
 
-def parse_scale_rule(rule: str) -> str:
+def parse_scale_rule(rule: str | None) -> str:
     """Return the MX scale rule that `rule` names."""
+    if rule is None:
+        return SCALE_RULES[0]
     if not isinstance(rule, str) or rule.lower() not in SCALE_RULES:
         raise ValueError(f"scale_rule must be 'floor' or 'ceil', got {rule!r}")
     return rule.lower()

@@ -14,6 +14,7 @@ from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import (
     Array,
     DType,
+    as_array,
     bytes_of,
     contiguous,
     describe,
@@ -92,6 +93,11 @@ def stored(x: Tensor) -> Stored:
     if isinstance(x, QuantizedTensor):
         return Stored(x.format, (bytes_of(x.data), bytes_of(x.scales)))
     return Stored(x.dtype, (bytes_of(x),))
+
+
+def as_tensor(x: Tensor) -> Tensor:
+    """Take an argument that is quantized, or else anything that as_array takes."""
+    return x if isinstance(x, QuantizedTensor) else as_array(x)
 
 
 def payload_of(x: Tensor) -> tuple[Tensor, Encoding, str]:

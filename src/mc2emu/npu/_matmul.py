@@ -11,7 +11,7 @@ from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
 from mc2emu.formats._format import Format
 from mc2emu.formats._rows import as_rows
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.npu._cube import Cube, antiquantize
 from mc2emu.npu._fixpipe import column_scales, output_stage
 from mc2emu.npu._operands import (
@@ -31,7 +31,7 @@ class Matmul:
 
     def __init__(self, a: Tensor, b: Tensor, options: Mapping[str, Any]) -> None:
         a = a if isinstance(a, QuantizedTensor) else contiguous(a)
-        b = b if isinstance(b, QuantizedTensor) else np.asarray(b)
+        b = as_tensor(b)
         self.kinds = kind_of_operand(a, "a"), kind_of_operand(b, "b")
         if len(a.shape) not in (2, 3) or len(b.shape) != 2:
             raise ValueError(

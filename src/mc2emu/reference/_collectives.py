@@ -11,21 +11,22 @@ from numpy.typing import DTypeLike
 
 from mc2emu.formats._dtypes import BFLOAT16, Array, plain_dtype
 from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order, stated
-from mc2emu.reference._quantize import dequantize, in_groups, in_rows, quantize
+from mc2emu.reference._quantize import dequantize, group_within, in_groups, in_rows, quantize
 
 
 @np.errstate(all="ignore")
 def reduce_scatter(
     inputs: Sequence[Tensor],
     *,
-    algorithm: str | OwnAlgorithm = "fullmesh",
+    algorithm: str | OwnAlgorithm | None = None,
     out_dtype: DTypeLike | None = None,
     partial_format: EncodingLike | None = None,
     deterministic: bool = False,
 ) -> list[Array]:
     """State what Communicator.reduce_scatter returns on each rank."""
+    inputs = _alike(inputs, first_axis=0)
     job = _Reduction(inputs, stated(algorithm), out_dtype, partial_format, None, deterministic)
     shape, size = inputs[0].shape, len(inputs)
     if not shape:
@@ -47,14 +48,14 @@ def reduce_scatter(
 def all_reduce(
     inputs: Sequence[Tensor],
     *,
-    algorithm: str | OwnAlgorithm = "fullmesh",
+    algorithm: str | OwnAlgorithm | None = None,
     out_dtype: DTypeLike | None = None,
     partial_format: EncodingLike | None = None,
     deterministic: bool = False,
     gather_format: EncodingLike | None = None,
 ) -> list[Array]:
     """State what Communicator.all_reduce returns on each rank."""
-    algorithm = stated(algorithm)
+    inputs, algorithm = _alike(inputs, first_axis=0), stated(algorithm)
     job = _Reduction(inputs, algorithm, out_dtype, partial_format, gather_format, deterministic)
     blocks = len({block for block, _ in algorithm.check("all_reduce", len(inputs))[0]})
     sums = job.sums("all_reduce", np.array_split(np.arange(job.rows * job.row_units), blocks))
@@ -64,15 +65,17 @@ def all_reduce(
 
 @overload
 def all_gather(
-    inputs: Sequence[QuantizedTensor], *, algorithm: str | OwnAlgorithm = ...
+    inputs: Sequence[QuantizedTensor], *, algorithm: str | OwnAlgorithm | None = ...
 ) -> list[QuantizedTensor]: ...
 @overload
-def all_gather(inputs: Sequence[Array], *, algorithm: str | OwnAlgorithm = ...) -> list[Array]: ...
 def all_gather(
-    inputs: Sequence[Tensor], *, algorithm: str | OwnAlgorithm = "fullmesh"
+    inputs: Sequence[Array], *, algorithm: str | OwnAlgorithm | None = ...
+) -> list[Array]: ...
+def all_gather(
+    inputs: Sequence[Tensor], *, algorithm: str | OwnAlgorithm | None = None
 ) -> Sequence[Tensor]:
     """State what Communicator.all_gather returns on each rank; no algorithm changes it."""
-    _require_alike(inputs, first_axis=1)
+    inputs = _alike(inputs, first_axis=1)
     stated(algorithm).check("all_gather", len(inputs))
     quantized = [x for x in inputs if isinstance(x, QuantizedTensor)]
     if not quantized:
@@ -103,7 +106,6 @@ class _Reduction:
         gather_format: EncodingLike | None,
         deterministic: bool,
     ) -> None:
-        _require_alike(inputs, first_axis=0)
         if deterministic and not algorithm.reorderable:
             raise ValueError("deterministic=True cannot choose the order of this algorithm")
         if gather_format is not None and not algorithm.gathers:
@@ -122,8 +124,9 @@ class _Reduction:
         self._gather = _given(gather_format, "gather_format", self._out)
 
         named = payload, self._partial, self._gather
-        self.unit = max((f.group for f in named if isinstance(f, Format)), default=1)
+        group = max((f.group for f in named if isinstance(f, Format)), default=1)
         self.rows, self.width = math.prod(first.shape[:-1]), math.prod(first.shape[-1:])
+        self.unit = group_within(group, self.width)
         self.row_units = math.ceil(self.width / self.unit)
         self._values = [self._in_units(x) for x in inputs]
 
@@ -189,7 +192,8 @@ def _given(spec: EncodingLike | None, argument: str, default: Encoding) -> Encod
     return default if spec is None else parse_encoding(spec, argument)
 
 
-def _require_alike(inputs: Sequence[Tensor], first_axis: int) -> None:
+def _alike(inputs: Sequence[Tensor], first_axis: int) -> list[Tensor]:
+    inputs = list(map(as_tensor, inputs))
     if len(inputs) == 0:
         raise ValueError("inputs must hold one tensor for each rank, got none")
     kinds = [
@@ -201,3 +205,4 @@ def _require_alike(inputs: Sequence[Tensor], first_axis: int) -> None:
     for rank, kind in enumerate(kinds):
         if kind != kinds[0]:
             raise ValueError(f"the inputs differ: rank 0 has {kinds[0]}, rank {rank} has {kind}")
+    return inputs

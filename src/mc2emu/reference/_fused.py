@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, Array, plain_dtype
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, Array, as_array, plain_dtype
 from mc2emu.formats._format import Format, parse_encoding
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.reference import _cube
 from mc2emu.reference._collectives import all_reduce, reduce_scatter
 from mc2emu.reference._orders import stated
@@ -63,6 +63,7 @@ class Statement:
             raise TypeError(f"{op} has no option {min(stray)!r}")
         if len(a) != len(b) or not len(a):
             raise ValueError(f"a and b must hold one tensor per rank, got {len(a)} and {len(b)}")
+        a, b = list(map(as_tensor, a)), list(map(as_tensor, b))
         self._op, self._a, self._size = op, a, len(a)
         self.own = [_own(options, rank, len(a)) for rank in range(len(a))]
         self._options = given = self.own[0]
@@ -203,4 +204,6 @@ def _own(options: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
             if len(own[name]) != size:
                 raise ValueError(f"{name} as a list must have one entry for each of {size} ranks")
             own[name] = own[name][rank]
+        if hasattr(own[name], "shape"):
+            own[name] = as_array(own[name])
     return {name: value for name, value in own.items() if value is not None}

@@ -86,8 +86,10 @@ def _ring(ranks: list[int]) -> Tree:
     return total
 
 
-def stated(algorithm: str | OwnAlgorithm) -> OwnAlgorithm:
+def stated(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
     """Return the built-in algorithm of that name, or a user's as it is."""
+    if algorithm is None:
+        return _Stated("fullmesh")
     if not isinstance(algorithm, str):
         return algorithm
     names = "fullmesh", "doublering", "switchwing", "oneshot"

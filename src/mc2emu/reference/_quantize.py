@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from mc2emu.formats._dtypes import Array, plain_dtype
+from mc2emu.formats._dtypes import Array, as_array, plain_dtype
 from mc2emu.formats._format import Format, parse_format, parse_scale_rule
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.reference._elements import nearest_codes, values
@@ -24,6 +24,11 @@ def in_groups(x: Array, group: int) -> Array:
     return padded.reshape(*x.shape[:-1], groups, group)
 
 
+def group_within(group: int, width: int) -> int:
+    """Shorten a group to a row that is shorter, whose padding would only take memory."""
+    return min(group, width) or 1
+
+
 def in_rows(groups: Array, width: int) -> Array:
     """Undo in_groups."""
     *rows, count, group = groups.shape
@@ -34,8 +39,8 @@ def in_rows(groups: Array, width: int) -> Array:
 def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> QuantizedTensor:
     """State what mc2emu.quantize returns."""
     format, scale_rule = parse_format(format), parse_scale_rule(scale_rule)
-    x = np.asarray(x).astype(np.float32)
-    groups = in_groups(x, format.group)
+    x = as_array(x).astype(np.float32)
+    groups = in_groups(x, group_within(format.group, x.shape[-1]))
     amax = np.abs(groups).max(axis=-1)
     limit = np.float32(format.limit)
 
@@ -70,7 +75,8 @@ def dequantize(q: QuantizedTensor, dtype: DTypeLike = "float32") -> Array:
     table, codes = values(q.format.element), q.data.view(np.uint8)
     if len(table) == 16:
         codes = in_rows(np.stack([codes % 16, codes // 16], axis=-1), q.shape[-1])
-    groups = table[in_groups(codes, q.format.group)] * scale_values(q.scales)[..., None]
+    grouped = in_groups(codes, group_within(q.format.group, q.shape[-1]))
+    groups = table[grouped] * scale_values(q.scales)[..., None]
     return in_rows(groups, q.shape[-1]).astype(plain_dtype(dtype, "dtype"))
 
 
@@ -81,7 +87,7 @@ def dequant_sum(
     initial: ArrayLike | None = None,
 ) -> Array:
     """State what mc2emu.dequant_sum returns."""
-    total = np.asarray(0.0 if initial is None else initial).astype(np.float32)
+    total = as_array(0.0 if initial is None else initial).astype(np.float32)
     for term in terms:
         total = total + dequantize(term)
     return total.astype(plain_dtype(out_dtype, "out_dtype"))

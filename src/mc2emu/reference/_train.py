@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mc2emu.formats._dtypes import Array
+from mc2emu.formats._dtypes import Array, as_array
 
 
 def exact(x: ArrayLike) -> Array:
     """Return the values as float64."""
-    return np.asarray(x).astype(np.float64)
+    return as_array(x).astype(np.float64)
 
 
 def gen_attention_mask(mask: ArrayLike, *, head_num: int = 1, seq_len: Sequence[int]) -> Array:

@@ -138,7 +138,7 @@ class Communicator:
         self,
         x: Tensor,
         *,
-        algorithm: str | Algorithm = "fullmesh",
+        algorithm: str | Algorithm | None = None,
         out_dtype: DTypeLike | None = None,
         partial_format: EncodingLike | None = None,
         deterministic: bool = False,
@@ -162,7 +162,7 @@ class Communicator:
         self,
         x: Tensor,
         *,
-        algorithm: str | Algorithm = "fullmesh",
+        algorithm: str | Algorithm | None = None,
         out_dtype: DTypeLike | None = None,
         partial_format: EncodingLike | None = None,
         deterministic: bool = False,
@@ -190,7 +190,7 @@ class Communicator:
         )
 
     @_collective
-    def all_gather(self, x: _Gathered, *, algorithm: str | Algorithm = "fullmesh") -> _Gathered:
+    def all_gather(self, x: _Gathered, *, algorithm: str | Algorithm | None = None) -> _Gathered:
         """Join the ranks' tensors along axis 0, whose length may differ by rank.
 
         `x` is an array of any dtype, or a QuantizedTensor, which stays quantized.

@@ -102,7 +102,7 @@ def _spell(call: Fused, matmul: Matmul, options: Mapping[str, Any]) -> dict[str,
     return fields | {
         "collective": call.op,
         "shape": f"{(*matmul.leading, call.problem.k)} @ {matmul.shape[1:]}",
-        "operands": f"{call.a} @ {call.b}",
+        "operands": call.operands,
         "out_dtype": str(call.out),
         "comm_format": str(call.turn.payload) if call.converts else "None",
         "comm_quant scales": "None",

@@ -14,7 +14,15 @@ from numpy.typing import DTypeLike
 
 from mc2emu._limits import file_size
 from mc2emu._memory import TooLargeError, require_memory
-from mc2emu.formats._dtypes import Array, DType, bytes_of, contiguous, describe, parse_dtype
+from mc2emu.formats._dtypes import (
+    Array,
+    DType,
+    as_array,
+    bytes_of,
+    contiguous,
+    describe,
+    parse_dtype,
+)
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.study import _notes, _npy, _safetensors
@@ -34,7 +42,8 @@ def load(
 
     Other programs' .safetensors and .npz files give a dict by name, and .npy and .bin an array.
     A .bin is little-endian and needs `dtype` and `shape`, in which one length may be -1. Elsewhere
-    `dtype` gives the type of raw records or unsigned integers, such as np.save leaves of bfloat16.
+    `dtype` gives the type of raw records or of integers that hold bits, as NumPy cannot save
+    bfloat16; other arrays beside those stay as they are.
     A file that cannot be understood raises ValueError. Nothing is ever unpickled.
     """
     path, wanted = Path(path), parse_dtype(dtype)
@@ -61,7 +70,12 @@ def load(
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from error
     if isinstance(found, dict):
-        return {name: _typed(x, wanted, f"{name!r} in {path}") for name, x in found.items()}
+        # The dtype is meant for those that fit it best, and the others stay as they are.
+        best = max((_fit(x, wanted) for x in found.values()), default=0)
+        return {
+            name: _typed(x, wanted if _fit(x, wanted) == best else None, f"{name!r} in {path}")
+            for name, x in found.items()
+        }
     return _typed(found, wanted, str(path))
 
 
@@ -107,7 +121,7 @@ def suffix_of(path: Path) -> str:
 def _storable(x: Tensor) -> Tensor:
     if isinstance(x, QuantizedTensor):
         return x
-    if not isinstance(x, np.ndarray | np.generic) or x.dtype.hasobject:
+    if not hasattr(x, "dtype") or as_array(x).dtype.hasobject:
         raise TypeError(f"only arrays and QuantizedTensors can be saved, got {describe(x)}")
     return contiguous(x)
 
@@ -123,11 +137,26 @@ def _read_raw(path: Path, size: int, shape: Sequence[int] | None, dtype: DType |
     return np.fromfile(path, dtype).reshape(shape)
 
 
+def _is_raw(x: Array) -> bool:
+    return x.dtype.type is np.void and x.dtype.names is None
+
+
+def _fit(x: Tensor, dtype: DType | None) -> int:
+    """Return 2 if a tensor must be of that type, 1 if it may be its bits, and else 0."""
+    if dtype is None or isinstance(x, QuantizedTensor) or x.itemsize != dtype.itemsize:
+        return 0
+    if _is_raw(x) or x.dtype.name == dtype.name:
+        return 2
+    # torch views its small floats as signed integers. An int32 is far more likely a number.
+    small_float = "float" in dtype.name and dtype.itemsize <= 2
+    return int(x.dtype.kind == "u" or (x.dtype.kind == "i" and small_float))
+
+
 def _typed(x: Tensor, dtype: DType | None, place: str) -> Tensor:
     if isinstance(x, QuantizedTensor):
         return x
     x = contiguous(x)
-    raw = x.dtype.type is np.void and x.dtype.names is None
+    raw = _is_raw(x)
     if dtype is None:
         if raw:
             raise ValueError(
@@ -135,7 +164,7 @@ def _typed(x: Tensor, dtype: DType | None, place: str) -> Tensor:
                 "fp8; give their dtype (--dtype)"
             )
         return x
-    if x.dtype != dtype and not ((raw or x.dtype.kind == "u") and x.itemsize == dtype.itemsize):
+    if not _fit(x, dtype):
         held = f"raw {x.itemsize}-byte records" if raw else x.dtype
         raise ValueError(f"{place} holds {held}, not the {dtype} that was given as its dtype")
     return x.view(dtype)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mc2emu.algorithms._algorithm import OPS
-from mc2emu.formats._dtypes import BFLOAT16, kernel_input, plain_dtype
-from mc2emu.formats._format import Encoding
+from mc2emu.formats._dtypes import BFLOAT16, as_array, kernel_input, plain_dtype
+from mc2emu.formats._format import Encoding, distinct_name
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._operands import operand_kind
@@ -64,8 +64,8 @@ def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
         raise ValueError(
             f"a is {first.shape}, so b must be ({k}, n), or (n, {k}) if quantized; got {b.shape}"
         )
-    if str(b.format if isinstance(b, QuantizedTensor) else b.dtype) != str(own):
-        raise ValueError(f"a is {own}, and compare needs b to be the same")
+    if (b.format if isinstance(b, QuantizedTensor) else b.dtype) != own:
+        raise ValueError(f"a is {distinct_name(own)}, and compare needs b to be the same")
     return Given(tensors, operand_kind(own, "a"), lengths | {"k": k, "n": rows_first[1]})
 
 
@@ -90,5 +90,5 @@ def _usable(role: str, x: Tensor) -> Tensor:
         if role == "input":
             raise ValueError(f"input is {x.format} already; to compare formats, give plain values")
         return x
-    x = np.asarray(x)
+    x = as_array(x)
     return kernel_input(x, role) if role == "input" or x.dtype == np.float64 else x

@@ -7,10 +7,11 @@ One file has tensors rank0, rank1, ..., or a single tensor whose first axis is t
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -33,13 +34,14 @@ def path_of(name: str, rank: int) -> Path:
 
 def count_files(name: str) -> int:
     """Count the files that a name with {rank} stands for. Rank 0's counts even if it is missing."""
-    return next(rank for rank in count(1) if not path_of(name, rank).exists())
+    return next(rank for rank in count(1) if not per_rank(name) or not path_of(name, rank).exists())
 
 
 def read_own(name: str, rank: int, shape: Shape | None, dtype: str | None) -> Tensor:
     """Read a rank's own file."""
     path = path_of(name, rank)
     found = load(path, shape=shape if suffix_of(path) == ".bin" else None, dtype=dtype)
+    found = _without_extras(found)
     if isinstance(found, dict) and len(found) != 1:
         raise ValueError(f"{path} must hold one tensor, but has {_listed(found)}")
     return _shaped(next(iter(found.values())) if isinstance(found, dict) else found, shape, path)
@@ -59,7 +61,7 @@ def read_all(name: str, ranks: int | None, shape: Shape | None, dtype: str | Non
             if ranks == shape[0]:
                 found, shape = found[0], shape[1:]
     else:
-        found = load(path, dtype=dtype)
+        found = _without_extras(load(path, dtype=dtype))
 
     if isinstance(found, dict) and found and set(found) == set(_names(len(found))):
         tensors = [found[key] for key in _names(len(found))]
@@ -101,6 +103,15 @@ def write_all(name: str, tensors: Sequence[Tensor], file: BinaryIO) -> None:
         encode(path, dict(zip(_names(len(tensors)), tensors, strict=True)), file)
     else:
         encode(path, np.array(tensors), file)
+
+
+def _without_extras(found: Any) -> Any:
+    """Leave out what a dump holds beside its tensors, such as token ids or a step number."""
+    if not isinstance(found, dict):
+        return found
+    ranks = {name: x for name, x in found.items() if re.fullmatch(r"rank\d+", name)}
+    floats = {n: x for n, x in found.items() if not hasattr(x, "dtype") or "float" in x.dtype.name}
+    return ranks or (floats if len(floats) == 1 else found)
 
 
 def _names(ranks: int) -> list[str]:

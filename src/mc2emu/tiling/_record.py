@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from mc2emu._arguments import as_typed
+
 U8, U16, U32, U64 = "B", "H", "I", "Q"
 
 
@@ -68,8 +70,7 @@ class Record:
                 if not all(type(byte) is int and 0 <= byte < 256 for byte in value):
                     raise ValueError(f"{cls._name(spec)} as an array must hold bytes, got {value}")
                 value = _from_array(spec, bytes(value))
-            whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-            values[spec.name] = int(value) if whole else value
+            values[spec.name] = value if isinstance(spec.default, str) else as_typed(value)
         try:
             return cls(**values)
         except TypeError as error:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import FLOAT32
-from mc2emu.formats._format import ELEMENTS, Format
+from mc2emu.formats._format import ELEMENTS, Format, distinct_name
 from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import PLAIN, Call
@@ -32,7 +32,8 @@ def described(call: Collective | Fused) -> Call:
         format = "static_int8" if call.static_int8 else travels if _converts(call) else PLAIN
         m, k, n = call.problem.m, call.problem.k, call.problem.n
         return Call(
-            call.op, facts | {"dtype": str(call.a), "format": format, "m": m, "k": k, "n": n}
+            call.op,
+            facts | {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n},
         )
     facts["bytes"] = byte_count(payload, whole(call.whole_shape))
     if not isinstance(payload, Format):
@@ -98,7 +99,7 @@ def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
 def _fused_rules(call: Fused) -> Iterator[str]:
     turn = call.turn
     if call.static_int8:
-        if str(call.a) != "int8":
+        if distinct_name(call.a) != "int8":
             yield "sends static int8 only with int8 operands"
     elif str(turn.partial) != str(turn.payload):
         yield "has no partial_format"
@@ -112,7 +113,7 @@ def _fused_rules(call: Fused) -> Iterator[str]:
 
 
 def _operand_rules(call: Fused) -> Iterator[str]:
-    a, b, problem = str(call.a), str(call.b), call.problem
+    a, b, problem = distinct_name(call.a), distinct_name(call.b), call.problem
     wide, reduces = element_size(call.a) >= 2, problem.collective == "all_reduce"
     weight_only = wide and reduces and is_integer(call.b)
     # The two 8-bit floats mix, as do the two 4-bit ones.

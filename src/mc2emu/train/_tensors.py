@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, describe
+from mc2emu.formats._dtypes import FLOAT32, Array, DType, as_array, contiguous, describe
 
 INT32_MAX = 2**31 - 1
 _BAND_ELEMENTS = 1 << 17
@@ -17,7 +17,7 @@ _BAND_ELEMENTS = 1 << 17
 
 def tensor(x: ArrayLike, argument: str, *dtypes: DType) -> Array:
     """Return an array of one of the dtypes. Nothing is cast, as that would hide a rounding."""
-    array = np.asarray(x)
+    array = as_array(x)
     if array.dtype.name not in (names := [dtype.name for dtype in dtypes]):
         raise TypeError(f"{argument} must be an array of {' or '.join(names)}, got {describe(x)}")
     return array
