@@ -85,5 +85,5 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_logreport(report):
     """End the job when a test fails on any rank, as the other ranks may be waiting for it."""
-    if report.failed and (comm := _mpi.running_world()) and comm.size > 1:
+    if report.failed and (comm := _mpi.running_job()):
         _mpi.abort(comm, f"\nFAILED on rank {comm.rank}: {report.nodeid}\n{report.longreprtext}\n")

@@ -32,7 +32,7 @@ BARE = Machine(
     name="bare",
     cube_cores=1,
     l2_mib=1,
-    **{c.name: 0 if c.metadata["zero"] else 1e12 for c in CONSTANTS}
+    **{c.name: 0 if c.metadata["zero"] else c.metadata["most"] for c in CONSTANTS}
     | dict.fromkeys(["link_gb_per_s", "clock_ghz", "cube_efficiency", "fused_link_share"], 1),
 )
 
@@ -135,7 +135,7 @@ def sabotage(action, rank=1, turn=0):
 import itertools, os, signal, sys, time
 from mc2emu.formats import _kernel
 from mc2emu.runtime import _environment, _executor
-if (place := _environment.launched()) and place.rank == {rank}:
+if (place := _environment.claimed_place()) and place.rank == {rank}:
     sums, add = itertools.count(), _kernel.add
     class Kernel:
         def add(*args, **kwargs):

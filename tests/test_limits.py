@@ -1,6 +1,8 @@
 """What is too large is refused at once, with nothing allocated."""
 
 import dataclasses
+import itertools
+import resource
 import tracemalloc
 
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 
 import mc2emu
 from mc2emu import _memory
-from mc2emu.algorithms import BUILTIN
+from mc2emu.algorithms import BUILTIN, Algorithm
 from mc2emu.cli._commands import run_command
+
+from support import MC2EMU, run
 
 MIB = 1 << 20
 
@@ -53,6 +57,57 @@ def test_turns():
     msg = dataclasses.replace(unit, turn_num=10**9, total_cnt=10**9)
     with pytest.raises(ValueError, match="turn_num is 1000000000, and the limit is 131,072"):
         mc2emu.plan("matmul_all_reduce", **problem, msg=msg)
+
+
+def test_pieces_and_steps(free):
+    def nothing(rank, size):
+        return []
+
+    for keyword in "blocks", "lanes":
+        with pytest.raises(ValueError, match=f"{keyword} must be at most 31999"):
+            Algorithm("big", all_reduce=nothing, **{keyword: 10**8})
+    with pytest.raises(ValueError, match="on 2 ranks the limit is 31,999 pieces"):
+        Algorithm("big", all_reduce=nothing, blocks=30_000, lanes=30_000).check("all_reduce", 2)
+    with pytest.raises(ValueError, match="on 1024 ranks the limit is 4,096 pieces"):
+        Algorithm("big", all_reduce=nothing, lanes=30).check("all_reduce", 1024)
+    with pytest.raises(ValueError, match="at most 262,144 steps"):
+        Algorithm("endless", all_reduce=lambda *_: itertools.repeat([])).check("all_reduce", 2)
+
+
+def test_the_reference_does_not_pad_short_rows(free):
+    q = mc2emu.reference.quantize(np.ones((1 << 18, 4), np.float32), "int8")
+    assert mc2emu.reference.all_reduce([q, q])[0][0, 0] == 2
+
+
+def test_a_check_that_outgrows_the_free_memory_writes_nothing(monkeypatch, capsys, tmp_path):
+    # The operands and results fit, but not what the reference makes of them.
+    monkeypatch.setattr(_memory, "free_memory", lambda: 300 * MIB)
+    line = (
+        "run matmul_all_reduce_add_rms_norm --ranks 2 --m 4096 --k 8 --n 2048 --transport threads"
+    )
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    assert run_command([*line.split(), "--output", str(tmp_path / "y.npy")]) == 2
+    assert "Unable to allocate" in (err := capsys.readouterr().err)
+    assert (err.count("\n"), list(tmp_path.iterdir())) == (1, [])
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run all_reduce --ranks 2 --shape 8192,8192",
+        "run all_reduce --ranks 2 --shape 8192,3000 --format int8",
+        "run all_reduce --ranks 200 --shape 4,64 --transport threads",
+        "bench all_reduce --ranks 2 -b 1G -c 0",
+        "compare all_reduce --ranks 200 --shape 4,64 --formats bf16 --algorithms oneshot",
+    ],
+)
+def test_under_ulimit(line):
+    done = run(
+        "sh", "-c", 'ulimit -s 8192; ulimit -v 1200000; exec "$@"', "sh", MC2EMU, *line.split()
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
 
 
 def test_a_tensor_beyond_the_real_memory():
@@ -132,6 +187,10 @@ def test_the_command_refuses_before_it_starts_a_rank(free, capsys, line, message
                 }
             },
             60,
+        ),
+        *(
+            ({"4:cpu,memory:/job": {f"{mount}/job/memory.limit_in_bytes": 70 * MIB}}, 70)
+            for mount in ("memory", "cpu,memory")
         ),
     ],
 )

@@ -128,5 +128,5 @@ def __dir__() -> list[str]:
 
 
 # A rank may fail before it makes its Communicator, and the others would wait for it.
-if _environment.launched():
+if _environment.pmi_variables() or _environment.claimed_place():
     _excepthook.install()

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 import re
+import resource
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 # Smaller needs are not worth the time of a look.
 LARGE = 64 << 20
 
 _ROOT = Path("/")
-# For versions 2 and 1 of cgroups, by controller: the folder, the files of the limit and of the
-# usage, and the statistics of the file cache, which counts as used until the room is needed.
+# The limits of `ulimit -v` and `ulimit -d`, and the figures that count against them.
+_RLIMITS = {resource.RLIMIT_AS: "VmSize:", resource.RLIMIT_DATA: "VmData:"}
+# For versions 2 and 1 of cgroups, by controller: the files of the limit and of the usage,
+# and the statistics of the file cache, which counts as used until the room is needed.
 _CGROUPS = {
-    "": ("", "memory.max", "memory.current", "(?:in)?active_file"),
+    "": ("memory.max", "memory.current", "(?:in)?active_file"),
     "memory": (
-        "memory",
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
         "total_(?:in)?active_file",
@@ -28,12 +33,34 @@ class TooLargeError(ValueError, MemoryError):
     """Something would not fit into the free memory."""
 
 
-def require_memory(size: float, purpose: str) -> None:
+def require_memory(size: float, purpose: str, in_this_process: bool = True) -> None:
     """Raise unless `size` more bytes are free."""
-    if size >= LARGE and size > (free := free_memory()):
+    if size < LARGE:
+        return
+    if size > (free := min(free_memory(), _process_room() if in_this_process else math.inf)):
         raise TooLargeError(
             f"{purpose} would take {_spelt(size)} of memory, but {_spelt(free)} is free"
         )
+
+
+@contextmanager
+def within_free_memory() -> Iterator[None]:
+    """Make an allocation beyond what is free now raise MemoryError, on any thread."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if (free := free_memory()) < _process_room():
+        resource.setrlimit(resource.RLIMIT_DATA, (_in_use("VmData:") + int(free), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Start a thread or raise. Python would wait forever for one that runs out as it starts."""
+    if _process_room() >= LARGE:
+        with suppress(RuntimeError):
+            return thread.start()
+    raise TooLargeError(f"this process's limits (ulimit) leave no room for {thread.name!r}")
 
 
 def free_memory() -> float:
@@ -43,20 +70,32 @@ def free_memory() -> float:
     return max(0, min([host, *_cgroup_room()]))
 
 
+def _process_room() -> float:
+    limits = {figure: resource.getrlimit(kind)[0] for kind, figure in _RLIMITS.items()}
+    rooms = (most - _in_use(figure) for figure, most in limits.items() if most >= 0)
+    return max(0, min(rooms, default=math.inf))
+
+
+def _in_use(figure: str) -> int:
+    return 1024 * _total(figure, _read(Path("/proc/self/status")))
+
+
 def _cgroup_room() -> Iterator[int]:
     for line in _read(_ROOT / "proc/self/cgroup").splitlines():
-        _, controller, own = line.split(":", 2)
-        if controller in _CGROUPS:
-            mount, limit_file, usage_file, cache = _CGROUPS[controller]
+        _, controllers, own = line.split(":", 2)
+        for controller in _CGROUPS.keys() & controllers.split(","):
+            limit_file, usage_file, cache = _CGROUPS[controller]
             group = Path(own.lstrip("/"))
-            for folder in (_ROOT / "sys/fs/cgroup" / mount / g for g in (group, *group.parents)):
+            # Controllers that are mounted together have one folder, usually with a link for each.
+            for mount, part in product({controller, controllers}, (group, *group.parents)):
+                folder = _ROOT / "sys/fs/cgroup" / mount / part
                 if (limit := _read(folder / limit_file).strip()).isdecimal():
                     used = int(_read(folder / usage_file) or 0)
                     yield int(limit) - used + _total(cache, _read(folder / "memory.stat"))
 
 
 def _total(names: str, table: str) -> int:
-    return sum(map(int, re.findall(rf"^(?:{names}) +(\d+)", table, re.MULTILINE)))
+    return sum(map(int, re.findall(rf"^(?:{names})\s+(\d+)", table, re.MULTILINE)))
 
 
 def _read(path: Path) -> str:

@@ -20,6 +20,7 @@ all_gather,16,doublering,bfloat16,,21810384,,,,176.75
 all_gather_matmul,8,fullmesh,int8,float16,,1794,3072,1536,1415.125
 matmul,1,,int8,float16,,14352,3072,1536,339.125
 """
+ROW = "all_reduce,8,,float32,,4096,,,"
 TRUE = dataclasses.replace(
     parse_machine("atlas-a2"), link_gb_per_s=45, step_us=4, cube_efficiency=0.7, turn_us=9
 )
@@ -61,6 +62,61 @@ def test_it_finds_the_machine_in_spite_of_an_outlier(cli):
     assert (inside.uncalibrated, len(outside.uncalibrated)) == ((), 1)
 
 
+@pytest.mark.parametrize(
+    ("changes", "fitted"),
+    [
+        ({"vector_gops": 1000}, {"vector_gops", "link_gb_per_s"}),
+        ({"vector_gops": 300, "link_gb_per_s": 45}, {"vector_gops", "link_gb_per_s"}),
+        ({"vector_gops": 1e5, "step_us": 5}, {"link_gb_per_s"}),  # memory is the slower by far
+    ],
+)
+def test_only_what_the_rows_determine_is_called_fitted(cli, changes, fitted):
+    true = dataclasses.replace(parse_machine("atlas-a2"), **changes)
+    lines = ["op,ranks,dtype,bytes,format,time_us"]
+    for size, format in itertools.product([1 << 16, 1 << 22, 1 << 26], ["bfloat16", "int8"]):
+        time = predict_collective("all_reduce", shape=size, format=format, ranks=8, machine=true)
+        lines.append(f"all_reduce,8,bfloat16,{2 * size},{format},{time.time_us}")
+    Path("times.csv").write_text("\n".join(lines))
+    got = json.loads(cli("calibrate times.csv --output mine.toml --json")[1])
+    found = {name: constant["after"] for name, constant in got["constants"].items()}
+    assert found == pytest.approx({name: getattr(true, name) for name in fitted}, rel=0.05)
+    assert "step_us" in got["undetermined"]
+    assert Path("mine.toml").read_text().count("# fitted") == len(fitted)
+
+
+def test_a_chip_that_beats_the_starts_peak_gets_a_faster_clock(cli):
+    true = dataclasses.replace(parse_machine("atlas-a2"), clock_ghz=3.6)
+    shapes = itertools.product([1024, 4096], [4096, 8192], [8192])
+    rows = [
+        f"all_gather_matmul,4,,int8,,,{m},{k},{n},{fused_us(m, k, n, true)}" for m, k, n in shapes
+    ]
+    Path("times.csv").write_text("\n".join([HEADER, *rows]))
+    got = json.loads(cli("calibrate times.csv --output mine.toml --json")[1])
+    assert got["errors"]["all_gather_matmul"]["after"]["p90_percent"] < 5
+    mine = parse_machine("mine.toml")
+    assert (mine.cube_efficiency, mine.clock_ghz > 3) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("row", "time_us"),
+    [
+        ("83.886.080;1.150", 1150),
+        ("83.886.080;1,150", 1.15),
+        ("83,886,080;1.150", 1.15),
+        ("83.886.080\t1.150", 1150),
+        ('"83,886,080","1,150"', 1150),
+        ("83886080,1.150", 1.15),
+        ("83886080\t1.150", 1.15),
+    ],
+)
+def test_any_cell_can_prove_the_decimal_mark(tmp_path, row, time_us):
+    delimiter = next(mark for mark in ";\t," if mark in row)
+    head = "op,ranks,dtype,bytes,time_us\nall_reduce,8,float32,".replace(",", delimiter)
+    (tmp_path / "t.csv").write_text(head + row)
+    [got] = read_timings(tmp_path / "t.csv")
+    assert (got.time_us, got.call.shape) == (time_us, (83886080 // 4,))
+
+
 def test_a_few_rows_are_too_few_to_leave_out(cli):
     Path("times.csv").write_text(TABLE)
     status, out, _ = cli("calibrate times.csv --machine atlas-a3")
@@ -80,10 +136,13 @@ def european(text):
         TABLE.replace(",", "\t"),
         TABLE.replace("21810384", '"21,810,384"').replace("1794", "1794.0"),
         "\ufeffOur lab, in May\n\n" + TABLE.upper().replace("\n", "\n,,,\n\n"),
+        TABLE.replace("1794", '"1,794"'),
+        european(TABLE).replace("1794", "1.794"),
+        TABLE.replace(",", ";"),
         TABLE.replace(",", " , ").replace("time_us", "Time us"),
         TABLE.replace("\n", ",note\n") + "# the end",
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_tables_as_people_save_them(tmp_path, text):
     (tmp_path / "clean.csv").write_text(TABLE)
@@ -99,7 +158,8 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("176.75", "fast", "line 2: time_us must be a number above 0, got 'fast'"),
         ("176.75", "0", "line 2: time_us must be"),
         ("176.75", "176,75", "line 2 has 11 fields"),
-        ("1415.125", '"1,415"', "line 3: time_us '1,415' could be thousands or a fraction"),
+        (TABLE, f'{HEADER}\n{ROW},"1,415"', "time_us '1,415' could be thousands or a fraction"),
+        (TABLE, european(f"{HEADER}\n{ROW},") + "1.150", "time_us '1.150' could be thousands"),
         ("1794", "1.794", "line 3: m '1.794' could be thousands"),
         ("1794", "", "line 3: m must be a whole number"),
         ("doublering", "oneshot", "line 2: algorithm oneshot offers all_reduce"),
@@ -109,7 +169,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("time_us", "time_ms", "no line is a header"),
         (TABLE, HEADER, "has no measurements"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_row_is_named(cli, old, new, message):
     Path("t.csv").write_text(TABLE.replace(old, new))

@@ -1,9 +1,12 @@
 """What goes wrong around the installed command, on real processes."""
 
+import contextlib
 import os
+import re
 import signal
 import time
 
+import psutil
 import pytest
 
 from support import MC2EMU, assert_gone, mpiexec, run, sabotage, started, with_tmpfs
@@ -57,17 +60,17 @@ def await_file(path):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        (KILL, "rank 1 was killed by SIGKILL"),
+        (KILL, "a rank died: mpiexec ended with status .*SIGKILL"),
         ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1 never answered"),
         ("sys.exit()", "rank 1 raised SystemExit"),
-        ("os._exit(0)", "rank 1 exited early with status 0"),
+        ("os._exit(0)", "a rank died"),
     ],
     ids=["killed", "stopped", "exits", "vanishes"],
 )
 def test_a_rank_fails_in_the_middle_of_the_operator(hooked, op, action, cause):
     done = run(*hooked(sabotage(action, turn=OPERATORS[op]), op, "--ranks 3 --timeout 4"))
-    assert done.returncode == 1
-    assert cause in ours(done.stderr)[0]
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.search(cause, ours(done.stderr)[0])
     assert len(set(ours(done.stderr))) == len(ours(done.stderr))
     assert "Traceback" not in done.stderr
 
@@ -115,6 +118,51 @@ def test_a_signal_to_the_command_ends_its_ranks(hooked, tmp_path, op, ending, se
     assert "Traceback" not in err
 
 
+def descendants(job):
+    """Return what a command has started: the launcher's processes, and the ranks."""
+    found = {False: [], True: []}
+    for process in psutil.Process(job.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found[process.cmdline()[1:2] == ["-P"]].append(process)
+    return found[False], found[True]
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_killing_any_process_of_the_job_fails_it_at_once(hooked, tmp_path, victim):
+    with started(*hooked(sabotage(WAIT))) as job:
+        await_file(tmp_path / "ready")
+        launchers, ranks = descendants(job)
+        assert len(ranks) == 3
+        (ranks if victim == "rank" else launchers)[0].kill()
+        _, err = job.communicate(timeout=20)
+    assert (job.returncode, "a rank died" in ours(err)[0]) == (1, True)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stopped", ["a rank", "all"])
+def test_a_process_that_is_stopped_as_it_starts_is_not_left(ending, stopped):
+    with started(MC2EMU, "run", "all_reduce", "--ranks", 2) as job:
+        give_up = time.monotonic() + 60
+        while len((found := descendants(job))[1]) < 2:
+            assert time.monotonic() < give_up
+        launchers, ranks = found
+        for process in ranks[:1] if stopped == "a rank" else ranks:
+            process.suspend()
+        job.send_signal(ending)
+        job.communicate(timeout=30)
+    try:
+        assert_gone([process.pid for process in launchers + ranks])
+    finally:
+        for process in launchers + ranks:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def test_memory_that_runs_out_on_one_rank_is_one_line(hooked):
+    done = run(*hooked(sabotage("bytearray(1 << 60)")))
+    assert (done.returncode, done.stdout, done.stderr) == (2, "", "mc2emu: error: out of memory\n")
+
+
 def test_ctrl_c_on_threads(hooked, tmp_path):
     code = f"import time\nfrom mc2emu.runtime import _executor\ndef run(*_): {WAIT}\n"
     with started(
@@ -136,18 +184,19 @@ def test_ctrl_c_in_the_users_own_job(hooked, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", ["run all_reduce --ranks 2", "run all_reduce --transport threads --json", "info"]
+    "line",
+    [
+        "run all_reduce --ranks 2",
+        "bench all_reduce -b 8 -e 1K -f 2 --ranks 2 --transport threads",
+        "compare all_reduce --shape 8,64",
+    ],
 )
-def test_a_closed_pipe(line):
+def test_a_closed_pipe_is_silent(line):
     reader, writer = os.pipe()
     os.close(reader)
     done = run(MC2EMU, *line.split(), stdout=writer)
     os.close(writer)
-    assert (done.returncode, ours(done.stderr)) == (
-        2,
-        ["mc2emu: error: standard output: Broken pipe"],
-    )
-    assert "Traceback" not in done.stderr
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, "")
 
 
 def test_a_full_disk_under_standard_output():

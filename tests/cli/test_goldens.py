@@ -127,7 +127,7 @@ def test_bad_usage(cli, report, line, message):
     ("change", "message"),
     [
         ({"version": 2, "new": 0}, "it has version 2, not 1; a later mc2emu"),
-        ({"ranks": "4"}, "ranks must be a whole number"),
+        ({"ranks": 4.5}, "ranks must be a whole number"),
         ({"shape": 7}, "shape must be a list"),
         ({"shape": [16, 1024]}, "has 8192 bytes, but uint8 (16, 1024) takes 16384"),
         ({"format": None}, "format must be a name"),

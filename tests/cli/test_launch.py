@@ -47,7 +47,6 @@ def test_it_joins_the_users_own_job():
         ("--ranks 8", "--ranks is 8, but"),
         ("--bogus", "No such option"),
         ("--input none.npy", "none.npy: No such file"),
-        ("--transport threads", "is one process"),
     ],
 )
 def test_the_users_own_job_complains_once(flags, message):
@@ -104,7 +103,6 @@ def test_numpy_adds_no_warning_about_a_garbled_header(tmp_path, shape):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
 
 
-def test_bench_on_processes_and_a_rankless_command_in_a_job():
+def test_bench_on_processes():
     done = run(MC2EMU, "bench", "all_reduce", "-b", "1K", "-e", "2K", "-f", 2, "--ranks", 2)
     assert (done.returncode, done.stdout.count("float32"), "0 OK" in done.stdout) == (0, 2, True)
-    assert run(*mpiexec(2), MC2EMU, "plan", "matmul_all_reduce").stdout.count("Mc2Msg") == 1

@@ -1,5 +1,6 @@
 """`mc2emu run` on threads: its report, its files and its complaints."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,25 @@ def test_operators_and_options(report, line):
     assert report(line)["mismatches"] == 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ("--format int8 --partial-format int4", "payload int8, no partial sum travels, gather"),
+        ("--format int8 --partial-format int4 --algorithm doublering", "partial sums int4"),
+        ("--format int8 --algorithm doublering --ranks 2", "no partial sum travels"),
+        ("--format int8 --partial-format fp16", "partial sums float16"),
+        ("--format int8 --scale-rule ceil --gather-format mxfp8", "int8, no .*e4m3 .ceil scales"),
+    ],
+)
+def test_the_text_names_only_formats_that_act(cli, flags, line):
+    assert re.search(line, cli(f"run all_reduce --shape 4,64 --transport threads {flags}")[1])
+
+
+def test_whole_numbers_as_people_type_them(report):
+    got = report("matmul_all_reduce --m 1,024 --k 8 --n 8 --ranks 2.0")
+    assert (got["matmul"]["m"], got["ranks"]) == (1024, 2)
+
+
 def test_a_wrong_kernel_is_caught(cli, monkeypatch):
     add = _kernel.add
     monkeypatch.setattr(_kernel, "add", lambda terms, *a, **k: add(terms[::-1], *a, **k))
@@ -79,6 +99,8 @@ def test_every_layout_of_input_gives_one_result(report):
     save("quantized.safetensors", quantize(X, "mxfp4"))
     np.save("raw.npy", X)
     np.save("double.npy", X.astype(float))
+    np.save("bits.npy", X.view(np.int16))
+    np.savez("dump.npz", x=X, ids=np.arange(6))
     X.tofile("all.bin")
     for rank, x in enumerate(X):
         x.tofile(f"in{rank}.bin")
@@ -89,6 +111,8 @@ def test_every_layout_of_input_gives_one_result(report):
         "quantized.safetensors",
         "raw.npy --dtype bfloat16",
         "double.npy",
+        "bits.npy --dtype bfloat16",
+        "dump.npz --dtype bfloat16",
         "all.bin --shape 6,64 --dtype bf16",
         "all.bin --shape 3,6,64 --dtype bf16 --ranks 3",
         "in{rank}.bin --shape 6,64 --dtype bf16",
@@ -131,6 +155,8 @@ def test_algorithms_from_files(report):
         ("all_reduce --timeout 0", "timeout must be above"),
         ("all_reduce --format fp9", "--format 'fp9' is not a format"),
         ("all_reduce --scale-rule ceil", "for a quantized payload"),
+        ("all_reduce --shape 1,024", "--shape must be"),
+        ("all_reduce --ranks 2.5", "must be a whole number"),
         ("all_reduce --shape 4,-1", "--shape must be"),
         ("all_reduce --shape 99999999,99999999", "GiB of memory"),
         ("all_reduce --dtype int8", "--dtype of generated data"),
@@ -139,6 +165,8 @@ def test_algorithms_from_files(report):
         ("all_gather --out-dtype fp32", "--out-dtype does not apply to all_gather"),
         ("all_reduce --algorithm none.py:ring", "none.py: No such file"),
         ("all_reduce --algorithm crash.py:ring", "crash.py, line 2: ZeroDivisionError"),
+        ("all_reduce --algorithm quits.py:ring", "quits.py, line 1: SystemExit: 0"),
+        ("all_reduce --algorithm lazy.py:quits", "lazy.py, line 4: SystemExit"),
         ("all_reduce --algorithm lazy.py", "such as lazy.py:lazy"),
         ("all_reduce --algorithm lazy.py:lazy", "lacking ranks"),
         ("all_reduce --algorithm lazy.py:lazy:a=1", "takes no parameters"),
@@ -187,9 +215,11 @@ def test_bad_usage_gets_one_line_and_status_2(cli, flags, message):
     save("q.npz", quantize(X, "int8"))
     Path("old.npy").write_text("old")
     Path("crash.py").write_text("import math\n1 / 0\n")
+    Path("quits.py").write_text("import sys; sys.exit(0)")
     Path("lazy.py").write_text(
         "from mc2emu.algorithms import *\nlazy = Algorithm('lazy', all_reduce=lambda r, n: [])\n"
-        "typo = Algorithm('typo', all_reduce=lambda r, n: stpes)"
+        "typo = Algorithm('typo', all_reduce=lambda r, n: stpes)\n"
+        "quits = Algorithm('quits', all_reduce=lambda r, n: __import__('sys').exit())"
     )
     status, out, err = cli(f"run --transport threads {flags}")
     assert (status, out, err.count("\n")) == (2, "", 1)

@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mc2emu
@@ -101,6 +103,35 @@ def test_bench_follows_nccl_tests(cli, op, count, bus, datatype, width):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "sizes", "width", "ranks"),
+    [
+        ("all_reduce -b 32K -e 38K -i 3K -g 1", [32768, 35840, 38912], 4, 8),
+        ("all_reduce_perf -t 1 -g 2 -b 1K -e 1K -d half -o sum -z 0 -G 0", [1024], 2, 2),
+        ("all_reduce_test -b 1K -e 1K -i 0 -d bfp16 -o sum -r 0 -p 4", [1024], 2, 4),
+        ("all_reduce -b 1K -e 2K -f 1.5 -d int8 -p 8 --ranks 2", [1024, 1536], 1, 2),
+    ],
+)
+def test_bench_takes_a_line_from_nccl_tests_or_hccl_test(cli, flags, sizes, width, ranks):
+    line = f"bench {flags} -n 1 -w 0 --transport threads"
+    rows = json.loads(cli(line, "--json")[1])["rows"]
+    assert [(r["size"], r["count"], r["ranks"]) for r in rows] == [
+        (size, size // width, ranks) for size in sizes
+    ]
+    footer = r"^# Out of bounds values : 0 OK\n# Avg bus bandwidth    : [\d.e-]+$"
+    assert re.search(footer, cli(line)[1], re.M)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("op", ["all_reduce", "reduce_scatter", "all_gather"])
+def test_compare_makes_the_calls_that_run_makes(report, op, dtype):
+    mc2emu.save("x.npy", np.random.default_rng(0).standard_normal((8, 16, 256)).astype(dtype))
+    for row in mc2emu.compare(op, input="x.npy", formats=["bf16", "mxfp4"], algorithms="fullmesh"):
+        got = report(f"{op} --input x.npy --format {row['format']}")
+        assert row["wire_bytes"] == got["wire_bytes"]
+        assert row["sqnr_db"] == pytest.approx(got["error"]["sqnr_db"])
+
+
 def test_bench_counts_wrong_elements(cli, monkeypatch):
     run = Executor.run
     monkeypatch.setattr(Executor, "run", lambda *arguments: -run(*arguments))
@@ -120,6 +151,7 @@ def test_bench_counts_wrong_elements(cli, monkeypatch):
         ("plan matmul_all_reduce --ranks 2000", "at most 1024"),
         ("plan matmul_all_reduce --msg-out x.json --trace x.json", "would overwrite"),
         ("plan matmul_all_reduce --trace none/t.json", "its folder does not exist"),
+        ("bench all_reduce -o max", "-o must be sum"),
         ("bench all_reduce -b 1X", "-b must be a size"),
         ("bench all_reduce -b 2M -e 1M", "is less than -b"),
         ("bench all_reduce -b 8 -i 0", "more than 10,000 sizes"),

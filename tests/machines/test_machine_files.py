@@ -7,6 +7,8 @@ from mc2emu.machines._files import BUILTIN_MACHINES, as_toml, parse_machine
 
 from support import ROOT
 
+SOC = '\U0001f680 "910\\B"\x7f\n'
+
 
 @pytest.fixture
 def machine_of(tmp_path):
@@ -22,6 +24,26 @@ def test_a_file_of_the_first_layout_opens_and_claims_nothing():
     assert machine == Machine(name="version1", cube_cores=7, l2_mib=64.5)
     got = predict_collective("all_reduce", shape=8, format="int4", ranks=3, machine=machine)
     assert (got.refusals, len(got.uncalibrated)) == ((), 1)
+
+
+def test_what_the_first_release_fitted_opens_beyond_todays_limits():
+    machine = parse_machine(ROOT / "tests" / "data" / "version1_fitted.toml")
+    assert (machine.cube_efficiency > 1, machine.fused_link_share > 10) == (True, True)
+
+
+def test_numbers_and_names_as_people_type_them(machine_of):
+    text = """
+        base = "atlas-a2"
+        cube_cores = "1,024"
+        ranks_per_server = 2.0
+        topology = "Switch"
+        [accepts.all_reduce]
+        ranks = [2.0]
+        bytes = {min = 1.0, max = "1,048,576"}
+    """
+    machine = machine_of(text)
+    assert (machine.cube_cores, machine.ranks_per_server, machine.topology) == (1024, 2, "switch")
+    assert machine.accepts[0].limits == (("ranks", (2,)), ("bytes", (1, 1 << 20, 1)))
 
 
 def test_a_bom_and_windows_line_ends(machine_of):
@@ -47,8 +69,8 @@ def test_names_in_a_table_may_be_spelt_as_anywhere_else(machine_of):
 @pytest.mark.parametrize("name", BUILTIN_MACHINES)
 @pytest.mark.parametrize("changes", [{}, {"accepts": ()}, {"accepts": None}])
 def test_a_written_machine_reads_back(machine_of, name, changes):
-    machine = dataclasses.replace(parse_machine(name), name="mine", **changes)
-    assert machine_of(as_toml(machine, {"": "a note", "step_us": "another"})) == machine
+    machine = dataclasses.replace(parse_machine(name), name="mine", soc=SOC, **changes)
+    assert machine_of(as_toml(machine, "a note", {"step_us": "another"})) == machine
 
 
 @pytest.mark.parametrize(
@@ -56,7 +78,7 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
     [
         ("cube_cores = 7", "missing key 'l2_mib'"),
         ("link_gbps = 7", "unknown key 'link_gbps'; did you mean link_gb_per_s"),
-        ("cube_cores = '7'\nl2_mib = 1", "cube_cores must be a whole number"),
+        ("cube_cores = 'seven'\nl2_mib = 1", "cube_cores must be a whole number"),
         ("cube_cores 7", "line 1"),
         ("base = 'a4'", "base must be one of"),
         (b"\xff\xfec\0", "is not UTF-8"),
@@ -66,6 +88,13 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
                 ("link_gb_per_s = 0", "link_gb_per_s must be above"),
                 ("step_us = -1", "step_us must be above 0"),
                 ("step_us = nan", "step_us must be above 0"),
+                ("cube_efficiency = 90", "at most 1, got 90; for 90%, write 0.9"),
+                ("cube_efficiency = 1.5 # fitted; was 0.9", "cube_efficiency is a fraction"),
+                ("fused_link_share = 58", "fused_link_share is a fraction"),
+                ("l2_penalty = 30", "l2_penalty is a fraction"),
+                ("contention = 5", "contention is a fraction"),
+                ("cube_cores = 2.5", "cube_cores must be a whole number"),
+                ("cube_cores = '1.000'", "cube_cores must be a whole number"),
                 ("cube_cores = true", "cube_cores cannot be true"),
                 ("topology = 'torus'", "'mesh' or 'switch'"),
                 ("[accepts.all_reduce]\ndtype = ['bf17']", "all_reduce.dtype: dtype 'bf17' is not"),

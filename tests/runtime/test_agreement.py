@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from mc2emu import quantize
+from mc2emu import predict_collective, quantize, reference, spawn
 from mc2emu.algorithms import Algorithm
 
-from support import example
+from support import assert_same, example
 
 X = np.ones((4, 64), np.float32)
 Q = quantize(X, "mxfp8")
@@ -98,6 +98,11 @@ class TestSeveralRanks:
         for _, text in errors(world, lambda comm: comm.all_gather(X[:, : 1 + comm.rank])):
             assert "shape after axis 0: (1,) on rank 0, (2,) on rank 1" in text
 
+    def test_a_format_differs_from_the_dtype_of_its_name(self, world):
+        bare, scaled = X.astype(np.int8), quantize(X, "int8")
+        for _, text in errors(world, lambda comm: comm.all_gather(scaled if comm.rank else bare)):
+            assert "disagree on the format: int8 on rank 0, int8_g128 on rank" in text
+
     def test_quantized_vectors_join_only_between_groups(self, world):
         for kind, text in errors(world, lambda comm: comm.all_gather(quantize(X[0, :33], "mxfp8"))):
             assert kind is ValueError
@@ -118,6 +123,15 @@ def test_defaults_and_aliases_agree(world):
     spelt = {"algorithm": "FullMesh", "out_dtype": "bf16", "partial_format": "MXFP8_E4M3"}
     got = world.run(lambda comm: comm.all_reduce(Q, **(spelt if comm.rank % 2 else {})))
     assert all((result == world.size).all() for result in got)
+
+
+@pytest.mark.parametrize("op", ["all_reduce", "reduce_scatter", "all_gather"])
+def test_none_is_the_default(op):
+    nones = {"algorithm": None} | ({} if op == "all_gather" else {"deterministic": None})
+    got = spawn(lambda comm: getattr(comm, op)(X, **nones), 2)
+    assert_same(got, getattr(reference, op)([X, X], **nones))
+    call = {"shape": X.shape, "format": "fp32", "ranks": 2}
+    assert predict_collective(op, **call, **nones) == predict_collective(op, **call)
 
 
 def test_identity(world):

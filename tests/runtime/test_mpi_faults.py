@@ -26,10 +26,10 @@ def shorten(constant, seconds):
 """
 
 
-def job(script, ranks=3, wrapper=(), rank_wrapper=()):
+def job(script, ranks=3, wrapper=(), rank_wrapper=(), runner=()):
     """Run a script on ranks, and check that none of them is left."""
     program = PRELUDE + textwrap.dedent(script)
-    done = run(*wrapper, *mpiexec(ranks), *rank_wrapper, sys.executable, "-c", program)
+    done = run(*wrapper, *mpiexec(ranks), *rank_wrapper, sys.executable, *runner, "-c", program)
     pids = [line.split()[1] for line in done.stdout.splitlines() if line.startswith("pid ")]
     assert pids
     assert_gone(pids)
@@ -119,18 +119,49 @@ def test_a_rank_dies_with_its_message_on_the_way():
     assert re.search(r"RankExitError: .* when a rank has died|RankTimeoutError", done.stderr)
 
 
-def test_mpi4pys_own_abort_at_exit_still_ends_the_job():
-    done = job("""
-        import mpi4py.run
+@pytest.mark.parametrize("runner", ["mpi4py", "mpi4py.run"])
+@pytest.mark.parametrize(
+    "opening", ["comm = mc2emu.Communicator()", "mc2emu.Communicator().close()"]
+)
+def test_mpi4pys_own_abort_at_exit_ends_the_job(runner, opening):
+    script = f"""
         from mpi4py import MPI
-        mc2emu.Communicator().close()
-        shorten("_LAST_CHANCE", 1)
-        if rank == 1:
-            mpi4py.run.set_abort_status(3)  # as `python -m mpi4py` does for sys.exit(3)
+        {opening}
+        if rank == 0:
             sys.exit(3)
-        MPI.COMM_WORLD.bcast(None, root=1)
-    """)
+        MPI.COMM_WORLD.Barrier()
+    """
+    done = job(script, ranks=2, runner=["-m", runner])
     assert (done.returncode, "Traceback" in done.stderr) == (3, False)
+
+
+def test_a_rank_that_exits_without_finalizing_does_not_wait():
+    done = job("""
+        import mpi4py
+        mpi4py.rc.finalize = False
+        from mpi4py import MPI
+        comm = mc2emu.Communicator()
+        if rank == 0:
+            say("leaving")
+            sys.exit(3)
+        MPI.COMM_WORLD.Barrier()
+    """)
+    assert (done.returncode != 0, "leaving" in done.stdout) == (True, True)
+
+
+def test_after_finalize_everything_raises():
+    done = job("""
+        from mpi4py import MPI
+        comm = mc2emu.Communicator()
+        MPI.Finalize()
+        for late in mc2emu.Communicator, lambda: comm.all_reduce(x):
+            try:
+                late()
+            except (RuntimeError, ValueError) as error:
+                say(error)
+    """)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("has been finalized"), done.stdout.count("is closed")) == (3, 3)
 
 
 def test_a_rank_may_go_on_long_after_the_others():

@@ -2,12 +2,14 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from mc2emu import RankExitError, RankTimeoutError, spawn
-from mc2emu.runtime import _executor
+from mc2emu.runtime import _blas, _executor
 
 from support import python
 
@@ -107,6 +109,56 @@ def test_python_exits_cleanly_while_abandoned_ranks_are_in_a_kernel():
     done = python("-c", script)
     assert (done.returncode, done.stderr.count("Traceback")) == (1, 1)
     assert done.stderr.endswith("ZeroDivisionError: division by zero\nraised on rank 0 of 4\n")
+
+
+def test_two_threads_on_one_communicator_both_fail():
+    waiting, answered = threading.Event(), threading.Event()
+
+    def job(comm):
+        if comm.rank:
+            answered.wait(60)
+            with pytest.raises(RankExitError, match="two threads"):
+                comm.all_reduce(X)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(comm.all_reduce, Announcing())
+            waiting.wait(60)
+            with pytest.raises(RuntimeError, match="two threads used one communicator at once"):
+                comm.all_reduce(2 * X)
+            with pytest.raises(RuntimeError, match="two threads"):
+                first.result(60)
+        answered.set()
+
+    class Announcing:
+        def __array__(self, dtype=None, copy=None):
+            waiting.set()
+            return X
+
+    spawn(job, 2, timeout=60)
+
+
+def test_blas_gets_its_threads_back_after_spawns_that_overlap(monkeypatch):
+    monkeypatch.setattr(_blas, "cores", lambda: [0, 1])
+    second_began, first_ended = threading.Event(), threading.Event()
+
+    def threads():
+        return {x["num_threads"] for x in threadpool_info() if x["filepath"] in paths}
+
+    def second(comm):
+        second_began.set()
+        first_ended.wait(60)
+        return threads()
+
+    def first(comm):
+        later = None if comm.rank else pool.submit(spawn, second, 2)
+        second_began.wait(60)
+        return later
+
+    paths = {library.filepath for library in _blas._libraries()}
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        later = spawn(first, 2)[0]
+        first_ended.set()
+        assert (later.result(60), threads()) == ([{1}, {1}], {2})
 
 
 def test_a_closed_communicator_says_so():

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 
 from mc2emu._arguments import whole_number
-from mc2emu._limits import rank_count
+from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
 from mc2emu.algorithms._checker import Trace, trace
 from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
 from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, SumTree
@@ -51,9 +51,9 @@ class Algorithm:
                 raise TypeError(f"{op} must be a function of (rank, size), got {function!r}")
         if not self.ops:
             raise ValueError(f"{self.name} needs a schedule for one of {', '.join(OPS)}")
-        whole_number(self.lanes, "lanes", 1)
+        whole_number(self.lanes, "lanes", 1, PIECES)
         if self.blocks is not None:
-            whole_number(self.blocks, "blocks", 1)
+            whole_number(self.blocks, "blocks", 1, PIECES)
         if self.blocks is not None and self.all_reduce is None:
             raise ValueError(f"blocks is for an algorithm's own all_reduce; {self.name} has none")
 
@@ -102,11 +102,17 @@ def traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace
 
 @lru_cache(maxsize=32)
 def _traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace:
+    blocks, most = block_count(algorithm, op, size), min(PIECES, PIECES_OF_ALL_RANKS // size)
+    if blocks * algorithm.lanes > most:
+        raise ValueError(
+            f"{algorithm.name} has {blocks:,} blocks of {algorithm.lanes:,} lanes, and on {size} "
+            f"ranks the limit is {most:,} pieces"
+        )
     schedules = [algorithm.schedule(op, rank, size) for rank in range(size)]
     if order:
         terms = FIXED_ORDERS[order](size)
         schedules = [reordered(schedule, terms) for schedule in schedules]
     try:
-        return trace(op, schedules, block_count(algorithm, op, size), algorithm.lanes)
+        return trace(op, schedules, blocks, algorithm.lanes)
     except ScheduleError as error:
         raise ScheduleError(f"{algorithm.name} {op} on {size} ranks: {error}") from None

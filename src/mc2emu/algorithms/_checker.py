@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mc2emu._limits import STEPS
 from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, SumTree, Terms
 
 
@@ -138,6 +139,8 @@ class _Rank:
         """Take the steps, yielding what this rank waits on whenever it cannot go on."""
         for step in schedule:
             self.steps.append(TracedStep())
+            if len(self.steps) > STEPS:
+                raise self._error(f"a schedule may have at most {STEPS:,} steps")
             actions = self._actions(step)
             posted = [(a, self._post(a)) for a in actions if not isinstance(a, Sum)]
             for action, message in posted:

@@ -19,14 +19,16 @@ _LONGEST_PLOT = 1024 * BLOCK
 
 
 def attention(
-    seq: Annotated[int, option(_SCORES, "Tokens: a multiple of 256.")] = 4096,
-    kv_seq: Annotated[int | None, option(_SCORES, "Keys, if not as many.")] = None,
-    heads: Annotated[int, option(_SCORES, "Heads of the query.")] = 8,
-    batch: Annotated[int, option(_SCORES, "Sequences.")] = 1,
+    seq: Annotated[int, option(_SCORES, "Tokens: a multiple of 256.", min=0)] = 4096,
+    kv_seq: Annotated[int | None, option(_SCORES, "Keys, if not as many.", min=0)] = None,
+    heads: Annotated[int, option(_SCORES, "Heads of the query.", min=0)] = 8,
+    batch: Annotated[int, option(_SCORES, "Sequences.", min=0)] = 1,
     causal: Annotated[bool, option(_SCORES, "Hide later keys.", "--causal")] = False,
-    window: Annotated[int | None, option(_SCORES, "Also hide keys further back than this.")] = None,
+    window: Annotated[
+        int | None, option(_SCORES, "Also hide keys further back than this.", min=0)
+    ] = None,
     scheduler: Annotated[str, option(_CORES, f"{', '.join(SCHEDULERS)}.")] = "backward",
-    cores: Annotated[int, option(_CORES, "Cube cores.")] = 24,
+    cores: Annotated[int, option(_CORES, "Cube cores.", min=0)] = 24,
     plot: Annotated[str | None, option(_CORES, "Draw the first head: .png, .svg or .pdf.")] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -8,7 +8,30 @@ from mc2emu.algorithms._algorithm import OPS
 from mc2emu.cli import _sweeps
 from mc2emu.cli._options import JsonFlag, MachineFlag, option
 
-_NCCL = "As in nccl-tests"
+_NCCL = "As in nccl-tests and hccl_test"
+# Their flags for what does not apply here: a root, graphs, kinds of memory and of timing.
+_IGNORED = [
+    "-r",
+    "--root",
+    "-m",
+    "--agg_iters",
+    "-a",
+    "--average",
+    "-z",
+    "--blocking",
+    "--zero_copy",
+    "-G",
+    "--cudagraph",
+    "-s",
+    "-C",
+    "--report_cputime",
+    "-R",
+    "--local_register",
+    "-N",
+    "--run_cycles",
+    "--parallel_init",
+    "-T",
+]
 
 
 def bench(
@@ -20,7 +43,7 @@ def bench(
     ] = None,
     stepbytes: Annotated[str, option(_NCCL, "What to add.", "-i", "--stepbytes")] = "1M",
     stepfactor: Annotated[
-        int, option(_NCCL, "What to multiply by, if above 1.", "-f", "--stepfactor", min=1)
+        float, option(_NCCL, "What to multiply by, if above 1.", "-f", "--stepfactor")
     ] = 1,
     iters: Annotated[int, option(_NCCL, "Timed calls.", "-n", "--iters", min=1)] = 20,
     warmup_iters: Annotated[
@@ -28,16 +51,21 @@ def bench(
     ] = 5,
     datatype: Annotated[
         str,
-        option(_NCCL, "float, half, bfloat16, or a format of bfloat16 data.", "-d", "--datatype"),
+        option(_NCCL, "float, half, bfloat16, int8, or a format of bfloat16.", "-d", "--datatype"),
     ] = "float",
     check: Annotated[
         int, option(_NCCL, "0 does not count wrong elements.", "-c", "--check", min=0)
     ] = 1,
+    reduce_op: Annotated[str, option(_NCCL, "Only sum.", "-o", "--op")] = "sum",
+    ngpus: Annotated[int, option(_NCCL, "Times -t, the ranks.", "-g", "--ngpus", min=1)] = 1,
+    nthreads: Annotated[int, option(_NCCL, "See -g.", "-t", "--nthreads", min=0)] = 1,
+    npus: Annotated[int, option(_NCCL, "hccl_test's ranks.", "-p", "--npus", min=0)] = 0,
+    ignored: Annotated[list[str] | None, typer.Option(*_IGNORED, hidden=True)] = None,
     algorithm: Annotated[str, typer.Option(help="A built-in name, or file.py:name.")] = "fullmesh",
     format: Annotated[str | None, typer.Option(help="Quantize the data to this.")] = None,
     gather_format: Annotated[str | None, typer.Option(help="What finished sums travel in.")] = None,
     machine: MachineFlag = "atlas-a2",
-    ranks: Annotated[int | None, typer.Option(help="By default 8.", min=1)] = None,
+    ranks: Annotated[int | None, option(None, "By default as -g or -p say, or 8.", min=1)] = None,
     transport: Annotated[
         Literal["mpi", "threads"], typer.Option(help="Threads need no MPI.")
     ] = "mpi",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from mc2emu.cli._flags import writable
+from mc2emu.cli._flags import check_apart, writable
 from mc2emu.cli._options import JsonFlag, MachineFlag
 from mc2emu.cli._output import emit, print_json, print_table, progress
 from mc2emu.machines._files import as_toml, parse_machine
@@ -36,31 +36,34 @@ def calibrate(
     with blaming_input():
         paths = [path_of(name, 0) for name in files]
         target = writable(output, "--output", ".toml")
+        check_apart([target], machine, *files)
         start = parse_machine(machine)
         rows = [row for path in paths for row in read_timings(path)]
         with progress("Fitting", 1 + FOLDS) as tick:
             done = _calibrate.calibrate(rows, start, tick)
         if target:
             heading = f"{start.name!a}, fitted to {len(rows)} rows of {[p.name for p in paths]!a}."
-            notes = {name: f"fitted, from {getattr(start, name):g}" for name in done.fitted}
-            text = as_toml(done.machine, notes | {"": heading})
+            notes = dict.fromkeys(done.undetermined, "not determined by the rows")
+            notes |= dict.fromkeys(done.fitted, "fitted")
+            notes = {name: f"{note}; was {getattr(start, name):g}" for name, note in notes.items()}
+            text = as_toml(done.machine, heading, notes)
             write_whole(target, lambda file: file.write(text.encode()))
 
     errors = _errors(rows, done)
-    constants = {
-        name: {"before": getattr(start, name), "after": getattr(done.machine, name)}
-        for name in done.fitted
-    }
-    if as_json:
-        print_json(
-            {"machine": start.name, "errors": errors, "constants": constants, "output": output}
-        )
-        return
-    print_table(
-        ["constant", ">before", ">after"],
-        [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in constants.items()],
+    constants, undetermined = (
+        {n: {"before": getattr(start, n), "after": getattr(done.machine, n)} for n in names}
+        for names in (done.fitted, done.undetermined)
     )
-    emit("\nError of the predicted time, as median / 90th percentile:\n")
+    if as_json:
+        found = {"errors": errors, "constants": constants, "undetermined": undetermined}
+        print_json({"machine": start.name, **found, "output": output})
+        return
+    for label, table in ("fitted", constants), ("not determined by the rows", undetermined):
+        if table:
+            cells = [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in table.items()]
+            print_table([label, ">before", ">after"], cells)
+            emit("\n")
+    emit("Error of the predicted time, as median / 90th percentile:\n")
     print_table(
         ["op", ">rows", ">before", ">after", ">left out of the fit"],
         [

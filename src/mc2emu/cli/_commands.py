@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -18,15 +19,13 @@ from mc2emu.cli._output import emit
 from mc2emu.cli._plan import plan
 from mc2emu.cli._run import run
 from mc2emu.cli._status import status_of
-from mc2emu.runtime._environment import launched
+from mc2emu.runtime._mpi import MpiSetupError, is_rank_of_users_job
 from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in run, compare, bench, plan, calibrate, attention, info:
     _app.command()(_command)
 _app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
-# In a job, rank 0 runs these alone.
-_RANKLESS = "compare", "plan", "calibrate", "attention", "info"
 
 
 def _print_version(asked: bool) -> None:
@@ -56,14 +55,14 @@ def run_command(arguments: Sequence[str]) -> int:
         if after == len(arguments) or arguments[after].startswith("--"):
             arguments.insert(after, "-")
     command = typer.main.get_command(_app)
-    silent = (launch := launched()) and launch.rank
-    if silent and (arguments[0] in _RANKLESS or {"-h", "--help", "--version"} & set(ours)):
-        return 0
 
     def parse_and_run() -> int:
         try:
             return command.main(arguments, "mc2emu", standalone_mode=False) or 0
         except typer.TyperException as error:
+            if arguments[0] in ("run", "bench") and "threads" not in " ".join(arguments):
+                with suppress(MpiSetupError):
+                    is_rank_of_users_job(1, 300)  # in which rank 0 alone complains
             raise InputError(error.format_message()) from None
 
     return status_of(parse_and_run)

@@ -10,6 +10,7 @@ import typer
 from mc2emu._limits import read_small
 from mc2emu.cli import _plots
 from mc2emu.cli._flags import (
+    check_apart,
     load_algorithm,
     parse_counts,
     parse_op,
@@ -101,6 +102,7 @@ def compare(
             error_rows=error_rows,
             seed=seed,
         )
+        check_apart([table, figure], machine, input, a, b)
         with progress("Comparing", len(comparison.cases.all)) as tick:
             rows = comparison.rows(tick)
         if table:

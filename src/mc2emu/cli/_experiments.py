@@ -18,10 +18,11 @@ from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._case_folder import open_case
 from mc2emu.study._collective_experiment import CollectiveExperiment
-from mc2emu.study._experiment import Experiment, Outcome
+from mc2emu.study._experiment import Experiment
 from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
 from mc2emu.study._patterns import PATTERNS
+from mc2emu.study._report import Report
 from mc2emu.study._sum_experiment import USUAL_FORMAT, SumExperiment
 
 # The flags that are an operator's own keyword options.
@@ -44,8 +45,8 @@ _COMMON = {
 def main(flags: Flags) -> int:
     """Run the experiment, and return the exit status."""
 
-    def conclude(experiment: Experiment, outcomes: list[Outcome]) -> int:
-        report = experiment.judge(outcomes)
+    def conclude(experiment: Experiment, reports: list[Report]) -> int:
+        [report] = reports
         if flags["as_json"]:
             print_json(as_fields(report, flags["transport"]))
         else:

@@ -8,15 +8,17 @@ import sys
 import types
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from mc2emu.algorithms import Algorithm
+from mc2emu.machines._files import machine_file
 from mc2emu.study import _atomic
 from mc2emu.study._blame import USER_MODULE
-from mc2emu.study._rankfiles import path_of
+from mc2emu.study._rankfiles import count_files, path_of
 
 # Gives the bytes of a file that a flag names, wherever they are.
 Reader: TypeAlias = Callable[[Path], bytes]
+_modules_beside: list[str] = []
 
 
 def parse_op(text: str, known: Collection[str]) -> str:
@@ -37,9 +39,10 @@ def writable(name: str | None, flag: str, *suffixes: str) -> Path | None:
     return path
 
 
-def check_apart(outputs: Iterable[Path | None], inputs: Iterable[str | None]) -> None:
+def check_apart(outputs: Iterable[Path | None], machine: str, *inputs: str | None) -> None:
     """Raise if an output file is an input too, or another output."""
-    _atomic.check_apart(filter(None, outputs), (path_of(name, 0) for name in inputs if name))
+    files = {path_of(name, r) for name in inputs if name for r in range(count_files(name))}
+    _atomic.check_apart(filter(None, outputs), [machine_file(machine), *files])
 
 
 def split_lists(given: Iterable[str] | None) -> list[str]:
@@ -52,20 +55,23 @@ def parse_counts(text: str | None, name: str) -> list[int] | None:
     """Read 1,32,8192."""
     if text is None:
         return None
-    items = re.split(r"\s*,\s*|\s+", text.strip(" ,"))
-    # A leading zero is a sign of 8,192 or 4,096 being meant as one number.
-    if not all(item.isdecimal() and item[0] != "0" for item in items):
+    if not (counts := _numbers(re.split(r"\s*,\s*|\s+", text.strip(" ,")))) or not all(counts):
         flag = name.replace("_", "-")
         raise ValueError(f"--{flag} must be numbers from 1 such as 1,32,8192, got {text!r}")
-    return list(map(int, items))
+    return counts
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
     """Read 48,768 or 48x768 or (48, 768)."""
-    lengths = re.split(r"\s*[,xX]\s*|\s+", text.strip(" ()[],"))
-    if not all(length.isdecimal() for length in lengths):
+    if not (lengths := _numbers(re.split(r"\s*[,xX]\s*|\s+", text.strip(" ()[],")))):
         raise ValueError(f"--shape must be lengths such as 48,768, got {text!r}")
-    return tuple(map(int, lengths))
+    return tuple(lengths)
+
+
+def _numbers(items: list[str]) -> list[int]:
+    """Read them all, or none. A leading zero is a sign of 4,096 being meant as one number."""
+    found = [re.fullmatch(r"(0|[1-9]\d*)(?:\.0)?", item) for item in items]
+    return [int(match[1]) for match in found if match] if all(found) else []
 
 
 def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
@@ -74,10 +80,7 @@ def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
     if not match:
         return spec
     file, name, parameters = match.groups()
-    code = compile(read(path_of(file, 0)), file, "exec", dont_inherit=True)
-    module = sys.modules[USER_MODULE] = types.ModuleType(USER_MODULE)
-    module.__file__, names = file, vars(module)
-    exec(code, names)
+    names = _execute(file, read)
     found = names.get(name or "")
     if callable(found):
         found = found(**dict(map(_parameter, parameters.split(",") if parameters else ())))
@@ -90,6 +93,31 @@ def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
             + (f", such as {file}:{known[0]}" if known else ", as in file.py:name")
         )
     return found
+
+
+def _execute(file: str, read: Reader) -> dict[str, Any]:
+    """Run a file as Python runs a script, whose imports are first looked for beside it."""
+    path = path_of(file, 0)
+    code = compile(read(path), file, "exec", dont_inherit=True)
+    module = sys.modules[USER_MODULE] = types.ModuleType(USER_MODULE)
+    module.__file__, folder = file, path.resolve().parent
+    _atomic.protect([path])
+    # Another algorithm's folder may have had a module of the same name.
+    while _modules_beside:
+        sys.modules.pop(_modules_beside.pop(), None)
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        exec(code, vars(module))
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # for its later imports, without hiding a module from us
+    for name in sys.modules.keys() - before:
+        source = Path(getattr(sys.modules[name], "__file__", None) or "/")
+        if source.is_relative_to(folder / name.partition(".")[0]) or source.parent == folder:
+            _modules_beside.append(name)
+            _atomic.protect([source])
+    return vars(module)
 
 
 def _parameter(text: str) -> tuple[str, object]:

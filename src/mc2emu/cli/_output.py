@@ -17,6 +17,10 @@ from mc2emu.study._blame import InputError
 _LONGEST_ERROR = 1000
 
 
+class ClosedPipeError(Exception):
+    """The reader of standard output has had enough, as `head` does. That needs no message."""
+
+
 def emit(text: str) -> None:
     """Write to standard output, now."""
     try:
@@ -24,6 +28,8 @@ def emit(text: str) -> None:
     except OSError as error:
         # Python would try again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise ClosedPipeError from None
         raise InputError(f"standard output: {error.strerror}") from None
 
 

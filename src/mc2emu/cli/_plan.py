@@ -60,7 +60,6 @@ def plan(
     """Choose the tiling of a fused operator, and predict its time on an NPU."""
     with blaming_input():
         targets = writable(msg_out, "--msg-out"), writable(trace, "--trace"), _plots.target(plot)
-        check_apart(targets, [machine, msg])
         given: dict[str, Any] = {
             "out_dtype": out_dtype,
             "algorithm": None if algorithm is None else load_algorithm(algorithm, read_small),
@@ -75,6 +74,7 @@ def plan(
         name = parse_op(op, COLLECTIVE_OF)
         planned = _plan.plan(name, ranks=ranks, machine=machine, **problem, **options)
         prediction = predict_fused(planned)
+        check_apart(targets, machine, msg)
         lines = _lines(planned, prediction)
 
         msg_path, trace_path, figure = targets
@@ -100,7 +100,7 @@ def _lines(planned: Plan, p: Prediction) -> dict[str, str]:
     verdict = f"fusing is {p.speedup:.2f} times as fast" + ": it loses" * (p.speedup < 1)
     return {
         "operator": f"{call.op}, {turn.algorithm.name}, on {problem.ranks} ranks of {machine.name}",
-        "matmul": f"{call.a} @ {call.b}, m {problem.m}, k {problem.k}, n {problem.n}",
+        "matmul": f"{call.operands}, m {problem.m}, k {problem.k}, n {problem.n}",
         "turns": f"{call.cut}{' on each ring' * problem.two_way}, sent as {turn.payload}",
         "Mc2Msg": ", ".join(f"{name} {getattr(planned.msg, name)}" for name in _COUNTS),
         "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}",

@@ -1,54 +1,58 @@
-"""What runs on each rank of a job that the command has started: the command, and a watcher.
+"""What runs on each rank of a job that the command has started.
 
-Launchers cannot be trusted with how a rank ended. One adds a banner to a status, and another merges
-the statuses of all ranks. So each rank's watcher tells, in a marked line of the output.
+A launcher adds banners to the ranks' output, and merges their exit statuses. So what is meant for
+the user goes to the command in marked lines: MARK, a kind, and the quoted text.
 """
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import signal
 import sys
 import time
+from contextlib import redirect_stdout
 from importlib import import_module
 from typing import NoReturn
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from mc2emu.cli._main import main
-from mc2emu.runtime._environment import launched
+from mc2emu.cli._process import handle_signals, tune_interpreter
 
 MARK = "\x1emc2emu "
-# Added to the status of a command that came to its end.
-_FINISHED = 100
-_NAMES = {member.value: member.name for member in signal.Signals}
 
 
-def _command() -> int:
+class _MarkedOutput(io.TextIOBase):
+    def write(self, text: str) -> int:
+        _tell("out", text)
+        return len(text)
+
+
+def _tell(kind: str, text: str) -> None:
+    line = f"{MARK}{kind} {quote(text, errors='surrogatepass')}\n"
+    with open(1, "w", closefd=False) as launcher:
+        launcher.write(line)
+
+
+def _abort(message: str, status: int) -> NoReturn:
+    _tell("abort", f"{status} {message}")
+    time.sleep(10)  # the command ends the job, with less noise than MPI_Abort would
+    os._exit(status)
+
+
+def _main(module: str, quoted_flags: str) -> None:
     """The flags come parsed, as the parser would take a fifth of a rank's start."""
+    tune_interpreter()
+    handle_signals(signal.SIG_DFL)
     from mc2emu.cli._status import status_of
+    from mc2emu.runtime._mpi import running_job
 
-    module, flags = sys.argv[1:]
-    return status_of(lambda: import_module(module).main(json.loads(unquote(flags))))
-
-
-def _watch(child: int) -> NoReturn:
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    rank = place.rank if (place := launched()) else 0
-    if _FINISHED <= code <= _FINISHED + 2:
-        if rank == 0:
-            os.write(1, f"{MARK}{code - _FINISHED}\n".encode())
-        os._exit(0)  # with nothing to clean up
-    how = f"exited early with status {code}"
-    if code < 0:
-        how = f"was killed by {_NAMES.get(-code, f'signal {-code}')}"
-    os.write(1, f"{MARK}rank {rank} {how}\n".encode())
-    time.sleep(10)  # the reader ends the job, with less noise than the launcher would
-    sys.exit(1)
+    flags = json.loads(unquote(quoted_flags)) | {"launched": True}
+    with redirect_stdout(_MarkedOutput()):
+        status = status_of(lambda: import_module(module).main(flags), _abort)
+    if not ((world := running_job()) and world.Get_rank()):
+        _tell("status", str(status))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if watched := os.fork():
-        _watch(watched)
-    sys.exit(_FINISHED + main(_command))
+    _main(*sys.argv[1:])

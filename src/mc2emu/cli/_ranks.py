@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,17 +12,18 @@ from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
 from mc2emu.cli._flags import Reader
 from mc2emu.cli._job import run_as_job
+from mc2emu.cli._process import handle_signals
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import share_object
-from mc2emu.runtime._environment import launched
 from mc2emu.runtime._links import check_settings
-from mc2emu.runtime._mpi import unlink_shared_memory
+from mc2emu.runtime._mpi import is_rank_of_users_job, unlink_shared_memory
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._blame import InputError, blaming_input, together
 
 # A command's flags by name; one that was not given is None.
 Flags: TypeAlias = Mapping[str, Any]
-PLACEMENT = {"ranks", "transport", "timeout", "link_gb_per_s"}
+# `launched` is set on the ranks that the command has started.
+PLACEMENT = {"launched", "ranks", "transport", "timeout", "link_gb_per_s"}
 
 # What Python, NumPy and MPI take in each process, besides the pages that they share.
 _PROCESS_BYTES = 32 << 20
@@ -55,28 +57,27 @@ def run_on_ranks(
     """
     ranks, transport, timeout = flags["ranks"], flags["transport"], flags["timeout"]
     link_gb_per_s = flags.get("link_gb_per_s")
-    job = launched()
     with blaming_input():
         check_settings(timeout, link_gb_per_s)
-        rank_count(job.size if job else ranks or 1, "the number of ranks")
-    if job and transport == "mpi":
-        with Communicator(None, timeout, link_gb_per_s) as comm:
+    # A rank just dies of a signal, even within MPI_Init, and its launcher tells why, once.
+    restore_signals = handle_signals(signal.SIG_DFL)
+    if transport == "mpi" and (flags.get("launched") or is_rank_of_users_job(ranks, timeout)):
+        with blaming_input():
+            comm = Communicator(None, timeout, link_gb_per_s)
+        with comm:
             unlink_shared_memory()
             if ranks not in (None, comm.size):
-                raise InputError(f"--ranks is {ranks}, but {job.launcher} started {comm.size}")
+                raise InputError(f"--ranks is {ranks}, but the launcher started {comm.size}")
             task = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
             outcomes = task.run(comm)
         return conclude(task, outcomes) if outcomes else 0
-    if job and job.size > 1:
-        raise InputError(
-            f"--transport threads is one process, but {job.launcher} started {job.size}"
-        )
+    restore_signals()
 
     with blaming_input():
         task = prepare(read_small)
         ranks = rank_count(ranks or task.ranks(), "the number of ranks")
         if transport == "mpi":
-            require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes")
+            require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes", in_this_process=False)
         task.check(ranks)
     if transport == "threads":
         return conclude(task, spawn(task.run, ranks, timeout, link_gb_per_s)[0])

@@ -46,17 +46,11 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
     if matmul := report.matmul:
         lines["matmul"] = f"{matmul.operands}, m {matmul.m}, k {matmul.k}, n {matmul.n}"
         lines["turns"] = f"{matmul.turns}{_DEBUG_MODES.get(matmul.debug_mode, '')}"
-    formats = {
-        "payload": report.format + " (ceil scales)" * (report.scale_rule == "ceil"),
-        "partial sums": report.partial_format,
-        "gather": report.gather_format,
-        "result": report.out_dtype,
-    }
     whole, median, worst, largest = report.error
     wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
     share = f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""
     lines |= {
-        "formats": ", ".join(f"{role} {name}" for role, name in formats.items() if name),
+        "formats": _formats(report),
         "reference": _verdict(report),
         "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}",
         "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
@@ -68,6 +62,20 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
     written = {"output": report.output, "saved case": report.saved_case}
     lines |= {label: name for label, name in written.items() if name}
     return lines | (report.expect.lines() if report.expect else {})
+
+
+def _formats(report: Report) -> str:
+    partial = report.partial_format if report.rounds_partial_sums else None
+    roles = {"payload": report.format, "partial sums": partial, "gather": report.gather_format}
+    parts = [
+        f"{role} {name}"
+        + (" (ceil scales)" if report.scale_rule == "ceil" and "mx" in name else "")
+        for role, name in roles.items()
+        if name
+    ]
+    if report.partial_format and not partial:
+        parts.insert(1, "no partial sum travels")
+    return ", ".join([*parts, f"result {report.out_dtype}"] if report.out_dtype else parts)
 
 
 def _verdict(report: Report) -> str:

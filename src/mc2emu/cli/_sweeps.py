@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mc2emu._arguments import number_above
 from mc2emu.algorithms._algorithm import OPS
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op
 from mc2emu.cli._notes import Footnotes
@@ -15,7 +16,11 @@ from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
 from mc2emu.study._sweep import Row, Sweep
 
-_NCCL_TYPES = {"float": "float32", "half": "float16", "f8e4m3": "fp8_e4m3", "f8e5m2": "fp8_e5m2"}
+# The types of nccl-tests and hccl_test that we name otherwise.
+_WIDE_TYPES = {"float": "float32", "half": "float16", "bfp16": "bfloat16"}
+# Theirs of one byte, by which a size is counted. We send them with their scales.
+_BYTE_TYPES = {"int8": "int8", "hif8": "hif8", "f8e4m3": "fp8_e4m3", "f8e5m2": "fp8_e5m2"}
+_BYTE_TYPES |= {"fp8e4m3": "fp8_e4m3", "fp8e5m2": "fp8_e5m2"}
 _MOST_SIZES = 10_000
 _LINE = "{:>12} {:>13} {:>11} {:>6} {:>5} {:>11} {:>7} {:>7} {:>7} {:>11} {:>7} {:>7}  {}"
 
@@ -43,8 +48,8 @@ def main(flags: Flags) -> int:
                 sum(row[clock]["busbw_gb_per_s"] for row in rows) / len(rows)
                 for clock in ("host", "predicted")
             )
-            emit(f"# Wrong elements    : {verdict}\n")
-            emit(f"# Avg bus bandwidth : {host:.4g} on this host, {predicted:.4g} predicted\n")
+            emit(f"# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {host:.4g}\n")
+            emit(f"# That is in host time. The predicted average is {predicted:.4g}\n")
             emit("".join(f"# {line}\n" for line in notes.lines()))
         return 1 if wrong else 0
 
@@ -52,8 +57,11 @@ def main(flags: Flags) -> int:
 
 
 def _sweep(flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
-    op, datatype, format = parse_op(flags["op"], OPS), str(flags["datatype"]), flags["format"]
-    kind = parse_encoding(_NCCL_TYPES.get(datatype.lower(), datatype), "-d")
+    op, format = parse_op(re.sub("_(perf|test)$", "", flags["op"]), OPS), flags["format"]
+    if flags["reduce_op"].lower() != "sum" and op != "all_gather":
+        raise ValueError(f"-o must be sum, the only reduction of MC2, got {flags['reduce_op']!r}")
+    datatype = flags["datatype"].lower()
+    kind = parse_encoding((_WIDE_TYPES | _BYTE_TYPES).get(datatype, datatype), "-d")
     if isinstance(kind, Format) and format is not None:
         raise ValueError("-d is a quantized format already; leave out --format")
     dtype = BFLOAT16 if isinstance(kind, Format) else kind
@@ -65,7 +73,11 @@ def _sweep(flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
     return Sweep(
         op=op,
         sizes=_sizes(flags["minbytes"], flags["maxbytes"], flags["stepbytes"], flags["stepfactor"]),
+        element_bytes=1 if datatype in _BYTE_TYPES else dtype.itemsize,
         dtype=dtype,
+        usual_ranks=next(
+            (n for n in (flags["ngpus"] * flags["nthreads"], flags["npus"]) if n > 1), 8
+        ),
         format=kind if format is None else parse_format(format),
         options=options,
         machine=flags["machine"],
@@ -76,16 +88,19 @@ def _sweep(flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
     )
 
 
-def _sizes(least: str, most: str | None, step: str, factor: int) -> list[int]:
+def _sizes(least: str, most: str | None, step: str, factor: float) -> list[int]:
     first, increment = _bytes(least, "-b"), _bytes(step, "-i")
     last = max(first, 32 << 20) if most is None else _bytes(most, "-e")
     if last < first:
         raise ValueError(f"-e {most} is less than -b {least}")
+    number_above(factor, "-f", 0, 2**62)
 
     def sizes(size: int) -> Iterator[int]:
         while size <= last:
             yield size
-            size = max(size * factor, 1) if factor > 1 else size + increment
+            if size == last:
+                return
+            size = max(int(size * factor), size + 1) if factor > 1 else size + increment
 
     found = list(itertools.islice(sizes(first), _MOST_SIZES + 1))
     if len(found) > _MOST_SIZES:

@@ -6,20 +6,20 @@ Stored files must open in every later release, so a new key needs a default.
 from __future__ import annotations
 
 import difflib
-import json
 import os
+import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mc2emu._arguments import whole_number
+from mc2emu._arguments import as_typed, whole_number
 from mc2emu._limits import read_small
 from mc2emu.formats._dtypes import parse_dtype
-from mc2emu.formats._format import parse_encoding
-from mc2emu.machines._machine import Machine
+from mc2emu.formats._format import distinct_name, parse_encoding
+from mc2emu.machines._machine import FirstFit, Machine
 from mc2emu.machines._scope import NAMES, NUMBERS, OPS, PLAIN, Allowed, Range, Scope
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
@@ -27,6 +27,8 @@ MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 _KEYS = [key.name for key in fields(Machine)]
 _SCOPES = "accepts", "measured"
+_COUNTS = "cube_cores", "ranks_per_server"
+_FIRST_FIT = re.compile(r"^(\w+) = [\d.e+-]+ +# fitted, from ", re.MULTILINE)
 
 
 def parse_machine(spec: MachineLike) -> Machine:
@@ -41,19 +43,25 @@ def parse_machine(spec: MachineLike) -> Machine:
     return _read(Path(spec).expanduser())
 
 
-def as_toml(machine: Machine, notes: Mapping[str, str]) -> str:
-    """Spell out a whole machine but for its name, with notes on some keys; "" heads the file."""
-    lines = [f"# {notes['']}"]
+def machine_file(spec: str) -> Path:
+    """Return the file that parse_machine reads."""
+    return BUILTIN_MACHINES.get(spec.lower()) or Path(os.path.expanduser(spec))  # noqa: PTH111
+
+
+def as_toml(machine: Machine, heading: str, notes: Mapping[str, str]) -> str:
+    """Write a whole machine but for its name, with notes on some keys."""
+    import tomlkit
+
+    document = tomlkit.document().add(tomlkit.comment(heading))
     for key in _KEYS:
-        if key not in ("name", *_SCOPES):
-            line = f"{key} = {json.dumps(getattr(machine, key))}"
-            lines.append(f"{line:<34} # {notes[key]}" if key in notes else line)
-    for key in _SCOPES:
-        if getattr(machine, key) == ():
-            lines += ["", f"[{key}]"]
-        for scope in getattr(machine, key) or ():
-            lines += ["", f"[{key}.{scope.op}]", *_limit_lines(scope)]
-    return "\n".join(lines) + "\n"
+        value = getattr(machine, key)
+        if key in _SCOPES and value is not None:
+            document[key] = {scope.op: _limit_table(scope) for scope in value}
+        elif key != "name" and value is not None:
+            document[key] = item = tomlkit.item(value)
+            if key in notes:
+                item.comment(notes[key])
+    return tomlkit.dumps(document)
 
 
 @cache
@@ -64,11 +72,13 @@ def _builtin(name: str) -> Machine:
 def _read(path: Path) -> Machine:
     raw = read_small(path)
     try:
-        table = {"name": path.stem, **tomllib.loads(raw.decode("utf-8-sig"))}
+        table = {"name": path.stem, **tomllib.loads(text := raw.decode("utf-8-sig"))}
         _check_keys(table, [*_KEYS, "base"], "")
         for key, value in table.items():
             if isinstance(value, bool):
                 raise TypeError(f"{key} cannot be {str(value).lower()}")
+        table |= {key: as_typed(table[key]) for key in _COUNTS if key in table}
+        table |= {key: FirstFit(table[key]) for key in _FIRST_FIT.findall(text) if key in table}
         table |= {key: _scopes(table[key], key) for key in _SCOPES if key in table}
         if "base" not in table:
             if missing := {"cube_cores", "l2_mib"} - table.keys():
@@ -106,6 +116,8 @@ def _scopes(table: Any, key: str) -> tuple[Scope, ...]:
 
 def _allowed(name: str, given: Any, place: str) -> Allowed:
     kind = str if name in NAMES else int
+    if kind is int and isinstance(given, list):
+        given = list(map(as_typed, given))
     if isinstance(given, list) and given and all(type(item) is kind for item in given):
         try:
             return tuple(_canonical(name, item) for item in given)
@@ -113,6 +125,7 @@ def _allowed(name: str, given: Any, place: str) -> Allowed:
             raise ValueError(f"{place}: {error}") from None
     if kind is int and isinstance(given, dict):
         _check_keys(given, Range._fields, f"{place}.")
+        given = {key: as_typed(value) for key, value in given.items()}
         least = whole_number(given.get("min"), f"{place}.min", 0)
         most = whole_number(given.get("max"), f"{place}.max", least)
         return Range(
@@ -126,17 +139,19 @@ def _canonical(key: str, value: Any) -> Any:
     """Spell a dtype or a format as predictions do. An algorithm may be the user's own."""
     if key == "dtype":
         dtype = parse_dtype(value)
-        return str(parse_encoding(value, key) if dtype is None else dtype)
+        return distinct_name(parse_encoding(value, key) if dtype is None else dtype)
     if key == "format":
         own = value.lower() in (PLAIN, "static_int8")
         return value.lower() if own else str(parse_encoding(value, key))
     return value
 
 
-def _limit_lines(scope: Scope) -> Iterator[str]:
+def _limit_table(scope: Scope) -> dict[str, Any]:
+    import tomlkit
+
+    table: dict[str, Any] = dict(scope.limits)
     for name, allowed in scope.limits:
         if isinstance(allowed, Range):
-            step = f", multiple_of = {allowed.multiple_of}" * (allowed.multiple_of > 1)
-            yield f"{name} = {{min = {allowed.min}, max = {allowed.max}{step}}}"
-        else:
-            yield f"{name} = {json.dumps(allowed, ensure_ascii=False)}"
+            table[name] = tomlkit.inline_table()
+            table[name].update(allowed._asdict())
+    return table

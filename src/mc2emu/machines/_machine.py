@@ -11,11 +11,19 @@ from mc2emu.machines._scope import Scope
 TOPOLOGIES = ("mesh", "switch")
 # Far beyond any hardware, and far enough within a float's range that no time overflows.
 _LEAST, _MOST = 1e-9, 1e12
+# A larger fraction than this is taken for a percentage.
+_FRACTION = 10
 
 
-def _constant(default: float, fitted_by: str | None = None, zero: bool = False) -> Any:
-    """Declare a constant, with the kind of measurement that can tell it, and whether 0 will do."""
-    return field(default=default, metadata={"fitted_by": fitted_by, "zero": zero})
+class FirstFit(float):
+    """A constant as the first release's calibrate wrote it, which knew no upper limits."""
+
+
+def _constant(
+    default: float, fitted_by: str | None = None, zero: bool = False, most: float = _MOST
+) -> Any:
+    """Declare a constant, the measurements that depend on it, whether 0 will do, and its limit."""
+    return field(default=default, metadata={"fitted_by": fitted_by, "zero": zero, "most": most})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +40,11 @@ class Machine:
 
     clock_ghz: float = _constant(1.8)
     memory_gb_per_s: float = _constant(1300, "matmul")
-    cube_efficiency: float = _constant(0.9, "matmul")
+    cube_efficiency: float = _constant(0.9, "matmul", most=1)
     launch_us: float = _constant(10, "matmul", zero=True)
     block_us: float = _constant(0.5, "matmul", zero=True)
-    unaligned_penalty: float = _constant(0.4, "matmul", zero=True)
-    l2_penalty: float = _constant(0.3, "matmul", zero=True)
+    unaligned_penalty: float = _constant(0.4, "matmul", zero=True, most=_FRACTION)
+    l2_penalty: float = _constant(0.3, "matmul", zero=True, most=_FRACTION)
 
     vector_gops: float = _constant(4608, "quantized")
     task_us: float = _constant(1, zero=True)
@@ -54,10 +62,10 @@ class Machine:
     network_step_us: float = _constant(8.5, "network", zero=True)
 
     turn_us: float = _constant(3, "fused", zero=True)
-    fused_link_share: float = _constant(1, "fused")
+    fused_link_share: float = _constant(1, "fused", most=_FRACTION)
     row_overhead_bytes: float = _constant(64, "fused", zero=True)
-    stride_penalty: float = _constant(0.1, "fused", zero=True)
-    contention: float = _constant(0.05, "fused", zero=True)
+    stride_penalty: float = _constant(0.1, "fused", zero=True, most=_FRACTION)
+    contention: float = _constant(0.05, "fused", zero=True, most=1)
 
     # None if nothing is known of the machine's operators.
     accepts: tuple[Scope, ...] | None = None
@@ -70,13 +78,18 @@ class Machine:
         whole_number(self.cube_cores, "cube_cores", 1, 2**30)
         whole_number(self.ranks_per_server, "ranks_per_server", 1, 2**30)
         number_above(self.l2_mib, "l2_mib", 0, most=2**30)
-        if self.topology not in TOPOLOGIES:
+        if str(self.topology).lower() not in TOPOLOGIES:
             raise ValueError(f"topology must be 'mesh' or 'switch', got {self.topology!r}")
+        object.__setattr__(self, "topology", self.topology.lower())
         for constant in CONSTANTS:
-            value = getattr(self, constant.name)
-            if value != 0 or not constant.metadata["zero"]:
-                number_above(
-                    value, constant.name, 0 if constant.metadata["zero"] else _LEAST, _MOST
+            name, value = constant.name, getattr(self, constant.name)
+            zero, most = constant.metadata["zero"], constant.metadata["most"]
+            if value != 0 or not zero:
+                number_above(value, name, 0 if zero else _LEAST, _MOST)
+            if value > most and not isinstance(value, FirstFit):
+                raise ValueError(
+                    f"{name} is a fraction of at most {most}, got {value!r}; "
+                    f"for {value:g}%, write {value / 100:g}"
                 )
 
 

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.formats._format import Format
+from mc2emu.formats._format import Format, distinct_name
 from mc2emu.runtime._control import exchange_records, share_object
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
@@ -48,10 +48,10 @@ def spell(call: Collective) -> dict[str, str]:
     """Spell out all of a collective but its shape."""
     fields = {
         "collective": call.op,
-        "format": str(call.payload),
+        "format": distinct_name(call.payload),
         "algorithm": call.algorithm.name,
         "deterministic": str(call.deterministic),
-        "out_dtype": str(call.out),
+        "out_dtype": distinct_name(call.out),
         "partial_format": str(call.partial),
         "gather_format": str(call.gather),
         "schedule": f"{call.algorithm.name} #{call.trace().fingerprint:08x}",
@@ -86,13 +86,14 @@ def refuse(links: Links, error: Exception) -> None:
 @contextmanager
 def refusing_together(links: Links) -> Iterator[None]:
     """Let the other ranks know of whatever a call raises before they have agreed on it."""
-    phases = links.phases
-    try:
-        yield
-    except Exception as error:
-        if links.phases == phases and not links.closed:
-            refuse(links, error)
-        raise
+    with links.one_caller():
+        phases = links.phases
+        try:
+            yield
+        except Exception as error:
+            if links.phases == phases and not links.closed:
+                refuse(links, error)
+            raise
 
 
 def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+_lock = threading.Lock()
+# The limits in force. They may end in any order, so the user's own is noted before the first.
+_limits: list[int] = []
+_users_own: list[int] = []
 
-def shared_among(ranks: int) -> AbstractContextManager[object]:
+
+@contextmanager
+def shared_among(ranks: int) -> Iterator[None]:
     """Hold BLAS to one rank's share of the cores, or to the user's own limit if that is lower."""
-    blas = _libraries()
-    allowed = [library["num_threads"] for library in blas.info()]
-    limit: AbstractContextManager[object] = blas.limit(
-        limits=min([max(1, len(cores()) // ranks), *allowed])
-    )
-    return limit
+    limit = max(1, len(cores()) // ranks)
+    with _lock:
+        if not _limits:
+            _users_own[:] = [library.num_threads for library in _libraries()]
+        _limits.append(limit)
+        _apply()
+    try:
+        yield
+    finally:
+        with _lock:
+            _limits.remove(limit)
+            _apply()
 
 
 def cores() -> list[int]:
@@ -24,8 +38,15 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0) if pinned else range(os.cpu_count() or 1))
 
 
+def _apply() -> None:
+    for library, own in zip(_libraries(), _users_own, strict=True):
+        library.set_num_threads(min([own, *_limits]))
+        if library.internal_api == "openblas":
+            library.clear_controlling_thread()  # or only this thread could set it again
+
+
 @cache
 def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mc2emu._memory import require_memory
 from mc2emu.runtime._links import CONTROL, Links
 
 _LENGTH = struct.Struct("<q")
@@ -29,7 +30,9 @@ def exchange_objects(links: Links, outgoing: Mapping[int, object]) -> dict[int, 
         for rank in range(links.size)
     ]
     lengths = exchange_records(links, [_LENGTH.pack(len(data)) for data in pickles])
-    incoming = _exchange(links, pickles, [_LENGTH.unpack(length)[0] for length in lengths])
+    sizes = [_LENGTH.unpack(length)[0] for length in lengths]
+    require_memory(2 * sum(sizes), f"what rank {links.rank} receives, pickled and loaded,")
+    incoming = _exchange(links, pickles, sizes)
     objects = {rank: pickle.loads(data) for rank, data in enumerate(incoming) if data}
     if links.rank in outgoing:
         objects[links.rank] = outgoing[links.rank]

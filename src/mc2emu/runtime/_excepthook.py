@@ -7,11 +7,10 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import TracebackType
 
-from mc2emu.runtime._environment import PMI_LAUNCHER, launched
+from mc2emu.runtime._environment import PMI_LAUNCHER, claimed_place, parent_is_launcher
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
 
 # How long the ranks that are still alive take to notice a timeout.
@@ -24,10 +23,15 @@ def install() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        end_job(error, partial(_report, error))
-        if (launch := launched()) and launch.size > 1:
-            print(_report(error, launch.rank, launch.size), end="", file=sys.stderr, flush=True)
-            if launch.launcher == PMI_LAUNCHER:
+        from mc2emu.runtime._mpi import abort, running_job
+
+        if world := running_job():
+            await_turn_to_report(error)
+            status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+            abort(world, _report(error, world.Get_rank(), world.Get_size()), status)
+        if (place := claimed_place()) and place.size > 1 and parent_is_launcher():
+            print(_report(error, place.rank, place.size), end="", file=sys.stderr, flush=True)
+            if place.launcher == PMI_LAUNCHER:
                 # The others wait in MPI_Init, and MPICH's launcher ends them only after a signal.
                 sys.stdout.flush()
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -37,12 +41,11 @@ def install() -> None:
     sys.excepthook = hook
 
 
-def end_job(error: BaseException, report: Callable[[int, int], str]) -> None:
-    """If MPI runs on several ranks, end them all; one that failed prints `report(rank, size)`."""
-    from mc2emu.runtime import _mpi
+def await_turn_to_report(error: BaseException) -> None:
+    """Under MPI, give the rank that knows the cause of a failure the time to end the job first."""
+    from mc2emu.runtime._mpi import running_job
 
-    world = _mpi.running_world()
-    if world is None or world.Get_size() == 1:
+    if (world := running_job()) is None:
         return
     if isinstance(error, RankTimeoutError):
         from mc2emu.runtime._mpi_transport import silent_ranks
@@ -54,8 +57,6 @@ def end_job(error: BaseException, report: Callable[[int, int], str]) -> None:
     elif isinstance(error, RankExitError):
         # Let the rank that caused this report first, and failing that the lowest one.
         time.sleep(1 + min(world.Get_rank(), 8) / 2)
-    status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-    _mpi.abort(world, report(world.Get_rank(), world.Get_size()), status)
 
 
 def _report(error: BaseException, rank: int, size: int) -> str:

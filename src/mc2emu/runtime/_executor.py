@@ -20,7 +20,7 @@ from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._tensor import Tensor, empty, stored
-from mc2emu.runtime._links import CONTROL, Links
+from mc2emu.runtime._links import Links
 from mc2emu.runtime._neighbours import Neighbours
 
 _WINDOW_ELEMENTS = 1 << 21  # of one piece
@@ -47,8 +47,6 @@ class _Executable:
         self._scale_rule = call.scale_rule
         lanes = call.algorithm.lanes
         self._tags = [s.piece.block * lanes + s.piece.lane for s in self._program.slots]
-        if max(self._tags, default=0) >= CONTROL:
-            raise ValueError(f"{call.algorithm.name} has more than {CONTROL} pieces")
         self._result_start = self.ownership.block(rank).start if call.op == "reduce_scatter" else 0
 
         # Every rank must cut alike, so this rests on the most values that any of them holds.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from mc2emu.runtime._mpi import MpiSetupError, library
 
@@ -24,7 +27,13 @@ _OPEN_MPI_SETTINGS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-_PR_SET_PDEATHSIG = 1
+# Of a job around us, these would send the launcher to other hosts or the ranks to another launcher.
+_OUTER_JOB = re.compile(
+    r"(SLURM|PBS|LSB|LSF|LOADL|COBALT|SGE|PE|FLUX|ALPS|PALS|HYDRA|HYDI|I_MPI_HYDRA)_|MPI_LOCAL"
+    r"|PMIX?_(?!MCA_)|I_MPI_PMI|PRTE_LAUNCHED"
+    r"|OMPI_(COMM_WORLD|UNIVERSE|FILE_LOCATION|MCA_(ess|pmix$|orte_(?!tmpdir)))"
+)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def find_mpiexec() -> Path:
@@ -44,28 +53,42 @@ def find_mpiexec() -> Path:
 
 
 def launch_environment() -> dict[str, str]:
-    """Return this process's environment, with what a launcher needs to run anywhere."""
-    return _OPEN_MPI_SETTINGS | dict(os.environ)
+    """Return this process's environment, changed so that a launcher runs its ranks here."""
+    own = {name: value for name, value in os.environ.items() if not _OUTER_JOB.match(name)}
+    return _OPEN_MPI_SETTINGS | own
 
 
 @contextmanager
 def launching(ranks: int, command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
-    """Start a command on ranks, with a pipe from their output. They do not outlive the block."""
+    """Start a command on ranks, with a pipe from all their output. None outlives the block."""
+    prctl, own = ctypes.CDLL(None).prctl, psutil.Process()
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that ranks whose launcher has died can still be found
+    # MPICH's launcher passes SIGTERM on, which a stopped rank holds back. Its proxy kills them all.
+    at_our_death = signal.SIGTERM if library().vendor == "Open MPI" else signal.SIGKILL
+    unrelated = set(own.children(recursive=True))
+
+    def signal_all(number: int) -> None:
+        for process in set(own.children(recursive=True)) - unrelated:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
     with subprocess.Popen(
         [str(find_mpiexec()), "-n", str(ranks), *command],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         errors="backslashreplace",
         env=launch_environment(),
-        # Only the launcher can end the ranks, and a second signal makes Open MPI's abandon them.
+        # The launcher removes its files as it ends the ranks, but not after a second signal.
         # So it is out of a terminal's reach, and gets its one signal from us or at our death.
         start_new_session=True,
-        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+        preexec_fn=partial(prctl, _PR_SET_PDEATHSIG, int(at_our_death)),
     ) as job:
         try:
             yield job
         finally:
             job.terminate()
+            signal_all(signal.SIGCONT)  # a stopped process holds SIGTERM back
             with suppress(subprocess.TimeoutExpired):
-                job.communicate(timeout=10)
-            job.kill()
+                job.communicate(timeout=5)
+            signal_all(signal.SIGKILL)

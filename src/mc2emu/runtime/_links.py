@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import weakref
@@ -18,6 +19,8 @@ from mc2emu.runtime._transport import TAGS, Transport
 
 # The tag of messages that are neither counted nor paced; payloads use those below it.
 CONTROL = TAGS - 1
+
+_TWO_CALLERS = "two threads used one communicator at once; give each thread its own"
 
 # A peer, and the transport's request.
 _Transfer = tuple[int, Any]
@@ -52,7 +55,8 @@ class Links:
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
         self.recorder: Recorder | None = None
-        self._interrupted = threading.Event()
+        self._interrupted, self._interruption = threading.Event(), ""
+        self._caller = threading.RLock()
         self._transport, self._timeout = transport, timeout
         self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
         self._busy_until: dict[tuple[int, int], float] = {}
@@ -121,8 +125,29 @@ class Links:
                 self.recorder.delivered()
         self._check_interrupt()
 
-    def interrupt(self) -> None:
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """Wait for a peer that has work of unknown length, for as long as it has not left."""
+        timeout, self._timeout = self._timeout, math.inf
+        try:
+            yield
+        finally:
+            self._timeout = timeout
+
+    @contextmanager
+    def one_caller(self) -> Iterator[None]:
+        """Bracket a call. If two threads overlap both fail, as ranks may order them differently."""
+        if not self._caller.acquire(blocking=False):
+            self.interrupt(_TWO_CALLERS)
+            raise RuntimeError(_TWO_CALLERS)
+        try:
+            yield
+        finally:
+            self._caller.release()
+
+    def interrupt(self, cause: str) -> None:
         """From another thread, make the wait that is under way raise, and any later one."""
+        self._interruption = cause
         self._interrupted.set()
 
     def require_threads(self) -> None:
@@ -173,7 +198,7 @@ class Links:
 
     def _check_interrupt(self) -> None:
         if self._interrupted.is_set():
-            raise InterruptedError("the call has failed on another thread")
+            raise RuntimeError(self._interruption)
 
     def _check_farewells(self, awaited: list[int]) -> None:
         for peer in dict.fromkeys(awaited):

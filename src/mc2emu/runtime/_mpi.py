@@ -8,13 +8,18 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
-from mc2emu.runtime._environment import OPEN_MPI_LAUNCHER, launched
+from mc2emu.runtime._environment import (
+    OPEN_MPI_LAUNCHER,
+    claimed_place,
+    is_subprocess_of_rank,
+    parent_is_launcher,
+    pmi_variables,
+)
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -27,7 +32,7 @@ _MAPS = Path("/proc/self/maps")
 
 
 class MpiSetupError(RuntimeError):
-    """MPI is missing, or its launcher does not belong to its library."""
+    """MPI is missing or finalized, or its launcher does not belong to its library."""
 
 
 class Library(NamedTuple):
@@ -52,13 +57,34 @@ def library() -> Library:
     return Library(vendor, ".".join(map(str, version)), Path(os.fsdecode(found.path)).resolve())
 
 
-def running_world() -> MpiComm | None:
-    """Return COMM_WORLD if this process has started MPI and not yet finalized it."""
+def running_job() -> MpiComm | None:
+    """Return COMM_WORLD if MPI is running in this process, and has other ranks."""
     if "mpi4py.MPI" not in sys.modules:
         return None
     from mpi4py import MPI
 
-    return MPI.COMM_WORLD if MPI.Is_initialized() and not MPI.Is_finalized() else None
+    running = MPI.Is_initialized() and not MPI.Is_finalized()
+    return MPI.COMM_WORLD if running and MPI.COMM_WORLD.Get_size() > 1 else None
+
+
+def is_rank_of_users_job(ranks: int | None, timeout: float) -> bool:
+    """Ask MPI whether a launcher started this process, if it may have.
+
+    `ranks` is the number that the user wants. A script that runs within a job, and so merely
+    inherits the launcher's variables, can name one to get a job of its own.
+    """
+    claim = claimed_place()
+    if not claim and not pmi_variables():
+        return False
+    expected = claim is not None and (ranks is None or (claim.size > 1 and parent_is_launcher()))
+    if is_subprocess_of_rank() or not (expected or pmi_variables()):
+        return False
+    try:
+        return wait_for_every_rank_to_start_mpi(timeout).Get_size() > 1 or expected
+    except MpiSetupError:
+        if expected:
+            raise
+        return False
 
 
 def abort(world: MpiComm, message: str, status: int = 1) -> NoReturn:
@@ -103,33 +129,33 @@ def _load(start: bool) -> None:
 
 
 def wait_for_every_rank_to_start_mpi(timeout: float) -> MpiComm:
-    """Start MPI, or after the timeout exit with a traceback that shows this function's name.
-
-    MPI_Init waits for all ranks and holds the GIL, so only faulthandler's thread can watch it.
-    """
-    if not launched() or running_world() is not None:
-        return _start()
-    faulthandler.dump_traceback_later(min(max(timeout, _SHORTEST_START), 1e6), exit=True, file=2)
-    try:
-        return _start()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-@cache
-def _start() -> MpiComm:
-    launch = launched()
+    """Start MPI, or after the timeout exit with a traceback that shows this function's name."""
+    claim = claimed_place()
     # MPICH would abort within MPI_Init, with a message about PMI versions.
-    if launch and launch.launcher == OPEN_MPI_LAUNCHER and library().vendor == "MPICH":
-        raise _wrong_launcher(f"{launch.launcher} started this process")
-    _load(start=True)
+    if claim and claim.launcher == OPEN_MPI_LAUNCHER and library().vendor == "MPICH":
+        raise _wrong_launcher(f"{claim.launcher} started this process")
+    may_wait = (claim or pmi_variables()) and running_job() is None
+    with exiting_after(timeout) if may_wait else nullcontext():
+        _load(start=True)
     from mpi4py import MPI
 
-    if launch and launch.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
+    if MPI.Is_finalized():
+        raise MpiSetupError("MPI has been finalized; make the Communicator before MPI.Finalize()")
+    if claim and claim.size > 1 and MPI.COMM_WORLD.Get_size() == 1:
         raise _wrong_launcher(
-            f"{launch.launcher} started {launch.size} processes, but each is rank 0 of 1"
+            f"{claim.launcher} started {claim.size} processes, but each is rank 0 of 1"
         )
     return MPI.COMM_WORLD
+
+
+@contextmanager
+def exiting_after(timeout: float) -> Iterator[None]:
+    """Bound a blocking MPI call. Only faulthandler's thread runs while one holds the GIL."""
+    faulthandler.dump_traceback_later(min(max(timeout, _SHORTEST_START), 1e6), exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _wrong_launcher(symptom: str) -> MpiSetupError:

@@ -154,13 +154,25 @@ def silent_ranks(patience: float) -> list[int]:
 
 @cache
 def _say_farewell_at_the_end() -> None:
+    import mpi4py
     from mpi4py import MPI
 
     # MPI_Finalize deletes the attributes of COMM_SELF first, which covers a program that calls it.
     key = MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish("finalized MPI"))
     MPI.COMM_SELF.Set_attr(key, True)
-    # When mpi4py finalizes, Python can no longer run that callback.
-    atexit.register(_finish, "exited")
+    # When mpi4py finalizes, Python can no longer run that callback. A process that will not reach
+    # MPI_Finalize must not wait for its peers, as it is its exit that ends them.
+    if mpi4py.rc.initialize if mpi4py.rc.finalize is None else mpi4py.rc.finalize:
+        atexit.register(_finish, "exited")
+    set_abort_status = MPI._set_abort_status
+
+    def abort_at_exit(status: int) -> None:
+        """`python -m mpi4py` calls this for a failing exit status, which nothing else reveals."""
+        if status:
+            atexit.unregister(_finish)
+        set_abort_status(status)
+
+    MPI._set_abort_status = abort_at_exit
 
 
 def _finish(how: str) -> None:
@@ -172,7 +184,7 @@ def _finish(how: str) -> None:
         if stuck := transport._linger(_LAST_CHANCE):
             abort(transport._comm, f"mc2emu: ending the job: {name_ranks(stuck)} never answered\n")
     # Open MPI 4's launcher can hang if one rank aborts while another is in MPI_Finalize. The wait
-    # is bounded, as it may be this rank that is about to abort, under `python -m mpi4py`.
+    # is bounded, as a rank that is about to abort takes no part.
     while _everyone:
         barrier, give_up = _everyone.pop().Ibarrier(), time.monotonic() + _LAST_CHANCE
         while transports[0].wait([barrier]) and time.monotonic() < give_up:

@@ -22,7 +22,7 @@ class Neighbours(NamedTuple):
         """Raise unless each rank on this host can have `size` more bytes."""
         if size * self.on_host >= LARGE:
             whose = f"each of this host's {self.on_host} ranks" if self.on_host > 1 else "this rank"
-            require_memory(size * self.on_host, f"a result on {whose}")
+            require_memory(size * self.on_host, f"a result on {whose}", in_this_process=False)
 
 
 def meet_neighbours(links: Links) -> Neighbours:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
+from mc2emu._memory import start_thread
 from mc2emu.collectives._jobs import Job, Key
 from mc2emu.runtime._links import Links
 
@@ -38,7 +39,7 @@ def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> 
         with changed:
             failures.append(error)
             changed.notify_all()
-        links.interrupt()
+        links.interrupt("the call has failed on another thread")
 
     def communicate() -> None:
         try:
@@ -49,7 +50,7 @@ def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> 
             idle.set()
 
     worker = threading.Thread(target=communicate, name=f"mc2emu comm {links.rank}", daemon=True)
-    worker.start()
+    start_thread(worker)
     try:
         take(comm=False)
         idle.wait()  # not join(): once Ctrl-C has interrupted that, it no longer waits

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mc2emu._limits import rank_count
+from mc2emu._memory import start_thread
 from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, over
 from mc2emu.runtime._errors import RankExitError
@@ -46,7 +47,12 @@ def spawn(
     results: list[Any] = [None] * ranks
     ended: queue.SimpleQueue[tuple[int, BaseException | None]] = queue.SimpleQueue()
 
+    started = threading.Event()
+
     def run(rank: int) -> None:
+        started.wait()  # so that no rank takes the room that a later thread needs to start
+        if transports[rank].closed:
+            return
         try:
             with over(transports[rank], timeout, link_gb_per_s) as comm:
                 results[rank] = fn(comm)
@@ -65,11 +71,13 @@ def spawn(
         # Where BLAS has one pool for the whole process, the ranks' threads cannot size it.
         with _blas.shared_among(ranks):
             for thread in threads:
-                thread.start()
+                start_thread(thread)
+            started.set()
             _await_ranks(ended, ranks)
     finally:
         for transport in transports:
             transport.close("the job was ended")
+        started.set()
     for thread in threads:
         thread.join()
     return results

@@ -5,12 +5,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 Writer: TypeAlias = Callable[[BinaryIO], object]
+_sources: set[Path] = set()
 
 
 def check_writable(path: Path) -> None:
@@ -24,13 +26,21 @@ def check_writable(path: Path) -> None:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
 
 
+def protect(sources: Iterable[Path]) -> None:
+    """Note a user's code that has run, for check_apart. What is imported needs no note."""
+    _sources.update(path.resolve() for path in sources)
+
+
 def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Raise if a file that is to be written is another output too, or an input."""
-    taken = {path.resolve() for path in inputs}
+    """Raise if a file that is to be written is another output too, an input, or code in use."""
+    if not (outputs := list(outputs)):
+        return
+    imported = (getattr(m, "__dict__", {}).get("__file__") for m in list(sys.modules.values()))
+    taken = set(map(_identity, [*inputs, *_sources, *(Path(x) for x in imported if x)]))
     for path in outputs:
-        if path.resolve() in taken:
+        if _identity(path) in taken:
             raise ValueError(f"writing {path} would overwrite another file of this run")
-        taken.add(path.resolve())
+        taken.add(_identity(path))
 
 
 def write_whole(path: Path, write: Writer) -> None:
@@ -61,6 +71,14 @@ def drafted(path: Path, write: Writer) -> Iterator[None]:
                 # Any src_dir_fd makes Python call linkat, which follows this link.
                 os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
             draft.replace(target)
+
+
+def _identity(path: Path) -> object:
+    """Return what is the same under all names of a file, as on a disk that ignores case."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return path.resolve()
 
 
 def _create(draft: Path) -> int:

@@ -28,7 +28,7 @@ def blaming_input() -> Iterator[None]:
     """Turn what a bad file or flag raises into InputError."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [
             f"{frame.f_code.co_filename}, line {line}"
             for frame, line in traceback.walk_tb(error.__traceback__)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import truth, whole_number
+from mc2emu._arguments import as_typed, truth, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu.collectives._collective import Collective, reduction
 from mc2emu.collectives._options import sum_named
@@ -101,8 +101,8 @@ def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFo
         return CaseFolder(
             folder,
             str(manifest["op"]),
-            rank_count(manifest["ranks"]),
-            tuple(whole_number(length, "a length of shape", 0) for length in shape),
+            rank_count(as_typed(manifest["ranks"])),
+            tuple(whole_number(as_typed(length), "a length of shape", 0) for length in shape),
             parse_encoding(manifest["format"], "format"),
             parse_scale_rule(manifest.get("scale_rule", "floor")),
             {name: _OPTIONS[name](value, name) for name, value in options.items()},
@@ -112,10 +112,11 @@ def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFo
 
 
 def case_files(folder: str, ranks: int) -> list[Path]:
-    """List the files that a case may have."""
+    """List the files that a case may have, and those of an earlier one in its folder."""
     names = (file_of(folder, tensor) for tensor in ("x", "scales", "golden"))
     files = (path_of(name, rank) for name in names for rank in range(ranks))
-    return [path_of(folder, 0) / _MANIFEST, *files]
+    earlier = _tensor_files(folder) if path_of(folder, 0).is_dir() else []
+    return [path_of(folder, 0) / _MANIFEST, *dict.fromkeys([*files, *earlier])]
 
 
 def check_saveable(folder: str, ranks: int) -> None:
@@ -166,10 +167,11 @@ def case_writers(
     yield path_of(folder, 0) / _MANIFEST, lambda file: file.write(text.encode())
 
 
-def remove_leftovers(folder: str, call: Collective) -> None:
+def remove_leftovers(folder: str) -> None:
     """Remove those files of an earlier case that the one just saved has not replaced."""
-    tensors = *_stored_as(call.payload, call.shape), "golden"
-    kept = {path_of(file_of(folder, name), r) for name in tensors for r in range(call.ranks)}
+    case = open_case(folder)
+    tensors = *_stored_as(case.payload, case.shape), "golden"
+    kept = {path_of(file_of(folder, name), r) for name in tensors for r in range(case.size)}
     for path in set(_tensor_files(folder)) - kept:
         path.unlink()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import rank_count
-from mc2emu.algorithms._algorithm import OPS, Algorithm
+from mc2emu.algorithms._algorithm import OPS, Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._fused import Fused, fused
@@ -72,7 +72,7 @@ class Cases:
         """Return the call of a case; a fused one has the default turns."""
         ranks, m, k, n, algorithm, format = case
         kind, rule = self.data.kind, parse_scale_rule(self._given["scale_rule"])
-        algorithm.schedule(self._collective, 0, ranks)  # raises if it is not offered
+        traced(algorithm, self._collective, ranks, None)  # raises if it is not offered, or wrong
         options = {"algorithm": algorithm, **self._quantized_options(case)}
         if k is None:
             shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
@@ -91,7 +91,6 @@ class Cases:
         options = {
             "partial_format": self._given["partial_format"],
             "gather_format": case.format if str(gather) == "same" else gather,
-            "out_dtype": self.data.kind if self.op in ("all_reduce", "reduce_scatter") else None,
         }
         return {name: value for name, value in options.items() if value is not None}
 

@@ -40,10 +40,9 @@ class CollectiveExperiment(Experiment):
             check_holds(self.output, isinstance(call.out, Format), uneven)
         return {"x": payload, **self.options}
 
-    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+    def elements(self, shapes: Mapping[str, Shape], ranks: int) -> int:
         results = {"reduce_scatter": 1, "all_reduce": ranks, "all_gather": ranks**2}[self.op]
-        # As measured: every input and result is held several times, once in float64.
-        return 12 * math.prod(shapes["x"]) * (ranks + results)
+        return math.prod(shapes["x"]) * (ranks + results)
 
     def judge(self, outcomes: Sequence[Outcome]) -> Report:
         originals = [outcome.inputs["x"] for outcome in outcomes]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu._memory import require_memory
+from mc2emu._memory import require_memory, within_free_memory
 from mc2emu.formats._tensor import Tensor
-from mc2emu.machines._files import parse_machine
+from mc2emu.machines._files import machine_file, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._recorder import Recorder
@@ -24,6 +24,7 @@ from mc2emu.study._atomic import Writer, check_apart, check_writable, drafted
 from mc2emu.study._blame import InputError, together
 from mc2emu.study._files import suffix_of
 from mc2emu.study._inputs import Source
+from mc2emu.study._measures import CHECKED_BYTES
 from mc2emu.study._rankfiles import Shape, path_of
 from mc2emu.study._report import Report
 from mc2emu.study._trace import write_trace
@@ -59,8 +60,8 @@ class Experiment(ABC):
         """Report on every rank's outcome."""
 
     @abstractmethod
-    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
-        """Estimate the bytes that rank 0 needs to judge a run on inputs of these shapes."""
+    def elements(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+        """Count the elements of all ranks' inputs and results, given the shapes of one's inputs."""
 
     def ranks(self) -> int:
         """Return the number of ranks to use if the user names none."""
@@ -74,8 +75,8 @@ class Experiment(ABC):
                 source.read(rank, ranks)
         self._prepare({name: s.read(0, ranks)[0] for name, s in self.sources.items()}, 0, ranks)
 
-    def run(self, comm: Communicator) -> list[Outcome]:
-        """Take this rank's part. Rank 0 gets every rank's outcome, and the others none."""
+    def run(self, comm: Communicator) -> list[Report]:
+        """Take this rank's part. Rank 0 gets the report, and the others none."""
         links, inputs = links_of(comm), {}
         together(comm, lambda: None if comm.rank else self._foresee(comm.size))
         for name, source in self.sources.items():
@@ -96,12 +97,15 @@ class Experiment(ABC):
 
         own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, recorder)
         outcomes = list(exchange_objects(links, {0: own}).values())
+        with links.without_timeout() if comm.rank else within_free_memory():
+            reports = together(comm, lambda: [self.judge(outcomes)] if outcomes else [])
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
             files = self._writers(comm.rank, result, outcomes)
             together(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
             together(comm, drafts.close)
-        return outcomes
+        together(comm, lambda: None if comm.rank else self._tidy())
+        return reports
 
     def _foresee(self, ranks: int) -> None:
         shapes = {name: source.foreseen() for name, source in self.sources.items()}
@@ -110,25 +114,30 @@ class Experiment(ABC):
 
     def _require_room(self, shapes: Mapping[str, Shape], ranks: int) -> None:
         purpose = f"checking {self.op} of {' and '.join(map(str, shapes.values()))} on {ranks} rank"
-        require_memory(self.footprint(shapes, ranks), purpose + "s" * (ranks > 1))
+        require_memory(CHECKED_BYTES * self.elements(shapes, ranks), purpose + "s" * (ranks > 1))
 
     def _prepare(self, inputs: Mapping[str, Any], rank: int, ranks: int) -> dict[str, Any]:
-        written = []
-        if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
-            written.append(path_of(self.output, rank))
-            suffix_of(written[0])
-        if self.trace is not None and rank == 0:
-            written.append(path_of(self.trace, rank))
-        for path in written:
-            check_writable(path)
-        read = [path for source in self.sources.values() for path in source.files(ranks)]
-        also_written, also_read = ([], []) if rank else self._own_files(ranks)
-        check_apart([*written, *also_written], [*read, *also_read, Path(self.machine)])
         if rank == 0:
             parse_machine(self.machine)
             shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
             self._require_room(shapes, ranks)
-        return self.arguments(inputs, ranks)
+        arguments = self.arguments(inputs, ranks)
+        if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
+            suffix_of(path_of(self.output, rank))
+            check_writable(path_of(self.output, rank))
+        if rank == 0:
+            written, read = self._own_files(ranks)
+            if self.output is not None:
+                written += {path_of(self.output, other) for other in range(ranks)}
+            if self.trace is not None:
+                written.append(path_of(self.trace, 0))
+                check_writable(written[-1])
+            read += [path for source in self.sources.values() for path in source.files(ranks)]
+            check_apart(written, [*read, machine_file(self.machine)])
+        return arguments
+
+    def _tidy(self) -> None:  # noqa: B027
+        """Remove what the files that were just written have made obsolete."""
 
     def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
         """Check any further files that rank 0 will write and read, and list them."""

@@ -38,14 +38,14 @@ class FusedExperiment(Experiment):
                 raise ValueError(f"{self.sources['msg']}: {error}") from None
             raise
 
-    def footprint(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+    def elements(self, shapes: Mapping[str, Shape], ranks: int) -> int:
         if not shapes["a"] or len(shapes["b"]) != 2:
             return 0  # the operator will refuse them
         (*leading, k), (first, second) = shapes["a"], shapes["b"]
         rows = math.prod(leading) * (ranks if self.op == "all_gather_matmul" else 1)
         n = second if first == k else first
-        # As measured: every operand and product is held several times, once in float64.
-        return ranks * (13 * (rows + n) * k + 16 * rows * n)
+        results = 2 if self.op.endswith("rms_norm") else 1
+        return ranks * ((rows + n) * k + results * rows * n)
 
     def judge(self, outcomes: Sequence[Outcome]) -> _report.Report:
         arguments, call, accumulate = self._bind(outcomes[0].inputs, len(outcomes))
@@ -75,7 +75,7 @@ class FusedExperiment(Experiment):
                 m=problem.m,
                 k=problem.k,
                 n=problem.n,
-                operands=f"{call.a} @ {call.b}",
+                operands=call.operands,
                 turns=call.cut,
                 debug_mode=call.debug_mode,
                 products_within_float32_error=near,

@@ -101,6 +101,9 @@ class Sample(Source):
         tensors = _rankfiles.read_all(str(_SAMPLE), None, None, None)
         return {rank: tensors[rank % len(tensors)]}
 
+    def files(self, ranks: int) -> set[Path]:
+        return {_SAMPLE}
+
     def __str__(self) -> str:
         return "built-in GPT-2 sample"
 

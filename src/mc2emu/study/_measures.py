@@ -11,6 +11,10 @@ import numpy as np
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 
+# A check holds each element of the inputs and results at least twice, on its rank and on rank 0,
+# and works in float32. What it needs beyond that shows as it allocates.
+CHECKED_BYTES = 2 * 4
+
 
 class Errors(NamedTuple):
     """Signal-to-quantization-noise ratios, infinite where exact and NaN where not defined.

@@ -47,6 +47,7 @@ class Report:
     format: str
     scale_rule: str
     partial_format: str | None
+    rounds_partial_sums: bool
     gather_format: str | None
     out_dtype: str | None
     deterministic: bool
@@ -72,6 +73,7 @@ def settings_of(call: Collective) -> dict[str, Any]:
         "format": str(call.payload),
         "scale_rule": call.scale_rule,
         "partial_format": str(call.partial) if sums else None,
+        "rounds_partial_sums": call.rounds_partial_sums,
         "gather_format": str(call.gather) if gathers else None,
         "out_dtype": str(call.out) if sums else None,
         "deterministic": call.deterministic,

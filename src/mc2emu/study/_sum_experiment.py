@@ -18,7 +18,6 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import parse_machine
 from mc2emu.study import _rankfiles
 from mc2emu.study._atomic import Writer
-from mc2emu.study._blame import blaming_input
 from mc2emu.study._case_folder import (
     CaseFolder,
     case_files,
@@ -61,23 +60,20 @@ class SumExperiment(CollectiveExperiment):
     def judge(self, outcomes: Sequence[Outcome]) -> Report:
         report = replace(super().judge(outcomes), op=self.name, saved_case=self.save_case)
         source = self.sources["x"]
-        if self.expect is None and self.save_case is None and not isinstance(source, CaseFolder):
+        if self.expect is None and not isinstance(source, CaseFolder):
             return report
         payloads, goldens = self._tensors(outcomes)
         call, name = self._call(payloads[0], len(goldens)), self.expect
-        with blaming_input():
-            if self.save_case is not None:
-                remove_leftovers(self.save_case, call)
-            if (
-                name is None
-                and isinstance(source, CaseFolder)
-                and not (name := source.goldens(call))
-            ):
-                return replace(report, input=f"{source}, which has no goldens for these options")
-            if name is None:
-                return report
-            verdict = judge_dumps(call, payloads, goldens, self._dumps(name, goldens))
+        if name is None and isinstance(source, CaseFolder) and not (name := source.goldens(call)):
+            return replace(report, input=f"{source}, which has no goldens for these options")
+        if name is None:
+            return report
+        verdict = judge_dumps(call, payloads, goldens, self._dumps(name, goldens))
         return replace(report, expect=verdict)
+
+    def _tidy(self) -> None:
+        if self.save_case is not None:
+            remove_leftovers(self.save_case)
 
     def _format_for(self, original: Tensor) -> Encoding | None:
         usual = self.name in QUANT_SUMS and isinstance(original, np.ndarray)

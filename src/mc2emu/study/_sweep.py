@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mc2emu import reference
-from mc2emu._memory import require_memory
+from mc2emu._memory import require_memory, within_free_memory
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import DType
@@ -20,7 +20,7 @@ from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects, share_object
 from mc2emu.study._blame import together
 from mc2emu.study._inputs import Generated
-from mc2emu.study._measures import count_mismatches
+from mc2emu.study._measures import CHECKED_BYTES, count_mismatches
 from mc2emu.timing._predict import collective_of, predict
 
 Row = dict[str, Any]
@@ -30,10 +30,12 @@ _ROW = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """A size is the whole tensor's in `dtype`. Times include the way to and from `format`."""
+    """A size is the whole tensor's. Times include the way from `dtype` to `format`, and back."""
 
     op: str
     sizes: Sequence[int]
+    element_bytes: int  # by which sizes are counted
+    usual_ranks: int
     dtype: DType
     format: Encoding
     options: Mapping[str, Any]
@@ -45,17 +47,17 @@ class Sweep:
 
     def ranks(self) -> int:
         """Return the number of ranks to use if the user names none."""
-        return 8
+        return self.usual_ranks
 
     def check(self, ranks: int) -> None:
         """Raise what is wrong, without starting any rank."""
         parse_machine(self.machine)
         size = max(self.sizes)
-        self._call(size, ranks).trace()
-        # As measured: a rank has its input, a payload and a result, and the reference four copies.
-        each = size // self.dtype.itemsize * (4 + 2 * self.dtype.itemsize + 16 * self.checks)
+        (call := self._call(size, ranks)).trace()
+        share = 2 if self.op == "all_reduce" else 1 + 1 / ranks
+        each = share * math.prod(call.whole_shape) * (CHECKED_BYTES if self.checks else 4)
         hint = " and checking them (-c 0 does not)" * self.checks
-        require_memory(each * ranks, f"{ranks} tensors of {size:,} bytes{hint}")
+        require_memory(each * ranks, f"{ranks} tensors of {size:,} bytes{hint}", self.checks)
 
     def run(self, comm: Communicator) -> list[Row]:
         """Take this rank's part. Rank 0 gets the rows, and the others none."""
@@ -71,13 +73,14 @@ class Sweep:
             )
             if outcomes:
                 times, results = zip(*outcomes.values(), strict=True)
-                wrong = self._wrong(source, results) if self.checks else None
+                with within_free_memory():
+                    wrong = self._wrong(source, results) if self.checks else None
                 rows.append(self._row(call, 1e6 * max(times), wrong))
                 self.report(rows[-1])
         return rows
 
     def _call(self, size: int, ranks: int) -> Collective:
-        count = size // self.dtype.itemsize // (1 if self.op == "all_reduce" else ranks)
+        count = size // self.element_bytes // (1 if self.op == "all_reduce" else ranks)
         # Rows that the NPU's quantized operators take, where the size allows.
         rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
         shape = rows * (ranks if self.op == "reduce_scatter" else 1), width
@@ -108,7 +111,7 @@ class Sweep:
 
     def _row(self, call: Collective, host_us: float, wrong: int | None) -> Row:
         elements, ranks, reduces = math.prod(call.whole_shape), call.ranks, self.op == "all_reduce"
-        count, size = elements // (1 if reduces else ranks), elements * self.dtype.itemsize
+        count, size = elements // (1 if reduces else ranks), elements * self.element_bytes
         # What each rank's link would carry, for each byte, under the best algorithm.
         bus_factor = (2 if reduces else 1) * (ranks - 1) / ranks
         prediction = predict(call, parse_machine(self.machine), self.dtype)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,13 +27,16 @@ from mc2emu.timing._verdicts import described
 FOLDS = 5
 # A row that is further off than this counts less and less, as real tables have outliers.
 _TYPICAL_ERROR = 0.05
-# Doubling a constant costs as much as an error of 5% in one row. So one that the rows cannot tell
-# stays where it was.
+# Doubling a constant costs as much as a typical error in one row, so one that the rows do not
+# determine stays where it was. Rows that fit better than is typical weigh up to five times more.
 _STIFFNESS = 0.07
 _FURTHEST = np.log(1000)
 # A matmul by itself is often another kernel than the one within the fused operator.
 _MATMUL_BESIDE_FUSED = 0.4
 _ROUNDS = 3
+# The rows determine a constant if they leave at most this share of its prior uncertainty.
+_DETERMINED = 0.125
+_UPPER_LIMITS = {constant.name: constant.metadata["most"] for constant in CONSTANTS}
 
 
 class Matmul(NamedTuple):
@@ -59,6 +61,7 @@ class Calibration(NamedTuple):
 
     machine: Machine
     fitted: list[str]
+    undetermined: list[str]  # these may have moved too, where only their joint effect is known
     before: Array
     after: Array
     left_out: Array | None  # by a fit that saw nothing of that shape; None if there are too few
@@ -66,7 +69,8 @@ class Calibration(NamedTuple):
 
 def calibrate(rows: Sequence[Measurement], start: Machine, tick: Callable[[], None]) -> Calibration:
     """Fit all rows, and then all but a fifth of the shapes at a time. Each fit ends in a tick."""
-    machine = _fit(rows, start)
+    start = replace(start, **{n: min(getattr(start, n), most) for n, most in _UPPER_LIMITS.items()})
+    machine, fitted = (fit := _Fit(rows, start)).machine, fit.determined()
     tick()
     shapes = {shape: index for index, shape in enumerate(dict.fromkeys(map(_shape, rows)))}
     folds = np.array([shapes[_shape(row)] % FOLDS for row in rows])
@@ -75,59 +79,103 @@ def calibrate(rows: Sequence[Measurement], start: Machine, tick: Callable[[], No
         left_out = np.zeros(len(rows))
         for fold in range(FOLDS):
             seen, unseen = (list(compress(rows, x)) for x in (folds != fold, folds == fold))
-            left_out[folds == fold] = _errors(unseen, _fit(seen, start))
+            left_out[folds == fold] = _errors(unseen, _Fit(seen, start).machine)
             tick()
 
     calls = (described(row.call) for row in rows if not isinstance(row.call, Matmul))
     # A table gives a collective's size, but not the length of its rows.
     sized = (Call(op, {name: v for name, v in facts.items() if name != "h"}) for op, facts in calls)
     machine = replace(machine, measured=scopes_around(sized))
+    moved = [name for name in _UPPER_LIMITS if getattr(machine, name) != getattr(start, name)]
+    undetermined = [name for name in dict.fromkeys([*fit.names, *moved]) if name not in fitted]
     return Calibration(
-        machine, _free(rows, start), _errors(rows, start), _errors(rows, machine), left_out
+        machine, fitted, undetermined, _errors(rows, start), _errors(rows, machine), left_out
     )
 
 
-def _fit(rows: Sequence[Measurement], start: Machine) -> Machine:
-    require_extra("scipy", "fit", "calibrate")
-    from scipy.optimize import least_squares
+class _Fit:
+    """Robust least squares, over the logarithms of the times and of the constants' changes."""
 
-    names = _free(rows, start)
-    origin = np.array([getattr(start, name) for name in names], float)
-    measured = np.array([row.time_us for row in rows])
-    any_fused = any(isinstance(row.call, Fused) for row in rows)
-    weights = [_MATMUL_BESIDE_FUSED if any_fused and row.op == "matmul" else 1 for row in rows]
+    def __init__(self, rows: Sequence[Measurement], start: Machine) -> None:
+        require_extra("scipy", "fit", "calibrate")
+        self.names, self._start = _free(rows, start), start
+        self._origin = np.array([getattr(start, name) for name in self.names], float)
+        self._most = np.array([_UPPER_LIMITS[name] for name in self.names])
+        self._measured = np.array([row.time_us for row in rows])
+        any_fused = any(isinstance(row.call, Fused) for row in rows)
+        self._weights = [
+            _MATMUL_BESIDE_FUSED if any_fused and r.op == "matmul" else 1 for r in rows
+        ]
 
-    def machine_at(logs: Array, digits: int = 17) -> Machine:
-        values = [float(f"{value:.{digits}g}") for value in origin * np.exp(logs)]
-        return replace(start, **dict(zip(names, values, strict=True)))  # type: ignore[arg-type]
+        # The best tiling depends on the constants, so planning and fitting take turns.
+        self._logs, self._stiffness = np.zeros(len(self.names)), _STIFFNESS
+        for _ in range(_ROUNDS):
+            self._timers = [_timer(row, self._machine_at(self._logs)) for row in rows]
+            previous, self._logs = self._logs, self._search(self._logs)
+            if np.allclose(self._logs, previous, atol=0.01):
+                break
+            noise = 2 * np.median(np.abs(self._misfit(self._logs))) / _TYPICAL_ERROR
+            self._stiffness = _STIFFNESS * np.clip(noise, 0.2, 1)
+        self.machine = self._machine_at(self._logs, digits=4)
 
-    def residuals(timers: list[Callable[[Machine], float]], logs: Array) -> Array:
-        machine = machine_at(logs)
-        predicted = np.maximum([timer(machine) for timer in timers], 1e-9)
-        return np.concatenate([np.log(predicted / measured) * weights, _STIFFNESS * logs])
+    def determined(self) -> list[str]:
+        """Name the constants that no others can stand in for, and that the rows bound both ways."""
+        here, step, slopes = self._misfit(self._logs), 0.2, []
+        for unit in np.eye(len(self.names)):
+            sides = ((self._misfit(self._logs + x * unit) - here) / x for x in (step, -step))
+            slopes.append(min(sides, key=np.linalg.norm) / self._stiffness)
+        jacobian = np.reshape(slopes, (len(slopes), len(here)))
+        variances = np.diag(np.linalg.inv(jacobian @ jacobian.T + np.eye(len(slopes))))
+        return list(compress(self.names, variances < _DETERMINED**2))
 
-    # The best tiling depends on the constants, so planning and fitting take turns.
-    logs = np.zeros(len(names))
-    for _ in range(_ROUNDS):
-        timers = [_timer(row, machine_at(logs)) for row in rows]
-        previous = logs
-        logs = least_squares(
-            partial(residuals, timers),
-            previous,
-            bounds=(-_FURTHEST, _FURTHEST),
+    def _search(self, logs: Array) -> Array:
+        """Descend, and again from where each constant that has no effect there begins to have one.
+
+        A time is often the larger of two terms, and the smaller has no slope to follow.
+        """
+        best = self._descend(logs)
+        for unit in np.eye(len(logs)):
+            here = self._misfit(best.x)
+            moves = (sign * power * np.log(2) * unit for power in (1, 2, 4, 6) for sign in (-1, 1))
+            felt = (move for move in moves if not np.allclose(self._misfit(best.x + move), here))
+            if not (best.jac[: len(here)] @ unit).any() and (move := next(felt, None)) is not None:
+                best = min(best, self._descend(best.x + move), key=lambda result: result.cost)
+        found: Array = best.x
+        return found
+
+    def _descend(self, logs: Array) -> Any:
+        from scipy.optimize import least_squares
+
+        highest = np.minimum(np.log(self._most / self._origin), _FURTHEST)
+        # A chip that beats the start's peak has a higher one; _machine_at moves that to the clock.
+        highest[np.equal(self.names, "cube_efficiency")] = _FURTHEST
+        return least_squares(
+            lambda x: np.concatenate([self._misfit(x), self._stiffness * x]),
+            np.clip(logs, -_FURTHEST, highest),
+            bounds=(-_FURTHEST, highest),
             method="dogbox",
             loss="soft_l1",
             f_scale=_TYPICAL_ERROR,
             ftol=1e-3,
             max_nfev=30,
-        ).x
-        if np.allclose(logs, previous, atol=0.01):
-            break
-    return machine_at(logs, digits=4)
+        )
+
+    def _misfit(self, logs: Array) -> Array:
+        machine = self._machine_at(logs)
+        predicted = np.maximum([timer(machine) for timer in self._timers], 1e-9)
+        misfit: Array = np.log(predicted / self._measured) * self._weights
+        return misfit
+
+    def _machine_at(self, logs: Array, digits: int = 17) -> Machine:
+        values = dict(zip(self.names, self._origin * np.exp(logs), strict=True))
+        if values.get("cube_efficiency", 0) > 1:
+            values["clock_ghz"] = self._start.clock_ghz * values["cube_efficiency"]
+        within = {n: float(f"{min(x, _UPPER_LIMITS[n]):.{digits}g}") for n, x in values.items()}
+        return replace(self._start, **within)  # type: ignore[arg-type]
 
 
 def _free(rows: Sequence[Measurement], start: Machine) -> list[str]:
-    """Name the constants that such rows can tell. One that is 0 stays so."""
+    """Select the constants that such measurements depend on. One that is 0 stays so."""
     kinds = set()
     for call in (row.call for row in rows):
         if isinstance(call, Matmul):

@@ -1,0 +1,54 @@
+"""The numbers of a table, whose decimal mark may be a point or a comma."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+# By decimal mark. Thousands are set apart by the other mark, an apostrophe or a space.
+_FORMS = {
+    mark: re.compile(
+        rf"\+?(?P<whole>[0-9]*|[1-9][0-9]?[0-9]?([{other}'\s])[0-9]{{3}}(?:\2[0-9]{{3}})*)"
+        rf"(?:[{mark}](?P<fraction>[0-9]*))?(?P<exponent>e[+-]?[0-9][0-9]?)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+class Numbers:
+    """Reads a cell such as 1.150 by the mark that the table's other cells prove."""
+
+    def __init__(self, cells: Iterable[str], delimiter: str) -> None:
+        self._proven = {mark for x in map(_readings, cells) if len(x) == 1 for mark in x}
+        # Spreadsheets put semicolons between fields where the comma is the decimal mark.
+        self._usual = set() if delimiter == ";" else {"."}
+
+    def read(self, text: str, column: str, whole: bool = False) -> float:
+        """Return a cell's number, which must be above 0."""
+        found = {
+            mark: value
+            for mark, value in _readings(text).items()
+            if 1e-6 < value < 1e15 and (value.is_integer() or not whole)
+        }
+        if not found:
+            kind = "a whole number" if whole else "a number"
+            raise ValueError(f"{column} must be {kind} above 0, got {text!r}")
+        if len(set(_readings(text).values())) > 1:
+            marks = self._proven or (self._usual if whole or "," not in text else set())
+            found = {mark: found[mark] for mark in found if mark in marks or not marks}
+        if len(values := set(found.values())) != 1:
+            raise ValueError(
+                f"{column} {text!r} could be thousands or a fraction; write thousands with no "
+                "mark, and a fraction with more or fewer than three digits"
+            )
+        return values.pop()
+
+
+def _readings(text: str) -> dict[str, float]:
+    """Return a cell's value under each decimal mark by which it is a number."""
+    matches = {mark: form.fullmatch(text) for mark, form in _FORMS.items()}
+    return {
+        mark: float(re.sub(r"\D", "", m["whole"]) + f".{m['fraction'] or 0}{m['exponent'] or ''}")
+        for mark, m in matches.items()
+        if m
+    }
