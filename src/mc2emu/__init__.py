@@ -11,6 +11,7 @@ from mc2emu.runtime import _environment, _excepthook
 
 if _typing.TYPE_CHECKING:
     from mc2emu import algorithms, reference, testing, train
+    from mc2emu.files._tensors import load, save
     from mc2emu.formats._format import Format
     from mc2emu.formats._quantize import quantize
     from mc2emu.formats._tensor import QuantizedTensor
@@ -24,7 +25,6 @@ if _typing.TYPE_CHECKING:
     from mc2emu.runtime._errors import RankExitError, RankTimeoutError
     from mc2emu.runtime._spawn import spawn
     from mc2emu.study._compare import compare
-    from mc2emu.study._files import load, save
     from mc2emu.study._recording import Recording, record
     from mc2emu.tiling._structs import (
         MC2HcommCfg,
@@ -87,11 +87,11 @@ _HOMES = {
     "RankTimeoutError": "runtime._errors",
     "compare": "study._compare",
     "dequant_sum": "npu._vector",
-    "load": "study._files",
+    "load": "files._tensors",
     "quantize": "formats._quantize",
     "Recording": "study._recording",
     "record": "study._recording",
-    "save": "study._files",
+    "save": "files._tensors",
     "spawn": "runtime._spawn",
     "MC2HcommCfg": "tiling._structs",
     "MC2MatmulV3TilingData": "tiling._structs",

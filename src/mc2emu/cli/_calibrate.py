@@ -9,13 +9,13 @@ import typer
 from mc2emu.cli._flags import check_apart, writable
 from mc2emu.cli._options import JsonFlag, MachineFlag
 from mc2emu.cli._output import emit, print_json, print_table, progress
+from mc2emu.files._atomic import write_whole
+from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
-from mc2emu.study._atomic import write_whole
 from mc2emu.study._blame import blaming_input
-from mc2emu.study._rankfiles import path_of
-from mc2emu.study._timings import read_timings
 from mc2emu.timing import _calibrate
 from mc2emu.timing._calibrate import FOLDS, Calibration, Measurement
+from mc2emu.timing._tables import read_timings
 
 _STAGES = "before", "after", "left_out"
 

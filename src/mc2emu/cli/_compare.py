@@ -22,7 +22,7 @@ from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._options import JsonFlag, MachineFlag, option
 from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
 from mc2emu.collectives._options import OPERATORS
-from mc2emu.study._atomic import write_whole
+from mc2emu.files._atomic import write_whole
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._cases import FORMATS
 from mc2emu.study._compare import Comparison, Row, problem_of

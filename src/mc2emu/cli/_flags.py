@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from mc2emu.algorithms import Algorithm
+from mc2emu.files import _atomic
+from mc2emu.files._rankfiles import count_files, path_of
 from mc2emu.machines._files import machine_file
-from mc2emu.study import _atomic
 from mc2emu.study._blame import USER_MODULE
-from mc2emu.study._rankfiles import count_files, path_of
 
 # Gives the bytes of a file that a flag names, wherever they are.
 Reader: TypeAlias = Callable[[Path], bytes]

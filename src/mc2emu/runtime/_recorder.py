@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import Array
-from mc2emu.timing._stages import Slice
 
 
 class Recorder:

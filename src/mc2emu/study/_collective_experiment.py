@@ -12,6 +12,7 @@ import numpy as np
 from mc2emu import reference
 from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._ownership import Ownership
+from mc2emu.files._rankfiles import Shape, check_holds
 from mc2emu.formats._dtypes import Array, kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
@@ -19,7 +20,6 @@ from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
-from mc2emu.study._rankfiles import Shape, check_holds
 from mc2emu.study._report import Report, bfloat16_bytes, predicted_of, settings_of
 
 

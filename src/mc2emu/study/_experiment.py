@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mc2emu._memory import require_memory, within_free_memory
+from mc2emu.files import _rankfiles
+from mc2emu.files._atomic import Writer, check_apart, check_writable, drafted
+from mc2emu.files._rankfiles import Shape, path_of
+from mc2emu.files._tensors import suffix_of
+from mc2emu.files._trace import write_trace
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import machine_file, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._recorder import Recorder
-from mc2emu.study import _rankfiles
-from mc2emu.study._atomic import Writer, check_apart, check_writable, drafted
 from mc2emu.study._blame import InputError, together
-from mc2emu.study._files import suffix_of
 from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
-from mc2emu.study._rankfiles import Shape, path_of
 from mc2emu.study._report import Report
-from mc2emu.study._trace import write_trace
 
 
 class Outcome(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 
 from mc2emu.collectives._fused import Fused, fused
 from mc2emu.collectives._jobs import jobs_of
+from mc2emu.files._rankfiles import Shape
 from mc2emu.formats._dtypes import FLOAT32, Array, kernel_input
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._matmul import Matmul
@@ -18,7 +19,6 @@ from mc2emu.reference._fused import Statement
 from mc2emu.study import _report
 from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
-from mc2emu.study._rankfiles import Shape
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 
 _EPSILON = 1e-6

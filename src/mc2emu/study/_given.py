@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mc2emu.algorithms._algorithm import OPS
+from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._dtypes import BFLOAT16, as_array, kernel_input, plain_dtype
 from mc2emu.formats._format import Encoding, distinct_name
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._inputs import Files
-from mc2emu.study._rankfiles import path_of
 
 
 class Given(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mc2emu._limits import read_small
+from mc2emu.files import _rankfiles
+from mc2emu.files._rankfiles import Shape
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
 from mc2emu.npu._operands import is_integer
-from mc2emu.study import _rankfiles
-from mc2emu.study._rankfiles import Shape
 from mc2emu.tiling._structs import Mc2Msg
 
 _SAMPLE = Path(__file__).parent / "sample" / "gpt2_partial_sums.safetensors"

@@ -11,13 +11,15 @@ import numpy as np
 
 from mc2emu._limits import file_size
 from mc2emu.collectives._options import QUANT_SUMS
+from mc2emu.files import _rankfiles
+from mc2emu.files._atomic import Writer
+from mc2emu.files._rankfiles import path_of
+from mc2emu.files._tensors import load, suffix_of
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import parse_machine
-from mc2emu.study import _rankfiles
-from mc2emu.study._atomic import Writer
 from mc2emu.study._case_folder import (
     CaseFolder,
     case_files,
@@ -28,8 +30,6 @@ from mc2emu.study._case_folder import (
 from mc2emu.study._collective_experiment import CollectiveExperiment
 from mc2emu.study._dumps import judge_dumps
 from mc2emu.study._experiment import Outcome
-from mc2emu.study._files import load, suffix_of
-from mc2emu.study._rankfiles import path_of
 from mc2emu.study._report import Report
 from mc2emu.timing._verdicts import refusals
 

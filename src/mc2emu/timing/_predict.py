@@ -17,6 +17,7 @@ from mc2emu.collectives._collective import Collective, gathering, reduction
 from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._jobs import Job, jobs_of
 from mc2emu.collectives._options import OPERATORS
+from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
@@ -27,7 +28,7 @@ from mc2emu.timing._fused_time import Placed, Pricer
 from mc2emu.timing._link_time import collective_stages
 from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._prediction import Prediction
-from mc2emu.timing._stages import Slice, Stage, duration, in_sequence, main_cause
+from mc2emu.timing._stages import Stage, duration, in_sequence, main_cause
 from mc2emu.timing._traffic import bytes_sent
 from mc2emu.timing._verdicts import gaps, refusals
 

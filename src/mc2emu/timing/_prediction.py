@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mc2emu.timing._stages import Slice, Stage, main_cause
+from mc2emu.files._trace import Slice
+from mc2emu.timing._stages import Stage, main_cause
 
 
 @dataclass(frozen=True, kw_only=True)

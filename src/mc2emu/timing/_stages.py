@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mc2emu.files._trace import Slice
+
 
 class Stage(NamedTuple):
     """Work that has yet to be given a place in time."""
@@ -13,17 +15,6 @@ class Stage(NamedTuple):
     name: str
     us: float
     cause: str  # what it would take to shorten it: cube, memory, vector, links or latency
-
-
-class Slice(NamedTuple):
-    """A stretch of work on one track of one rank."""
-
-    track: str
-    name: str
-    turn: int | None
-    start_us: float
-    stop_us: float
-    bytes: int | None = None
 
 
 def duration(stages: Iterable[Stage]) -> float:

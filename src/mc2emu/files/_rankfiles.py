@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mc2emu._limits import RANKS
+from mc2emu.files._tensors import CONTAINERS, encode, load, suffix_of
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.study._files import CONTAINERS, encode, load, suffix_of
 
 Shape = tuple[int, ...]
 

@@ -16,9 +16,9 @@ from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
 from mc2emu.npu._operands import operand_kind
-from mc2emu.study._numbers import Numbers
 from mc2emu.timing._calibrate import Matmul, Measurement
 from mc2emu.timing._cube_time import product_of
+from mc2emu.timing._numbers import Numbers
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 

@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike
 
 from mc2emu._limits import file_size
 from mc2emu._memory import TooLargeError, require_memory
+from mc2emu.files import _notes, _npy, _safetensors
+from mc2emu.files._atomic import write_whole
 from mc2emu.formats._dtypes import (
     Array,
     DType,
@@ -25,8 +27,6 @@ from mc2emu.formats._dtypes import (
 )
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.study import _notes, _npy, _safetensors
-from mc2emu.study._atomic import write_whole
 
 CONTAINERS = {".safetensors": _safetensors, ".npz": _npy}
 _SUFFIXES = (*CONTAINERS, ".npy", ".bin")

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
-
-from mc2emu.timing._stages import Slice
+from typing import BinaryIO, NamedTuple
 
 _ENGINES = "launch", "cube", "vector", "norm", "comm", "links"
+
+
+class Slice(NamedTuple):
+    """A stretch of work on one track of one rank."""
+
+    track: str
+    name: str
+    turn: int | None
+    start_us: float
+    stop_us: float
+    bytes: int | None = None
 
 
 def write_trace(ranks: Sequence[Sequence[Slice]], clock: str, file: BinaryIO) -> None:
