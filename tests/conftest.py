@@ -3,9 +3,9 @@ from hypothesis import HealthCheck, settings
 
 import mc2emu
 from mc2emu._core import _native
-from mc2emu.runtime import _mpi
 from mc2emu.runtime._communicator import over
-from mc2emu.runtime._gloo import GlooTransport
+from mc2emu.runtime.transports import _mpi
+from mc2emu.runtime.transports._gloo import GlooTransport
 
 settings.register_profile(
     "seeded",

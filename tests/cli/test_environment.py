@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mc2emu.runtime._mpi import library
+from mc2emu.runtime.transports._mpi import library
 
 from support import MC2EMU, mpiexec, python, run
 

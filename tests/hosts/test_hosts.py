@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mc2emu import save
-from mc2emu.runtime._mpi import library
+from mc2emu.runtime.transports._mpi import library
 
 from support import MC2EMU, ROOT, in_namespaces, mpiexec, payloads, run
 

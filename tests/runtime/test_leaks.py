@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mc2emu
-from mc2emu.runtime._mpi_transport import MpiTransport
+from mc2emu.runtime.transports._mpi_transport import MpiTransport
 
 pytestmark = pytest.mark.launches
 

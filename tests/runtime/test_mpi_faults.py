@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from mc2emu.runtime._mpi import library
+from mc2emu.runtime.transports._mpi import library
 
 from support import assert_gone, mpiexec, python, run, sabotage, with_tmpfs
 

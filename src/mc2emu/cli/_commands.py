@@ -19,7 +19,7 @@ from mc2emu.cli._output import emit
 from mc2emu.cli._plan import plan
 from mc2emu.cli._run import run
 from mc2emu.cli._status import status_of
-from mc2emu.runtime._mpi import MpiSetupError, is_rank_of_users_job
+from mc2emu.runtime.transports._mpi import MpiSetupError, is_rank_of_users_job
 from mc2emu.study._blame import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})

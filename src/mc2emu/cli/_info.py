@@ -13,7 +13,7 @@ from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.machines._files import BUILTIN_MACHINES
 from mc2emu.runtime._launch import find_mpiexec
-from mc2emu.runtime._mpi import MpiSetupError, library
+from mc2emu.runtime.transports._mpi import MpiSetupError, library
 
 
 def info(as_json: JsonFlag = False) -> None:

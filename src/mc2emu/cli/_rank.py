@@ -45,7 +45,7 @@ def _main(module: str, quoted_flags: str) -> None:
     tune_interpreter()
     handle_signals(signal.SIG_DFL)
     from mc2emu.cli._status import status_of
-    from mc2emu.runtime._mpi import running_job
+    from mc2emu.runtime.transports._mpi import running_job
 
     flags = json.loads(unquote(quoted_flags)) | {"launched": True}
     with redirect_stdout(_MarkedOutput()):

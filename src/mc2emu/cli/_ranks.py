@@ -16,8 +16,8 @@ from mc2emu.cli._process import handle_signals
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import share_object
 from mc2emu.runtime._links import check_settings
-from mc2emu.runtime._mpi import is_rank_of_users_job, unlink_shared_memory
 from mc2emu.runtime._spawn import spawn
+from mc2emu.runtime.transports._mpi import is_rank_of_users_job, unlink_shared_memory
 from mc2emu.study._blame import InputError, blaming_input, together
 
 # A command's flags by name; one that was not given is None.

@@ -27,10 +27,10 @@ from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._fused import FusedCall
 from mc2emu.runtime._links import Links, Stats, check_settings
-from mc2emu.runtime._mpi import MpiComm
-from mc2emu.runtime._mpi_transport import MpiTransport
 from mc2emu.runtime._neighbours import meet_neighbours
-from mc2emu.runtime._transport import Transport
+from mc2emu.runtime.transports._mpi import MpiComm
+from mc2emu.runtime.transports._mpi_transport import MpiTransport
+from mc2emu.runtime.transports._transport import Transport
 
 _TIMEOUT = 300
 
@@ -83,7 +83,7 @@ class Communicator:
 
         It opens Gloo connections of its own, whatever the group's backend, and needs no MPI.
         """
-        from mc2emu.runtime._gloo import transport_on
+        from mc2emu.runtime.transports._gloo import transport_on
 
         comm = Communicator.__new__(Communicator)
         comm._open(partial(transport_on, group), timeout, link_gb_per_s)

@@ -23,7 +23,7 @@ def install() -> None:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        from mc2emu.runtime._mpi import abort, running_job
+        from mc2emu.runtime.transports._mpi import abort, running_job
 
         if world := running_job():
             await_turn_to_report(error)
@@ -43,12 +43,12 @@ def install() -> None:
 
 def await_turn_to_report(error: BaseException) -> None:
     """Under MPI, give the rank that knows the cause of a failure the time to end the job first."""
-    from mc2emu.runtime._mpi import running_job
+    from mc2emu.runtime.transports._mpi import running_job
 
     if (world := running_job()) is None:
         return
     if isinstance(error, RankTimeoutError):
-        from mc2emu.runtime._mpi_transport import silent_ranks
+        from mc2emu.runtime.transports._mpi_transport import silent_ranks
 
         # In a ring, most ranks wait for one that is itself waiting. The lowest of them reports.
         if stuck := silent_ranks(_ECHO):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from mc2emu.runtime._mpi import MpiSetupError, library
+from mc2emu.runtime.transports._mpi import MpiSetupError, library
 
 # Open MPI refuses root and more ranks than cores, and pins ranks to cores. Versions 4 and 5 spell
 # the settings differently.

@@ -15,7 +15,7 @@ from mc2emu._arguments import number_above
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
 from mc2emu.runtime._recorder import Recorder
-from mc2emu.runtime._transport import TAGS, Transport
+from mc2emu.runtime.transports._transport import TAGS, Transport
 
 # The tag of messages that are neither counted nor paced; payloads use those below it.
 CONTROL = TAGS - 1

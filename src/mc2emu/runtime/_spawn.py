@@ -14,7 +14,7 @@ from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, over
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._links import check_settings
-from mc2emu.runtime._threads import ThreadTransport, ThreadWorld
+from mc2emu.runtime.transports._threads import ThreadTransport, ThreadWorld
 
 _T = TypeVar("_T")
 

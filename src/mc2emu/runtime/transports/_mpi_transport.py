@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
-from mc2emu.runtime._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
-from mc2emu.runtime._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
+from mc2emu.runtime.transports._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
+from mc2emu.runtime.transports._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mc2emu.formats._dtypes import Bytes
-from mc2emu.runtime._transport import Farewell, Transport
+from mc2emu.runtime.transports._transport import Farewell, Transport
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from mc2emu._extras import require_extra
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankTimeoutError, name_ranks
-from mc2emu.runtime._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
+from mc2emu.runtime.transports._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
 
 _MOMENT = 0.05
 _FOREVER = timedelta(days=365)

@@ -1,0 +1,1 @@
+"""Ways to move bytes between ranks: MPI, threads and Gloo."""
