@@ -24,8 +24,8 @@ if _typing.TYPE_CHECKING:
     from mc2emu.runtime._communicator import Communicator
     from mc2emu.runtime._errors import RankExitError, RankTimeoutError
     from mc2emu.runtime._spawn import spawn
-    from mc2emu.study._compare import compare
     from mc2emu.study._recording import Recording, record
+    from mc2emu.study.compare._compare import compare
     from mc2emu.tiling._structs import (
         MC2HcommCfg,
         MC2MatmulV3TilingData,
@@ -85,7 +85,7 @@ _HOMES = {
     "QuantizedTensor": "formats._tensor",
     "RankExitError": "runtime._errors",
     "RankTimeoutError": "runtime._errors",
-    "compare": "study._compare",
+    "compare": "study.compare._compare",
     "dequant_sum": "npu._vector",
     "load": "files._tensors",
     "quantize": "formats._quantize",

@@ -11,7 +11,7 @@ from mc2emu.collectives._options import sum_named
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor, payload_of
 from mc2emu.runtime._spawn import spawn
-from mc2emu.study._dumps import judge_dumps
+from mc2emu.study.goldens._dumps import judge_dumps
 
 __all__ = ["assert_matches"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from mc2emu import QuantizedTensor, reference
 from mc2emu.study._inputs import Generated
-from mc2emu.study._patterns import PATTERNS
+from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.testing import assert_matches
 
 from support import BF16, payloads

@@ -24,8 +24,8 @@ from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, 
 from mc2emu.collectives._options import OPERATORS
 from mc2emu.files._atomic import write_whole
 from mc2emu.study._blame import blaming_input
-from mc2emu.study._cases import FORMATS
-from mc2emu.study._compare import Comparison, Row, problem_of
+from mc2emu.study.compare._compare import Comparison, Row, problem_of
+from mc2emu.study.compare._grid import FORMATS
 
 _SIZES, _CHOICES, _DATA, _OUTPUT = "Problems: each a number or a list", "Choices", "Data", "Output"
 

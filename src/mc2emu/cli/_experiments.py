@@ -16,14 +16,14 @@ from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
-from mc2emu.study._case_folder import open_case
-from mc2emu.study._collective_experiment import CollectiveExperiment
-from mc2emu.study._experiment import Experiment
-from mc2emu.study._fused_experiment import FusedExperiment
 from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
-from mc2emu.study._patterns import PATTERNS
-from mc2emu.study._report import Report
-from mc2emu.study._sum_experiment import USUAL_FORMAT, SumExperiment
+from mc2emu.study.goldens._case_folder import open_case
+from mc2emu.study.goldens._patterns import PATTERNS
+from mc2emu.study.run._collective import CollectiveExperiment
+from mc2emu.study.run._experiment import Experiment
+from mc2emu.study.run._fused import FusedExperiment
+from mc2emu.study.run._report import Report
+from mc2emu.study.run._sum import USUAL_FORMAT, SumExperiment
 
 # The flags that are an operator's own keyword options.
 _OPTIONS = {op: {*names} - {"msg"} for op, names in {**OPERATORS, **SUMS}.items()}

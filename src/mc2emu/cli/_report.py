@@ -7,7 +7,7 @@ from typing import Any
 
 from mc2emu.cli._notes import verdict_lines
 from mc2emu.formats._kernel import kernel_path
-from mc2emu.study._report import Report
+from mc2emu.study.run._report import Report
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
 from mc2emu.timing._prediction import Prediction
 

@@ -12,8 +12,8 @@ from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.study._dumps import Verdict
 from mc2emu.study._measures import Errors
+from mc2emu.study.goldens._dumps import Verdict
 from mc2emu.tiling._turns import Cut
 from mc2emu.timing._predict import predict
 from mc2emu.timing._prediction import Prediction

@@ -18,7 +18,7 @@ from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
-from mc2emu.study._given import read_given
+from mc2emu.study.compare._user_data import read_given
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 

@@ -20,9 +20,9 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import values_of
 from mc2emu.runtime._spawn import spawn
-from mc2emu.study._given import Given
 from mc2emu.study._inputs import Generated
 from mc2emu.study._measures import Errors, measure
+from mc2emu.study.compare._user_data import Given
 
 # Of a generated row; a longer one has the same error.
 _WIDEST = 1 << 16

@@ -14,7 +14,7 @@ from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from mc2emu.formats._format import Format
 from mc2emu.npu._fixpipe import largest
 from mc2emu.reference._orders import Tree, deterministic_order
-from mc2emu.study._terms import Terms
+from mc2emu.study.goldens._contributions import Terms
 
 # Beyond this, faults of a pair of ranks and faults in reading one rank are too many to try.
 _FEW_RANKS = 16

@@ -13,9 +13,9 @@ from mc2emu.collectives._ownership import Ownership
 from mc2emu.formats._dtypes import FLOAT32, Array, contiguous
 from mc2emu.formats._tensor import Tensor
 from mc2emu.runtime._errors import name_ranks
-from mc2emu.study._causes import Cause, causes_of
 from mc2emu.study._measures import mismatched
-from mc2emu.study._terms import Terms
+from mc2emu.study.goldens._causes import Cause, causes_of
+from mc2emu.study.goldens._contributions import Terms
 
 # The vendor's test fails if any element's error is above this, as its hard limit is 0.
 _THRESHOLD = 0.001

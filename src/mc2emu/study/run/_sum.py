@@ -20,17 +20,17 @@ from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import parse_machine
-from mc2emu.study._case_folder import (
+from mc2emu.study.goldens._case_folder import (
     CaseFolder,
     case_files,
     case_writers,
     check_saveable,
     remove_leftovers,
 )
-from mc2emu.study._collective_experiment import CollectiveExperiment
-from mc2emu.study._dumps import judge_dumps
-from mc2emu.study._experiment import Outcome
-from mc2emu.study._report import Report
+from mc2emu.study.goldens._dumps import judge_dumps
+from mc2emu.study.run._collective import CollectiveExperiment
+from mc2emu.study.run._experiment import Outcome
+from mc2emu.study.run._report import Report
 from mc2emu.timing._verdicts import refusals
 
 USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)

@@ -18,9 +18,9 @@ from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.study._blame import check_scale_rule
-from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
-from mc2emu.study._report import Report, bfloat16_bytes, predicted_of, settings_of
+from mc2emu.study.run._experiment import Experiment, Outcome
+from mc2emu.study.run._report import Report, bfloat16_bytes, predicted_of, settings_of
 
 
 @dataclass(frozen=True)

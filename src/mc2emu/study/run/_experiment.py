@@ -27,7 +27,7 @@ from mc2emu.runtime._recorder import Recorder
 from mc2emu.study._blame import InputError, together
 from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
-from mc2emu.study._report import Report
+from mc2emu.study.run._report import Report
 
 
 class Outcome(NamedTuple):

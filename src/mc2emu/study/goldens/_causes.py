@@ -15,8 +15,8 @@ import numpy as np
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._layout import ceil_div
-from mc2emu.study._faults import Fault, Faults
-from mc2emu.study._terms import Terms
+from mc2emu.study.goldens._contributions import Terms
+from mc2emu.study.goldens._faults import Fault, Faults
 
 _RANKS = 16
 _SAMPLE = 4096

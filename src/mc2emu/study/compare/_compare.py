@@ -19,8 +19,8 @@ from mc2emu.collectives._fused import Fused
 from mc2emu.formats._format import EncodingLike, Format
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import MachineLike, parse_machine
-from mc2emu.study._cases import Case, Cases
-from mc2emu.study._samples import Sampler
+from mc2emu.study.compare._grid import Case, Cases
+from mc2emu.study.compare._sampler import Sampler
 from mc2emu.tiling._turns import even_cut
 from mc2emu.timing._predict import predict, predict_unfused
 from mc2emu.timing._prediction import Prediction

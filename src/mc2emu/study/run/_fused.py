@@ -16,9 +16,9 @@ from mc2emu.formats._dtypes import FLOAT32, Array, kernel_input
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._matmul import Matmul
 from mc2emu.reference._fused import Statement
-from mc2emu.study import _report
-from mc2emu.study._experiment import Experiment, Outcome
 from mc2emu.study._measures import count_mismatches, measure
+from mc2emu.study.run import _report
+from mc2emu.study.run._experiment import Experiment, Outcome
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 
 _EPSILON = 1e-6

@@ -1,0 +1,1 @@
+"""Algorithms against formats: measured error beside predicted time."""

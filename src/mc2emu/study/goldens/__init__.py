@@ -1,0 +1,1 @@
+"""Test cases for a kernel, and the diagnosis of its dumps."""

@@ -1,0 +1,1 @@
+"""One operator on real ranks, checked against the reference."""
