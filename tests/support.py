@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from mc2emu import Machine, QuantizedTensor, reference
+from mc2emu.cli.launch._mpiexec import find_mpiexec, launch_environment
 from mc2emu.machines._machine import CONSTANTS
-from mc2emu.runtime._launch import find_mpiexec, launch_environment
 
 ROOT = Path(__file__).parent.parent
 MC2EMU = Path(sys.executable).with_name("mc2emu")

@@ -11,7 +11,7 @@ import pytest
 import mc2emu
 from mc2emu import _memory
 from mc2emu.algorithms import BUILTIN, Algorithm
-from mc2emu.cli._commands import run_command
+from mc2emu.cli.commands._app import run_command
 
 from support import MC2EMU, run
 

@@ -66,7 +66,7 @@ def test_all_but_the_vendors_functions_works_without_torch():
 import sys
 sys.modules["torch"] = None
 import mc2emu
-from mc2emu.cli._commands import run_command
+from mc2emu.cli.commands._app import run_command
 [getattr(mc2emu, name) for name in mc2emu.__all__]
 assert run_command("run quant_all_reduce --transport threads".split()) == 0
 assert run_command("exec -- true".split()) == 2

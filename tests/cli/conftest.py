@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mc2emu.cli._commands import run_command
+from mc2emu.cli.commands._app import run_command
 
 
 @pytest.fixture

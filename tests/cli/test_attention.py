@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
-from mc2emu.cli import _attention, _plots
+from mc2emu.cli.commands import _attention, _plots
 from mc2emu.train import attention_schedule
 
 EXAMPLE = "attention --seq 4096 --heads 8 --causal --cores 24"

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mc2emu import _limits, load, plan, quantize, save
-from mc2emu.cli._commands import run_command
+from mc2emu.cli.commands._app import run_command
 from mc2emu.machines._files import BUILTIN_MACHINES
 
 from strategies import BLOWS, garble

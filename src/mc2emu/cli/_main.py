@@ -28,7 +28,7 @@ def main() -> int:
 
     handle_signals(end)
     try:
-        from mc2emu.cli._commands import run_command
+        from mc2emu.cli.commands._app import run_command
 
         return run_command(sys.argv[1:])
     finally:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from mc2emu.cli import _experiments
-from mc2emu.cli._options import MACHINE_HELP, JsonFlag, option
+from mc2emu.cli.commands._options import MACHINE_HELP, JsonFlag, option
+from mc2emu.cli.on_ranks import _run
 from mc2emu.collectives._options import OPERATORS, QUANT_SUMS
 
 _FUSED, _GOLDENS = "Fused operators", "Checking a kernel"
@@ -116,4 +116,4 @@ def run(
 
     With no flag for its data, a collective other than the quant_ ones sums a GPT-2 sample.
     """
-    return _experiments.main(context.params)
+    return _run.main(context.params)

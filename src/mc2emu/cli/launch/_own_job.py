@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
-from mc2emu.cli import _rank
 from mc2emu.cli._output import complain, emit
+from mc2emu.cli.launch import _rank
 
 # About what an MPI library keeps in /dev/shm for each rank.
 _SHARED_MIB = 6
@@ -19,7 +19,7 @@ _SHARED_MIB = 6
 
 def run_as_job(ranks: int, module: str, flags: Mapping[str, object]) -> int:
     """Run a module's main(flags) on MPI ranks, pass on the output, and return the status."""
-    from mc2emu.runtime._launch import launching  # which ranks need not load
+    from mc2emu.cli.launch._mpiexec import launching  # which ranks need not load
 
     status = None
     # As one word, in which no launcher can find a separator or a flag of its own.

@@ -9,16 +9,16 @@ from typing import Annotated
 import typer
 
 import mc2emu
-from mc2emu.cli._attention import attention
-from mc2emu.cli._bench import bench
-from mc2emu.cli._calibrate import calibrate
-from mc2emu.cli._compare import compare
-from mc2emu.cli._exec import exec_
-from mc2emu.cli._info import info
 from mc2emu.cli._output import emit
-from mc2emu.cli._plan import plan
-from mc2emu.cli._run import run
 from mc2emu.cli._status import status_of
+from mc2emu.cli.commands._attention import attention
+from mc2emu.cli.commands._bench import bench
+from mc2emu.cli.commands._calibrate import calibrate
+from mc2emu.cli.commands._compare import compare
+from mc2emu.cli.commands._exec import exec_
+from mc2emu.cli.commands._info import info
+from mc2emu.cli.commands._plan import plan
+from mc2emu.cli.commands._run import run
 from mc2emu.runtime.transports._mpi import MpiSetupError, is_rank_of_users_job
 from mc2emu.study._blame import InputError
 

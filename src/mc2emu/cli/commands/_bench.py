@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu.algorithms._algorithm import OPS
-from mc2emu.cli import _sweeps
-from mc2emu.cli._options import JsonFlag, MachineFlag, option
+from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
+from mc2emu.cli.on_ranks import _bench
 
 _NCCL = "As in nccl-tests and hccl_test"
 # Their flags for what does not apply here: a root, graphs, kinds of memory and of timing.
@@ -73,4 +73,4 @@ def bench(
     as_json: JsonFlag = False,
 ) -> int:
     """Time a collective over a range of sizes: on this host, and as predicted for an NPU."""
-    return _sweeps.main(context.params)
+    return _bench.main(context.params)

@@ -11,7 +11,7 @@ from mc2emu.algorithms._algorithm import OPS
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import emit, print_json, visible
-from mc2emu.cli._ranks import Flags, run_on_ranks
+from mc2emu.cli.launch._placement import Flags, run_on_ranks
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
 from mc2emu.study._sweep import Row, Sweep

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._limits import read_small
-from mc2emu.cli import _plots
 from mc2emu.cli._flags import (
     check_apart,
     load_algorithm,
@@ -19,8 +18,9 @@ from mc2emu.cli._flags import (
     writable,
 )
 from mc2emu.cli._notes import Footnotes
-from mc2emu.cli._options import JsonFlag, MachineFlag, option
 from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
+from mc2emu.cli.commands import _plots
+from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
 from mc2emu.collectives._options import OPERATORS
 from mc2emu.files._atomic import write_whole
 from mc2emu.study._blame import blaming_input

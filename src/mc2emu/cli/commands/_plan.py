@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._limits import read_small
-from mc2emu.cli import _plots
 from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, writable
 from mc2emu.cli._notes import verdict_lines
-from mc2emu.cli._options import JsonFlag, MachineFlag, option
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
+from mc2emu.cli.commands import _plots
+from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
 from mc2emu.collectives._options import COLLECTIVE_OF
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace

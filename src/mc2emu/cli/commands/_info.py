@@ -7,12 +7,12 @@ from importlib import metadata
 
 import mc2emu
 from mc2emu.algorithms import BUILTIN
-from mc2emu.cli._options import JsonFlag
 from mc2emu.cli._output import print_fields, print_json
+from mc2emu.cli.commands._options import JsonFlag
+from mc2emu.cli.launch._mpiexec import find_mpiexec
 from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.machines._files import BUILTIN_MACHINES
-from mc2emu.runtime._launch import find_mpiexec
 from mc2emu.runtime.transports._mpi import MpiSetupError, library
 
 

@@ -6,9 +6,9 @@ from dataclasses import fields
 from functools import partial
 from typing import Annotated, Any
 
-from mc2emu.cli import _plots
-from mc2emu.cli._options import JsonFlag, option
 from mc2emu.cli._output import print_fields, print_json
+from mc2emu.cli.commands import _plots
+from mc2emu.cli.commands._options import JsonFlag, option
 from mc2emu.study._blame import blaming_input
 from mc2emu.train import AttentionSchedule, attention_schedule, check_schedule
 from mc2emu.train._schedule import BLOCK

@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
 from mc2emu.cli._flags import Reader
-from mc2emu.cli._job import run_as_job
 from mc2emu.cli._process import handle_signals
+from mc2emu.cli.launch._own_job import run_as_job
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import share_object
 from mc2emu.runtime._links import check_settings

@@ -7,8 +7,8 @@ import numpy as np
 import typer
 
 from mc2emu.cli._flags import check_apart, writable
-from mc2emu.cli._options import JsonFlag, MachineFlag
 from mc2emu.cli._output import emit, print_json, print_table, progress
+from mc2emu.cli.commands._options import JsonFlag, MachineFlag
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine

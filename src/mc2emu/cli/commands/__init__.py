@@ -1,0 +1,1 @@
+"""The flags and help of each command. Only this package imports Typer."""

@@ -1,0 +1,1 @@
+"""Gets a command onto its ranks."""

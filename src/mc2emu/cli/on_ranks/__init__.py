@@ -1,0 +1,1 @@
+"""What `run` and `bench` do with their flags. Every rank imports this, so it loads no Typer."""
