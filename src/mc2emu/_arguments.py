@@ -30,7 +30,7 @@ def as_typed(value: object) -> object:
     return value
 
 
-def truth(value: object, argument: str) -> bool:
+def check_bool(value: object, argument: str) -> bool:
     """Return a Python or NumPy boolean."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{argument} must be True or False, got {value!r}")

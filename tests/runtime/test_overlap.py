@@ -12,14 +12,14 @@ from mc2emu import RankTimeoutError, spawn
 from mc2emu.collectives._jobs import GATHERS_IN_FLIGHT, PRODUCTS_IN_FLIGHT
 from mc2emu.npu._cube import Cube
 from mc2emu.runtime import _blas
-from mc2emu.runtime._recorder import Recorder
+from mc2emu.runtime._timeline import HostTimeline
 
 OPS = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
 TURNS = 12
 B = np.ones((8, 64), np.float32)
 
 
-class Director(Recorder):
+class Director(HostTimeline):
     """Logs when each job begins and ends, and holds a job back until some event has come."""
 
     def __init__(self, holds):
@@ -49,10 +49,10 @@ def directed(world, op, holds):
     """Return each rank's log, and the turns in which it sent bytes."""
 
     def job(comm):
-        comm._links.recorder = director = Director(holds)
+        comm._links.timeline = director = Director(holds)
         rows = TURNS * (comm.size if op == "matmul_reduce_scatter" else 1)
         getattr(comm, op)(np.ones((rows, 8), np.float32), B, tile_m=1)
-        comm._links.recorder = None
+        comm._links.timeline = None
         return director.log, {piece.turn for piece in director.slices if piece.bytes}
 
     return world.run(job)
@@ -109,12 +109,12 @@ def test_a_failing_multiply_ends_every_rank_and_its_worker(op, monkeypatch):
 def test_a_rank_that_stalls_in_a_turn_is_named():
     release = threading.Event()
 
-    class Stalling(Recorder):
+    class Stalling(HostTimeline):
         def multiplied(self, rows, accumulator):
             release.wait(60)
 
     def job(comm):
-        comm._links.recorder = Stalling() if comm.rank else None
+        comm._links.timeline = Stalling() if comm.rank else None
         comm.matmul_all_reduce(B.T, B)
 
     try:

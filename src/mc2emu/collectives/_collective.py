@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from numpy.typing import DTypeLike
 
-from mc2emu._arguments import truth
+from mc2emu._arguments import check_bool
 from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
@@ -97,7 +97,7 @@ def reduction(
     if op == "reduce_scatter" and not shape:
         raise ValueError("reduce_scatter needs an axis to cut, but x is a scalar")
     algorithm = parse_algorithm(algorithm)
-    deterministic = deterministic is not None and truth(deterministic, "deterministic")
+    deterministic = deterministic is not None and check_bool(deterministic, "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(

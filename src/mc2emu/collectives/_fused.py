@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import truth, whole_number
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
@@ -86,7 +86,7 @@ def fused(
         collective, ranks, m, k, n, a if collective == "all_gather" else out, algorithm.lanes
     )
     static_int8 = _is_static_int8(given, algorithm)
-    keeps_gathered = truth(given.get("return_gathered", False), "return_gathered")
+    keeps_gathered = check_bool(given.get("return_gathered", False), "return_gathered")
     if msg is None:
         # The vendor's all-reduce leaves the choice to the server.
         chosen = "algorithm" in given or collective != "all_reduce"

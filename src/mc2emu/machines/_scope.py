@@ -24,7 +24,7 @@ NUMBERS = ("ranks", "m", "k", "n", "h", "bytes")
 PLAIN = "plain"
 
 
-class Call(NamedTuple):
+class CallFacts(NamedTuple):
     """An operator, with those of NAMES and NUMBERS that it has."""
 
     op: str
@@ -57,7 +57,7 @@ class Scope:
     op: str
     limits: tuple[tuple[str, Allowed], ...]
 
-    def misses(self, call: Call) -> Iterator[tuple[str, str, str]]:
+    def misses(self, call: CallFacts) -> Iterator[tuple[str, str, str]]:
         """Yield each fact that is outside: its name, its value, and the values that are inside."""
         for name, allowed in self.limits:
             if (value := call.facts.get(name)) is None:
@@ -69,7 +69,7 @@ class Scope:
                 yield name, str(value), _either(allowed)
 
 
-def scopes_around(calls: Iterable[Call]) -> tuple[Scope, ...]:
+def scopes_around(calls: Iterable[CallFacts]) -> tuple[Scope, ...]:
     """Return, for each operator, the smallest scope that holds its calls."""
     seen: dict[str, dict[str, set[str | int]]] = {}
     for op, facts in calls:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mc2emu._arguments import number_above, truth, whole_number
+from mc2emu._arguments import check_bool, number_above, whole_number
 from mc2emu._memory import require_memory
 from mc2emu.formats._dtypes import Array, contiguous, describe
 from mc2emu.npu._fixpipe import largest, narrowed, scaled, to_bytes, to_floats
@@ -58,7 +58,7 @@ def fixpipe(
             f"src must be flat or (..., 16), in the NZ order that to_nz gives, got {l0c.shape}"
         )
     words, negative_scale = _multipliers(move, deq_tensor, vector_relu)
-    clip_max, saturate = _clip_max(move, clip_max), truth(saturate, "saturate")
+    clip_max, saturate = _clip_max(move, clip_max), check_bool(saturate, "saturate")
 
     values = l0c.ravel()[source_offsets(move, l0c.size)]
     if move.params.quant_pre != "NoQuant":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 from mc2emu._arguments import whole_number
-from mc2emu.tiling._record import U8, U16, U32, U64, Record, c_field
+from mc2emu.tiling._field_set import U8, U16, U32, U64, FieldSet, c_field
 
 
 class QuantMode(NamedTuple):
@@ -56,7 +56,7 @@ def one_of(value: object, argument: str, names: Collection[str]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Params(Record):
+class _Params(FieldSet):
     """The fields that both architectures have. Each must fit its C type, or its note `most`."""
 
     n_size: int = c_field(U16, most=4095)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mc2emu._arguments import truth
+from mc2emu._arguments import check_bool
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import (
     FLOAT32,
@@ -70,7 +70,7 @@ def is_transposed(b: Encoding, options: Mapping[str, Any]) -> bool:
     flag = options.get("transpose_b")
     if flag is None:
         return isinstance(b, Format)
-    if not truth(flag, "transpose_b") and isinstance(b, Format):
+    if not check_bool(flag, "transpose_b") and isinstance(b, Format):
         raise ValueError(
             "a quantized b is grouped along K and so is (n, k); transpose_b cannot be False"
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mc2emu._arguments import truth, whole_number
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu._memory import require_memory
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.npu._operands import floats
@@ -56,11 +56,11 @@ def scale_word(
     if np.isnan(offsets).any():
         raise ValueError("offset must be a number, got nan")
     scales = multipliers(bits, "scale")
-    if truth(nearest, "nearest"):
+    if check_bool(nearest, "nearest"):
         scales = multipliers(
             (bits + 0xFFF + (bits >> 13 & 1)) & _SCALE_BITS, "scale, once rounded,"
         )
-    flags = truth(signed, "signed") << _SIGNED
+    flags = check_bool(signed, "signed") << _SIGNED
     if shift := whole_number(shift, "shift", 0, 16):
         flags |= 1 << _SHIFT_ON | (shift - 1) << _SHIFT
     codes = np.rint(offsets).clip(-256, 255).astype(np.int64) & 0x1FF

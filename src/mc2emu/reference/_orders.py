@@ -35,7 +35,7 @@ class OwnAlgorithm(Protocol):
     def check(self, op: str, size: int) -> Orders: ...
 
 
-class _Sum(NamedTuple):
+class _StatedSum(NamedTuple):
     terms: Sequence[int | Tree]
     sent: bool = False
 
@@ -64,14 +64,14 @@ class _Stated(NamedTuple):
         if self.name == "oneshot":
             if op != "all_reduce":
                 raise ValueError(f"algorithm oneshot offers all_reduce, not {op}")
-            return [{(0, 0): _Sum(walk(rank, +1))} for rank in range(size)]
+            return [{(0, 0): _StatedSum(walk(rank, +1))} for rank in range(size)]
 
         blocks: list[dict[tuple[int, int], int | Tree]] = []
         for b in range(size):
             if self.name == "fullmesh":
-                blocks.append({(b, 0): _Sum(walk(b, +1))})
+                blocks.append({(b, 0): _StatedSum(walk(b, +1))})
             elif self.name == "switchwing":
-                blocks.append({(b, 0): _Sum(walk(b - 1, -1))})
+                blocks.append({(b, 0): _StatedSum(walk(b - 1, -1))})
             else:
                 blocks.append({(b, 0): _ring(walk(b + 1, +1)), (b, 1): _ring(walk(b - 1, -1))})
         if op == "reduce_scatter":
@@ -80,9 +80,9 @@ class _Stated(NamedTuple):
 
 
 def _ring(ranks: list[int]) -> Tree:
-    total = _Sum(ranks[:2])
+    total = _StatedSum(ranks[:2])
     for rank in ranks[2:]:
-        total = _Sum([_Sum(total.terms, sent=True), rank])
+        total = _StatedSum([_StatedSum(total.terms, sent=True), rank])
     return total
 
 
@@ -102,13 +102,13 @@ def deterministic_order(size: int, quantized: bool) -> Tree:
     """Return the one order that deterministic=True gives to every block."""
     slots: list[int | Tree] = list(range(size))
     if quantized:
-        return _Sum(slots)
+        return _StatedSum(slots)
     half = 1
     while 2 * half <= size:
         half *= 2
     for i in range(size - half):
-        slots[i] = _Sum([slots[i], slots[half + i]])
+        slots[i] = _StatedSum([slots[i], slots[half + i]])
     while half := half // 2:
         for i in range(half):
-            slots[i] = _Sum([slots[i], slots[half + i]])
-    return _Sum([0]) if isinstance(slots[0], int) else slots[0]
+            slots[i] = _StatedSum([slots[i], slots[half + i]])
+    return _StatedSum([0]) if isinstance(slots[0], int) else slots[0]

@@ -24,7 +24,7 @@ _RECORD = struct.Struct("<16sq")
 _REFUSAL = bytes(16)
 
 
-class Terms:
+class Signature:
     """What the ranks must agree on, by the names that a user knows."""
 
     def __init__(self, fields: Mapping[str, str]) -> None:
@@ -38,10 +38,10 @@ class _Refusal(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def terms_of(call: Collective) -> Terms:
-    """Return the terms of a collective."""
+def signature_of(call: Collective) -> Signature:
+    """Return the signature of a collective."""
     shape = "shape after axis 0" if call.op == "all_gather" else "shape"
-    return Terms({shape: str(call.shape), **spell(call)})
+    return Signature({shape: str(call.shape), **spell(call)})
 
 
 def spell(call: Collective) -> dict[str, str]:
@@ -61,13 +61,13 @@ def spell(call: Collective) -> dict[str, str]:
     return fields
 
 
-def agree(links: Links, terms: Terms, length: int = 0) -> tuple[int, ...]:
-    """Raise unless all ranks have these terms, and return each rank's `length`."""
-    records = exchange_records(links, [_RECORD.pack(terms.digest, length)] * links.size)
+def agree(links: Links, signature: Signature, length: int = 0) -> tuple[int, ...]:
+    """Raise unless all ranks have this signature, and return each rank's `length`."""
+    records = exchange_records(links, [_RECORD.pack(signature.digest, length)] * links.size)
     digests, lengths = zip(*map(_RECORD.unpack, records), strict=True)
     if len(set(digests)) == 1:
         return lengths
-    answers = share_object(links, terms.fields)
+    answers = share_object(links, signature.fields)
     for refusal in answers:
         if isinstance(refusal, _Refusal):
             ranks = name_ranks(rank for rank, other in enumerate(answers) if other == refusal)

@@ -22,7 +22,7 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import Terms, agree, refuse, refusing_together, terms_of
+from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together, signature_of
 from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._fused import FusedCall
@@ -108,7 +108,7 @@ class Communicator:
         self, transport: Transport[Any], timeout: float, link_gb_per_s: float | None
     ) -> None:
         self._links = links = Links(transport, timeout, link_gb_per_s)
-        agree(links, Terms({"collective": "Communicator"}))
+        agree(links, Signature({"collective": "Communicator"}))
         self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
         self._executor = Executor(links, meet_neighbours(links))
         _named[self._name, threading.get_ident() if transport.shares_process else None] = self
@@ -197,7 +197,7 @@ class Communicator:
         """
         own, payload, scale_rule = payload_of(x)
         call = gathering(self.size, own.shape, payload, scale_rule, algorithm=algorithm)
-        call = replace(call, lengths=agree(self._links, terms_of(call), own.shape[0]))
+        call = replace(call, lengths=agree(self._links, signature_of(call), own.shape[0]))
         if call.result_bytes * self.size >= LARGE:
             self._agree_on_room(call)
         self._executor.prepare(call)
@@ -298,18 +298,18 @@ class Communicator:
         call = reduction(op, self.size, x.shape, payload, scale_rule, **options)
         self._executor.neighbours.require_room(call.result_bytes)
         self._executor.prepare(call)
-        agree(self._links, terms_of(call))
+        agree(self._links, signature_of(call))
         return cast(Array, self._run(call, x))
 
     @_collective
     def _agree_on_room(self, call: Collective) -> None:
         """Agree once more, as only the first agreement tells the size of an all-gather."""
         self._executor.neighbours.require_room(call.result_bytes)
-        agree(self._links, terms_of(call))
+        agree(self._links, signature_of(call))
 
     def _run(self, call: Collective, x: Tensor) -> Tensor:
         self._executor.note(call)
-        with self._links.phase(), self._links.recording("comm", call.op):
+        with self._links.phase(), self._links.timed("comm", call.op):
             return self._executor.run(call, x)
 
 

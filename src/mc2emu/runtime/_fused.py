@@ -16,7 +16,7 @@ from mc2emu.npu._operands import check_leading
 from mc2emu.npu._rms_norm import AddRmsNorm
 from mc2emu.npu._static_int8 import StaticInt8
 from mc2emu.runtime import _blas
-from mc2emu.runtime._agreement import Terms, agree, spell
+from mc2emu.runtime._agreement import Signature, agree, spell
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._operators import GatherMatmul, MatmulReduce, Operator
 from mc2emu.runtime._overlap import run_jobs
@@ -76,7 +76,7 @@ class FusedCall:
         jobs = jobs_of(self._call, links.rank)
         for call in {job.call for job in jobs if job.call}:
             self._executor.prepare(call)
-        agree(links, Terms(self._fields))
+        agree(links, Signature(self._fields))
         self._executor.note(self._call)
         with links.phase(), _blas.shared_among(self._executor.neighbours.on_cores):
             run_jobs(jobs, operator.work, links)

@@ -14,7 +14,7 @@ from typing import Any
 from mc2emu._arguments import number_above
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
-from mc2emu.runtime._recorder import Recorder
+from mc2emu.runtime._timeline import HostTimeline
 from mc2emu.runtime.transports._transport import TAGS, Transport
 
 # The tag of messages that are neither counted nor paced; payloads use those below it.
@@ -23,7 +23,7 @@ CONTROL = TAGS - 1
 _TWO_CALLERS = "two threads used one communicator at once; give each thread its own"
 
 # A peer, and the transport's request.
-_Transfer = tuple[int, Any]
+_Pending = tuple[int, Any]
 
 
 @dataclass
@@ -54,14 +54,14 @@ class Links:
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
-        self.recorder: Recorder | None = None
+        self.timeline: HostTimeline | None = None
         self._interrupted, self._interruption = threading.Event(), ""
         self._caller = threading.RLock()
         self._transport, self._timeout = transport, timeout
         self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
         self._busy_until: dict[tuple[int, int], float] = {}
-        self._sends: list[_Transfer] = []
-        self._receives: list[_Transfer] = []
+        self._sends: list[_Pending] = []
+        self._receives: list[_Pending] = []
         self._failure: Exception | None = None
         self._root_cause = ""
         dropped = f"rank {self.rank} dropped its communicator"
@@ -101,8 +101,8 @@ class Links:
         if tag != CONTROL:
             self.stats.bytes_sent += buffer.size
             self._occupy(self.rank, to, buffer.size)
-            if self.recorder:
-                self.recorder.sending(to, buffer.size)
+            if self.timeline:
+                self.timeline.sending(to, buffer.size)
 
     def receive(self, buffer: Bytes, source: int, tag: int) -> None:
         """Start a receive, which the next wait() completes."""
@@ -121,8 +121,8 @@ class Links:
             if self._busy_until:
                 self._interrupted.wait(max(self._busy_until.values()) - time.monotonic())
                 self._busy_until.clear()
-            if self.recorder:
-                self.recorder.delivered()
+            if self.timeline:
+                self.timeline.delivered()
         self._check_interrupt()
 
     @contextmanager
@@ -158,11 +158,9 @@ class Links:
                 "MPI_THREAD_SERIALIZED or better; leave mpi4py.rc.thread_level at its default"
             )
 
-    def recording(
-        self, track: str, name: str, turn: int | None = None
-    ) -> AbstractContextManager[None]:
-        """Bracket some work for the recorder, if there is one."""
-        return self.recorder.engine(track, name, turn) if self.recorder else nullcontext()
+    def timed(self, track: str, name: str, turn: int | None = None) -> AbstractContextManager[None]:
+        """Bracket some work for the timeline, if there is one."""
+        return self.timeline.engine(track, name, turn) if self.timeline else nullcontext()
 
     def close(self, error: BaseException | None = None) -> None:
         """Say farewell, with the exception that is the cause if there is one."""
@@ -175,7 +173,7 @@ class Links:
         abandoned = [request for _, request in (*self._receives, *self._sends)]
         self._transport.close(cause, isinstance(error, RankTimeoutError), abandoned)
 
-    def _complete(self, transfers: list[_Transfer]) -> None:
+    def _complete(self, transfers: list[_Pending]) -> None:
         progressed, patience = time.monotonic(), min(self._timeout / 8, 1)
         while unfinished := self._transport.wait([request for _, request in transfers], patience):
             self._check_interrupt()

@@ -36,8 +36,8 @@ class Operator(ABC):
 
     def _product(self, a: Tensor, rows: slice | Array, wide: bool = False) -> Array:
         accumulator = self._matmul.cube.multiply(a)
-        if recorder := self._executor.links.recorder:
-            recorder.multiplied(rows, accumulator)
+        if timeline := self._executor.links.timeline:
+            timeline.multiplied(rows, accumulator)
         return self._matmul.finish(accumulator, rows, FLOAT32 if wide else self._call.out)
 
 

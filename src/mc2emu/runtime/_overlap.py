@@ -29,7 +29,7 @@ def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> 
                         changed.wait()
                 if failures:
                     return
-                with links.recording(job.engine, job.kind, job.turn):
+                with links.timed(job.engine, job.kind, job.turn):
                     work(job)
                 with changed:
                     done.add(job.key)

@@ -46,7 +46,7 @@ def blaming_input() -> Iterator[None]:
         raise
 
 
-def together(comm: Communicator, action: Callable[[], _T]) -> _T:
+def on_all_ranks(comm: Communicator, action: Callable[[], _T]) -> _T:
     """Let each rank act by itself, and raise InputError on all if any met a bad file or flag."""
     outgoing = {}
     try:

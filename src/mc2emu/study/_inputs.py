@@ -94,7 +94,7 @@ class Generated(Source):
         return f"{spread} {self.kind}, seed {self.seed}"
 
 
-class Sample(Source):
+class Gpt2Sample(Source):
     """Real partial sums; sample/README.md says of what."""
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:

@@ -18,7 +18,7 @@ from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.machines._files import parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects, share_object
-from mc2emu.study._blame import together
+from mc2emu.study._blame import on_all_ranks
 from mc2emu.study._inputs import Generated
 from mc2emu.study._measures import CHECKED_BYTES, count_mismatches
 from mc2emu.timing._predict import collective_of, predict
@@ -61,7 +61,7 @@ class Sweep:
 
     def run(self, comm: Communicator) -> list[Row]:
         """Take this rank's part. Rank 0 gets the rows, and the others none."""
-        together(comm, lambda: None if comm.rank else self.check(comm.size))
+        on_all_ranks(comm, lambda: None if comm.rank else self.check(comm.size))
         rows = []
         for size in self.sizes:
             call = self._call(size, comm.size)
@@ -93,7 +93,7 @@ class Sweep:
 
         for _ in range(self.warmups):
             once()
-        share_object(links_of(comm), None)  # to start together
+        share_object(links_of(comm), None)  # to start on_all_ranks
         start = time.perf_counter()
         for _ in range(self.iterations):
             result = once()

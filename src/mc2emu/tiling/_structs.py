@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from mc2emu.tiling._record import U8, U16, U32, U64, Record, Struct, c_field
+from mc2emu.tiling._field_set import U8, U16, U32, U64, FieldSet, Struct, c_field
 
 _ALG_CONFIG = re.compile(r"(\w+)=level0:(\w+)(?:;level1:([\w-]+))?(?:;level2:[\w-]+)?")
 
@@ -161,7 +161,7 @@ class TileInfo(Struct):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MC2MatmulV3TilingData(Record):
+class MC2MatmulV3TilingData(FieldSet):
     """The Ascend 950 matmul's tiling, less the TCubeTiling without which it has no C layout."""
 
     m_tail_cnt: int = c_field(U32)

@@ -16,7 +16,7 @@ from mc2emu.collectives._jobs import jobs_of
 from mc2emu.formats._dtypes import Array, DType
 from mc2emu.formats._format import Format
 from mc2emu.machines._machine import CONSTANTS, Machine
-from mc2emu.machines._scope import Call, scopes_around
+from mc2emu.machines._scope import CallFacts, scopes_around
 from mc2emu.timing._cube_time import Product, multiply
 from mc2emu.timing._fused_time import Pricer
 from mc2emu.timing._predict import launched_stages
@@ -39,7 +39,7 @@ _DETERMINED = 0.125
 _UPPER_LIMITS = {constant.name: constant.metadata["most"] for constant in CONSTANTS}
 
 
-class Matmul(NamedTuple):
+class BareMatmul(NamedTuple):
     """A matmul on one NPU."""
 
     m: int
@@ -50,7 +50,7 @@ class Measurement(NamedTuple):
     """A call and how long it took. A fused one was tiled as well as can be, unless `tiled`."""
 
     op: str
-    call: Matmul | Collective | Fused
+    call: BareMatmul | Collective | Fused
     time_us: float
     source: DType | None = None
     tiled: bool = False
@@ -82,9 +82,11 @@ def calibrate(rows: Sequence[Measurement], start: Machine, tick: Callable[[], No
             left_out[folds == fold] = _errors(unseen, _Fit(seen, start).machine)
             tick()
 
-    calls = (described(row.call) for row in rows if not isinstance(row.call, Matmul))
+    calls = (described(row.call) for row in rows if not isinstance(row.call, BareMatmul))
     # A table gives a collective's size, but not the length of its rows.
-    sized = (Call(op, {name: v for name, v in facts.items() if name != "h"}) for op, facts in calls)
+    sized = (
+        CallFacts(op, {name: v for name, v in facts.items() if name != "h"}) for op, facts in calls
+    )
     machine = replace(machine, measured=scopes_around(sized))
     moved = [name for name in _UPPER_LIMITS if getattr(machine, name) != getattr(start, name)]
     undetermined = [name for name in dict.fromkeys([*fit.names, *moved]) if name not in fitted]
@@ -178,7 +180,7 @@ def _free(rows: Sequence[Measurement], start: Machine) -> list[str]:
     """Select the constants that such measurements depend on. One that is 0 stays so."""
     kinds = set()
     for call in (row.call for row in rows):
-        if isinstance(call, Matmul):
+        if isinstance(call, BareMatmul):
             kinds.add("matmul")
             continue
         kinds |= {"matmul", "fused"} if isinstance(call, Fused) else {"collective"}
@@ -194,7 +196,7 @@ def _free(rows: Sequence[Measurement], start: Machine) -> list[str]:
 
 def _timer(row: Measurement, tiled_for: Machine) -> Callable[[Machine], float]:
     call = row.call
-    if isinstance(call, Matmul):
+    if isinstance(call, BareMatmul):
         return lambda machine: machine.launch_us + multiply(call.product, [call.m], machine).us
     if isinstance(call, Collective):
         return lambda machine: duration(launched_stages(call, machine, row.source))
@@ -211,7 +213,7 @@ def _shape(row: Measurement) -> object:
     call = row.call
     if isinstance(call, Collective):
         return call.op, call.whole_shape
-    if isinstance(call, Matmul):
+    if isinstance(call, BareMatmul):
         return call.m, call.product.k, call.product.n
     problem = call.problem
     gathered = problem.ranks if problem.collective == "all_gather" else 1

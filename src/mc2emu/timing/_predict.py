@@ -30,7 +30,7 @@ from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._stages import Stage, duration, in_sequence, main_cause
 from mc2emu.timing._traffic import bytes_sent
-from mc2emu.timing._verdicts import gaps, refusals
+from mc2emu.timing._verdicts import refusals, uncalibrated
 
 
 def predict_collective(
@@ -103,7 +103,9 @@ def predict(call: Collective | Fused, machine: Machine, source: DType | None = N
         times = _fused(call, machine)
     else:
         times = _in_turn(launched_stages(call, machine, source), [call], call.ranks)
-    return Prediction(**times, refusals=refusals(call, machine), uncalibrated=gaps(call, machine))
+    return Prediction(
+        **times, refusals=refusals(call, machine), uncalibrated=uncalibrated(call, machine)
+    )
 
 
 def predict_unfused(call: Fused, machine: Machine) -> Prediction:
@@ -112,7 +114,9 @@ def predict_unfused(call: Fused, machine: Machine) -> Prediction:
     calls = [job.call for job in jobs if job.call]
     times = _in_turn(_unfused_stages(call, jobs, machine), calls, call.problem.ranks)
     return Prediction(
-        **times, refusals=refusals(calls[-1], machine), uncalibrated=gaps(calls[-1], machine)
+        **times,
+        refusals=refusals(calls[-1], machine),
+        uncalibrated=uncalibrated(calls[-1], machine),
     )
 
 

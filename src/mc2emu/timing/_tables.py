@@ -16,7 +16,7 @@ from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
 from mc2emu.npu._operands import operand_kind
-from mc2emu.timing._calibrate import Matmul, Measurement
+from mc2emu.timing._calibrate import BareMatmul, Measurement
 from mc2emu.timing._cube_time import product_of
 from mc2emu.timing._numbers import Numbers
 from mc2emu.timing._plan import check_predictable
@@ -114,7 +114,7 @@ def _measurement(cells: Cells, numbers: Numbers) -> Measurement:
     if op == "matmul":
         check_size(max(m, n), max(min(m, n), k))
         out = operand_kind(options.get("out_dtype", "bfloat16"), "out_dtype")
-        return Measurement(op, Matmul(m, product_of(k, n, a, a, out)), time_us)
+        return Measurement(op, BareMatmul(m, product_of(k, n, a, a, out)), time_us)
     options["comm_format"] = cells.get("format") or None
     options["tile_m"] = count("tile_m") if cells.get("tile_m") else None
     operator = fused(op, rank_count(count("ranks")), (m, k, n), a, a, options)

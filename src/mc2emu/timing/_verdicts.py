@@ -11,13 +11,13 @@ from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
 from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._scope import PLAIN, Call
+from mc2emu.machines._scope import PLAIN, CallFacts
 from mc2emu.npu._operands import is_integer
 
 _LONGEST_QUANTIZED = 65535
 
 
-def described(call: Collective | Fused) -> Call:
+def described(call: Collective | Fused) -> CallFacts:
     """Describe a call in the terms of a machine file."""
     turn = call.turn if isinstance(call, Fused) else call
     facts: dict[str, str | int] = {"ranks": turn.ranks, "algorithm": turn.algorithm.name}
@@ -31,17 +31,17 @@ def described(call: Collective | Fused) -> Call:
     if isinstance(call, Fused):
         format = "static_int8" if call.static_int8 else travels if _converts(call) else PLAIN
         m, k, n = call.problem.m, call.problem.k, call.problem.n
-        return Call(
+        return CallFacts(
             call.op,
             facts | {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n},
         )
     facts["bytes"] = byte_count(payload, whole(call.whole_shape))
     if not isinstance(payload, Format):
-        return Call(call.op, facts | {"dtype": travels, "format": PLAIN})
+        return CallFacts(call.op, facts | {"dtype": travels, "format": PLAIN})
     facts["format"] = travels
     if call.op == "all_gather":
-        return Call(call.op, facts)
-    return Call(f"quant_{call.op}", facts | {"h": call.shape[-1]})
+        return CallFacts(call.op, facts)
+    return CallFacts(f"quant_{call.op}", facts | {"h": call.shape[-1]})
 
 
 def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
@@ -57,7 +57,7 @@ def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     return tuple(f"{own.op} {reason}" for reason in limits or rules)
 
 
-def gaps(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
+def uncalibrated(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     """Say how a call lies outside what was measured on the machine; nothing if it does not."""
     own = described(call)
     scope = next((scope for scope in machine.measured if scope.op == own.op), None)

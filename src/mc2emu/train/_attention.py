@@ -46,7 +46,7 @@ def laser_attention(
     i - pre_tokens to i, and by default all up to i. `keep_prob`, `next_tokens` and `sparse_mode`
     have no effect, as on the NPU.
     """
-    call = _Call(query, key, value, head_num, input_layout, scale_value, inner_precise)
+    call = _AttentionCall(query, key, value, head_num, input_layout, scale_value, inner_precise)
     schedule = call.schedule(atten_mask, pre_tokens, gradient=False)
     peak, total, out = forward(schedule, call.scale, *call.operands())
     return peak.reshape(call.rows), total.reshape(call.rows), call.stored(out, call.heads)
@@ -76,7 +76,7 @@ def laser_attention_grad(
 
     Each is bfloat16 and shaped like its operand. The key's padding gets zeros.
     """
-    call = _Call(query, key, value, head_num, input_layout, scale_value, inner_precise)
+    call = _AttentionCall(query, key, value, head_num, input_layout, scale_value, inner_precise)
     schedule = call.schedule(atten_mask, pre_tokens, gradient=True)
     given = (
         call.output(out_grad, "out_grad"),
@@ -89,7 +89,7 @@ def laser_attention_grad(
     return call.stored(dq, call.heads), call.stored(dk, call.groups), call.stored(dv, call.groups)
 
 
-class _Call:
+class _AttentionCall:
     """The checked arguments that both operators have. It turns their layout into lines and back."""
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Piece(NamedTuple):
+class ColumnRun(NamedTuple):
     """`kx` columns of blocks, from the one at (row, column) on. It is as high as its strip."""
 
     row: int
@@ -20,22 +20,22 @@ class Fold(NamedTuple):
     height: int
     width: int
     ky: int
-    strip: Callable[[int], list[Piece]]
+    strip: Callable[[int], list[ColumnRun]]
 
 
 def unfolded(rows: int, columns: int, ky: int) -> Fold:
     """Leave a dense matrix as it is."""
-    return Fold(rows, columns, ky, lambda i: [Piece(i, 0, columns)])
+    return Fold(rows, columns, ky, lambda i: [ColumnRun(i, 0, columns)])
 
 
 def single_rows(rows: int, window: int) -> Fold:
     """Join each long row of the triangle to a short one. A window's later rows are equally long."""
     half = window // 2
 
-    def strip(i: int) -> list[Piece]:
+    def strip(i: int) -> list[ColumnRun]:
         if i >= half:
-            return [Piece(half + i, i - half, window + 1)]
-        return [Piece(half + i, 0, half + i + 1), Piece(half - 1 - i, 0, half - i)]
+            return [ColumnRun(half + i, i - half, window + 1)]
+        return [ColumnRun(half + i, 0, half + i + 1), ColumnRun(half - 1 - i, 0, half - i)]
 
     return Fold(rows - half, window + 1, 1, strip)
 
@@ -47,8 +47,8 @@ def row_pairs(rows: int) -> Fold:
     """
     short = rows // 4 * 2
 
-    def strip(i: int) -> list[Piece]:
-        long = Piece(short + i, 0, short + i + 2)
-        return [long, Piece(short - 2 - i, 0, short - i)] if i < short else [long]
+    def strip(i: int) -> list[ColumnRun]:
+        long = ColumnRun(short + i, 0, short + i + 2)
+        return [long, ColumnRun(short - 2 - i, 0, short - i)] if i < short else [long]
 
     return Fold(rows - short, 2 * short + 2, 2, strip)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from mc2emu._arguments import truth, whole_number
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu.train._fold import Fold, row_pairs, single_rows, unfolded
 from mc2emu.train._schedule import BLOCK, AttentionSchedule, Section, Segment, Task
 
@@ -59,7 +59,7 @@ def attention_schedule(
     heads = whole_number(heads, "heads", 1, MOST_HEADS)
     kv_heads = heads if kv_heads is None else whole_number(kv_heads, "kv_heads", 1)
     batch = whole_number(batch, "batch", 1)
-    causal = truth(causal, "causal") or window is not None
+    causal = check_bool(causal, "causal") or window is not None
     reach = seq if window is None else token_count(window, "window", seq)
     cores = whole_number(cores, "cores", 1, _MOST_CORES)
     cores = 24 if cores == 25 else cores  # as on the NPU

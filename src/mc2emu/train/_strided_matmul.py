@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from mc2emu._arguments import truth, whole_number
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT16, FLOAT32, Array, contiguous, new_array
 from mc2emu.train._tensors import INT32_MAX, int_list, tensor, wide
@@ -101,4 +101,4 @@ def strided_batch_matmul(
 
 def _flag(value: object, argument: str) -> bool:
     """The vendor's own tests give 0 and 1."""
-    return bool(value) if type(value) is int and value in (0, 1) else truth(value, argument)
+    return bool(value) if type(value) is int and value in (0, 1) else check_bool(value, argument)

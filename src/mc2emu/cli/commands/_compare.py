@@ -103,7 +103,7 @@ def compare(
             seed=seed,
         )
         check_apart([table, figure], machine, input, a, b)
-        with progress("Comparing", len(comparison.cases.all)) as tick:
+        with progress("Comparing", len(comparison.grid.all)) as tick:
             rows = comparison.rows(tick)
         if table:
             write_whole(

@@ -18,7 +18,7 @@ from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
-from mc2emu.tiling._record import Record
+from mc2emu.tiling._field_set import FieldSet
 from mc2emu.timing import _plan
 from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._predict import predict_fused
@@ -120,5 +120,5 @@ def _fields(planned: Plan, prediction: Prediction) -> dict[str, Any]:
         "machine": planned.machine.name,
         "turns": call_of(planned).cut._asdict(),
         "predicted": prediction_fields(prediction),
-        **{name: asdict(value) for name, value in values.items() if isinstance(value, Record)},
+        **{name: asdict(value) for name, value in values.items() if isinstance(value, FieldSet)},
     }

@@ -18,7 +18,7 @@ from mc2emu.runtime._control import share_object
 from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._spawn import spawn
 from mc2emu.runtime.transports._mpi import is_rank_of_users_job, unlink_shared_memory
-from mc2emu.study._blame import InputError, blaming_input, together
+from mc2emu.study._blame import InputError, blaming_input, on_all_ranks
 
 # A command's flags by name; one that was not given is None.
 Flags: TypeAlias = Mapping[str, Any]
@@ -29,7 +29,7 @@ PLACEMENT = {"launched", "ranks", "transport", "timeout", "link_gb_per_s"}
 _PROCESS_BYTES = 32 << 20
 
 
-class Task(Protocol):
+class Workload(Protocol):
     """Work for all ranks."""
 
     def ranks(self) -> int:
@@ -42,16 +42,16 @@ class Task(Protocol):
         """Take this rank's part. Rank 0 gets outcomes, and the others none."""
 
 
-_Task = TypeVar("_Task", bound=Task)
+_Workload = TypeVar("_Workload", bound=Workload)
 
 
 def run_on_ranks(
-    prepare: Callable[[Reader], _Task],
-    conclude: Callable[[_Task, list[Any]], int],
+    prepare: Callable[[Reader], _Workload],
+    conclude: Callable[[_Workload, list[Any]], int],
     flags: Flags,
     module: str,
 ) -> int:
-    """Run a task where the PLACEMENT flags say, conclude in one process, and return the status.
+    """Run a workload where the PLACEMENT flags say, conclude in one process, and return the status.
 
     To start MPI ranks, it has each of them call `module`'s main(flags).
     """
@@ -68,22 +68,22 @@ def run_on_ranks(
             unlink_shared_memory()
             if ranks not in (None, comm.size):
                 raise InputError(f"--ranks is {ranks}, but the launcher started {comm.size}")
-            task = together(comm, partial(prepare, partial(_read_on_rank_0, comm)))
-            outcomes = task.run(comm)
-        return conclude(task, outcomes) if outcomes else 0
+            workload = on_all_ranks(comm, partial(prepare, partial(_read_on_rank_0, comm)))
+            outcomes = workload.run(comm)
+        return conclude(workload, outcomes) if outcomes else 0
     restore_signals()
 
     with blaming_input():
-        task = prepare(read_small)
-        ranks = rank_count(ranks or task.ranks(), "the number of ranks")
+        workload = prepare(read_small)
+        ranks = rank_count(ranks or workload.ranks(), "the number of ranks")
         if transport == "mpi":
             require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes", in_this_process=False)
-        task.check(ranks)
+        workload.check(ranks)
     if transport == "threads":
-        return conclude(task, spawn(task.run, ranks, timeout, link_gb_per_s)[0])
+        return conclude(workload, spawn(workload.run, ranks, timeout, link_gb_per_s)[0])
     return run_as_job(ranks, module, flags)
 
 
 def _read_on_rank_0(comm: Communicator, path: Path) -> bytes:
-    raw = together(comm, lambda: b"" if comm.rank else read_small(path))
+    raw = on_all_ranks(comm, lambda: b"" if comm.rank else read_small(path))
     return b"".join(share_object(links_of(comm), raw))

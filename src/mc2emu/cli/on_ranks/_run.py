@@ -16,7 +16,7 @@ from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
-from mc2emu.study._inputs import Files, Generated, MessageFile, Sample, Source
+from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, Source
 from mc2emu.study.goldens._case_folder import open_case
 from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.study.run._collective import CollectiveExperiment
@@ -121,7 +121,7 @@ def _tensors(op: str, given: Mapping[str, Any], format: Encoding | None) -> Sour
         return Files(given["input"], shape, given.get("dtype"))
     # The sample's rows are too short for the vendor's operators.
     if not given.keys() & _GENERATING and op not in QUANT_SUMS:
-        return Sample()
+        return Gpt2Sample()
     dtype = plain_dtype(given.get("dtype", "float32"), "--dtype of generated data")
     generated = shape or (128, 1024), dtype, given.get("seed", 0)
     if pattern := PATTERNS.get(given.get("pattern", "normal")):

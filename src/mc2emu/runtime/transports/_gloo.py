@@ -31,12 +31,12 @@ _UNUSED_TAG = TAGS + 1
 _LINGER = 2.0
 
 
-class _Request(NamedTuple):
+class _GlooRequest(NamedTuple):
     peer: int
     arrived: futures.Future[bool]  # False if the connection was lost
 
 
-class GlooTransport(Transport[_Request]):
+class GlooTransport(Transport[_GlooRequest]):
     """One of `size` ranks that meet through a torch.distributed store."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
@@ -56,14 +56,14 @@ class GlooTransport(Transport[_Request]):
         ]
         _transports.append(self)
 
-    def send(self, buffer: Bytes, to: int, tag: int) -> _Request:
+    def send(self, buffer: Bytes, to: int, tag: int) -> _GlooRequest:
         # torch warns of a read-only array.
         return self._post(self._gloo.send, np.require(buffer, requirements="W"), to, tag)
 
-    def receive(self, buffer: Bytes, source: int, tag: int) -> _Request:
+    def receive(self, buffer: Bytes, source: int, tag: int) -> _GlooRequest:
         return self._post(self._gloo.recv, buffer, source, tag)
 
-    def wait(self, requests: Sequence[_Request], seconds: float) -> list[int]:
+    def wait(self, requests: Sequence[_GlooRequest], seconds: float) -> list[int]:
         futures.wait([request.arrived for request in requests[-1:]], min(seconds, _MOMENT))
         unfinished = []
         for index, (peer, arrived) in enumerate(requests):
@@ -97,13 +97,13 @@ class GlooTransport(Transport[_Request]):
                 f"{name_ranks(late)} to create the Communicator"
             ) from None
 
-    def _post(self, start: Any, buffer: Bytes, peer: int, tag: int) -> _Request:
+    def _post(self, start: Any, buffer: Bytes, peer: int, tag: int) -> _GlooRequest:
         work = None
         with suppress(RuntimeError):
             work = start([self._tensor(buffer)], peer, tag)
-        return _Request(peer, self._waiter.submit(_arrives, work))
+        return _GlooRequest(peer, self._waiter.submit(_arrives, work))
 
-    def _leave(self, farewell: Farewell, abandoned: Sequence[_Request]) -> None:
+    def _leave(self, farewell: Farewell, abandoned: Sequence[_GlooRequest]) -> None:
         note = self._tensor(np.frombuffer(bytearray(farewell.to_bytes() + b"\1"), np.uint8))
         for peer in self._notes:
             with suppress(RuntimeError):

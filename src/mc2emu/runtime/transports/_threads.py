@@ -15,7 +15,7 @@ from mc2emu.runtime.transports._transport import Farewell, Transport
 
 
 @dataclass(slots=True)
-class _Request:
+class _ThreadRequest:
     buffer: Bytes
     done: bool = False
     awaited: bool = False
@@ -30,12 +30,12 @@ class ThreadWorld:
 
     def __init__(self, size: int) -> None:
         # By source, destination, tag and number among the messages with those three.
-        self.unmatched: dict[tuple[int, int, int, int], _Request] = {}
+        self.unmatched: dict[tuple[int, int, int, int], _ThreadRequest] = {}
         self.bells: list[queue.SimpleQueue[None]] = [queue.SimpleQueue() for _ in range(size)]
         self.farewells: dict[int, Farewell] = {}
 
 
-class ThreadTransport(Transport[_Request]):
+class ThreadTransport(Transport[_ThreadRequest]):
     """Whichever side of a message comes second copies it, straight from buffer to buffer."""
 
     shares_process = True
@@ -46,13 +46,13 @@ class ThreadTransport(Transport[_Request]):
         self._posted: dict[tuple[int, int, int], int] = {}
         self._farewells_seen = 0
 
-    def send(self, buffer: Bytes, to: int, tag: int) -> _Request:
+    def send(self, buffer: Bytes, to: int, tag: int) -> _ThreadRequest:
         return self._post(buffer, self.rank, to, tag)
 
-    def receive(self, buffer: Bytes, source: int, tag: int) -> _Request:
+    def receive(self, buffer: Bytes, source: int, tag: int) -> _ThreadRequest:
         return self._post(buffer, source, self.rank, tag)
 
-    def wait(self, requests: Sequence[_Request], seconds: float) -> list[int]:
+    def wait(self, requests: Sequence[_ThreadRequest], seconds: float) -> list[int]:
         give_up = time.monotonic() + seconds
         # Only the request that is slept on rings the bell; the last is likely to finish last.
         for request in reversed(requests):
@@ -73,9 +73,9 @@ class ThreadTransport(Transport[_Request]):
         seen, self._farewells_seen = self._farewells_seen, len(self._world.farewells)
         return self._farewells_seen > seen
 
-    def _post(self, buffer: Bytes, source: int, to: int, tag: int) -> _Request:
+    def _post(self, buffer: Bytes, source: int, to: int, tag: int) -> _ThreadRequest:
         number = self._posted[source, to, tag] = self._posted.get((source, to, tag), 0) + 1
-        request = _Request(buffer)
+        request = _ThreadRequest(buffer)
         other = self._world.unmatched.setdefault((source, to, tag, number), request)
         if other is not request:
             del self._world.unmatched[source, to, tag, number]
@@ -86,7 +86,7 @@ class ThreadTransport(Transport[_Request]):
                 self._world.bells[to if sends else source].put(None)
         return request
 
-    def _leave(self, farewell: Farewell, abandoned: Sequence[_Request]) -> None:
+    def _leave(self, farewell: Farewell, abandoned: Sequence[_ThreadRequest]) -> None:
         self._world.farewells[self.rank] = farewell
         for bell in self._world.bells:
             bell.put(None)

@@ -19,7 +19,7 @@ from mc2emu.collectives._fused import Fused
 from mc2emu.formats._format import EncodingLike, Format
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import MachineLike, parse_machine
-from mc2emu.study.compare._grid import Case, Cases
+from mc2emu.study.compare._grid import Grid, GridPoint
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.tiling._turns import even_cut
 from mc2emu.timing._predict import predict, predict_unfused
@@ -73,39 +73,39 @@ class Comparison:
 
     def __init__(self, op: str, **given: Any) -> None:
         self._machine = parse_machine(given["machine"])
-        self.cases = Cases(op, given)
-        data = self.cases.data
-        available = data.rows or max(case.m for case in self.cases.all)
+        self.grid = Grid(op, given)
+        data = self.grid.data
+        available = data.rows or max(point.m for point in self.grid.all)
         rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
         self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
         self._pays_from = cache(self._break_even)
-        self._time = cache(lambda case, tiling: self._predict(case, tiling)[1].time_us)
+        self._time = cache(lambda point, tiling: self._predict(point, tiling)[1].time_us)
 
     def rows(self, tick: Callable[[], None] = lambda: None) -> list[Row]:
-        """Measure and predict, with a tick after each case."""
+        """Measure and predict, with a tick after each point."""
         rows = []
-        for _, cases in itertools.groupby(self.cases.all, lambda case: case[:4]):
+        for _, points in itertools.groupby(self.grid.all, lambda point: point[:4]):
             rivals: list[Row] = []
-            for case in cases:
-                rivals += self._rows(case)
+            for point in points:
+                rivals += self._rows(point)
                 tick()
             _mark_pareto(rivals)
             rows += sorted(rivals, key=lambda row: row["predicted_time_us"])
         return rows
 
-    def _rows(self, case: Case) -> Iterator[Row]:
-        call = self.cases.call(case)
+    def _rows(self, point: GridPoint) -> Iterator[Row]:
+        call = self.grid.call(point)
         errors = self._sampler.errors(call)
         turn = call.turn if isinstance(call, Fused) else call
-        predictions = {tiling: self._predict(case, tiling) for tiling in self._tilings()}
+        predictions = {tiling: self._predict(point, tiling) for tiling in self._tilings()}
         if "default" in predictions and predictions["default"][0] == predictions["planned"][0]:
             del predictions["default"]
         for tiling, (turns, prediction) in predictions.items():
             yield {
-                "op": self.cases.op,
+                "op": self.grid.op,
                 "machine": self._machine.name,
-                **{name: getattr(case, name) for name in ("ranks", "m", "k", "n")},
-                "algorithm": case.algorithm.name,
+                **{name: getattr(point, name) for name in ("ranks", "m", "k", "n")},
+                "algorithm": point.algorithm.name,
                 "format": str(turn.payload),
                 "tiling": tiling,
                 "turns": turns,
@@ -113,7 +113,7 @@ class Comparison:
                 "bound": prediction.bound,
                 "wire_bytes": prediction.wire_bytes,
                 **errors._asdict(),
-                "pays_from_m": self._pays_from(case._replace(m=0), tiling),
+                "pays_from_m": self._pays_from(point._replace(m=0), tiling),
                 "pareto": False,
                 "refusals": list(prediction.refusals),
                 "uncalibrated": list(prediction.uncalibrated),
@@ -121,14 +121,14 @@ class Comparison:
 
     def _tilings(self) -> dict[str | None, int | None]:
         """Name them, each with its height if it has one."""
-        if self.cases.op in OPS:
+        if self.grid.op in OPS:
             return {None: None}
-        own = {f"tile_m={height}": height for height in self.cases.tile_heights}
+        own = {f"tile_m={height}": height for height in self.grid.tile_heights}
         return {name: own.get(name) for name in ("planned", "default", *own, "unfused")}
 
-    def _predict(self, case: Case, tiling: str | None) -> tuple[str | None, Prediction]:
+    def _predict(self, point: GridPoint, tiling: str | None) -> tuple[str | None, Prediction]:
         """Return the turns, and the prediction."""
-        call, kind = self.cases.call(case), self.cases.data.kind
+        call, kind = self.grid.call(point), self.grid.data.kind
         if isinstance(call, Collective):
             return None, predict(call, self._machine, None if isinstance(kind, Format) else kind)
         if tiling == "unfused":
@@ -139,21 +139,21 @@ class Comparison:
             cut = even_cut(call.problem, self._tilings()[tiling])
         return str(cut), predict(replace(call, cut=cut), self._machine)
 
-    def _break_even(self, case: Case, tiling: str | None) -> int | None:
+    def _break_even(self, point: GridPoint, tiling: str | None) -> int | None:
         """Find by bisection the m from which a format beats the plain one, both tiled alike."""
-        if case.format is None or (self.cases.shape and len(self.cases.shape) == 1):
+        if point.format is None or (self.grid.shape and len(self.grid.shape) == 1):
             return None
-        most = min(_MOST_ROWS, ELEMENTS // max(case.n, case.k or 1))
+        most = min(_MOST_ROWS, ELEMENTS // max(point.n, point.k or 1))
         sizes: Sequence[int] = range(1, most + 1)
         if tiling is not None:  # a search for the turns is too slow to be made for every m
-            step = case.ranks if self.cases.op == "matmul_reduce_scatter" else 1
+            step = point.ranks if self.grid.op == "matmul_reduce_scatter" else 1
             most = min(most, 64 * (self._tilings()[tiling] or most))
             sizes = sorted({step * round(2 ** (x / 4)) for x in range(4 * most.bit_length())})
             sizes = [m for m in sizes if m <= most]
 
         def pays(m: int) -> bool:
             own, plain = (
-                self._time(case._replace(m=m, format=f), tiling) for f in (case.format, None)
+                self._time(point._replace(m=m, format=f), tiling) for f in (point.format, None)
             )
             return own < plain
 

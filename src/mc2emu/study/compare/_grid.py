@@ -18,7 +18,7 @@ from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
-from mc2emu.study.compare._user_data import read_given
+from mc2emu.study.compare._user_data import read_user_data
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 
@@ -28,8 +28,8 @@ FORMATS = ("int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1")
 _DEFAULTS = {"m": 4096, "k": 1024, "n": 4096}
 
 
-class Case(NamedTuple):
-    """What has one error, whatever its tiling. The first four fields are its problem."""
+class GridPoint(NamedTuple):
+    """One call, whose error does not depend on the tiling. The first four fields are a problem."""
 
     ranks: int
     m: int
@@ -39,7 +39,7 @@ class Case(NamedTuple):
     format: Encoding | None  # None for what the operator sends by default
 
 
-class Cases:
+class Grid:
     """Every combination of the arguments of `compare`, checked."""
 
     def __init__(self, op: str, given: Mapping[str, Any]) -> None:
@@ -53,7 +53,7 @@ class Cases:
             if given[name] is not None:
                 raise ValueError(f"{name} does not apply to {op}")
 
-        self.data = read_given(op, given)
+        self.data = read_user_data(op, given)
         # A collective's tensor keeps its axes, on which ownership depends.
         held = self.data.tensors.get("input", ()) if op in OPS else ()
         self.shape = held[0].shape if held else None
@@ -64,16 +64,16 @@ class Cases:
         offered = [algorithm for algorithm in BUILTIN.values() if self._collective in algorithm.ops]
         algorithms = self._several("algorithms", offered, parse_algorithm)
         axes = self._ranks(), *self._sizes(), algorithms, self._formats()
-        self.all = list(itertools.starmap(Case, itertools.product(*axes)))
-        for case in self.all:
-            self.call(case)
+        self.all = list(itertools.starmap(GridPoint, itertools.product(*axes)))
+        for point in self.all:
+            self.call(point)
 
-    def call(self, case: Case) -> Collective | Fused:
-        """Return the call of a case; a fused one has the default turns."""
-        ranks, m, k, n, algorithm, format = case
+    def call(self, point: GridPoint) -> Collective | Fused:
+        """Return the call of a point; a fused one has the default turns."""
+        ranks, m, k, n, algorithm, format = point
         kind, rule = self.data.kind, parse_scale_rule(self._given["scale_rule"])
         traced(algorithm, self._collective, ranks, None)  # raises if it is not offered, or wrong
-        options = {"algorithm": algorithm, **self._quantized_options(case)}
+        options = {"algorithm": algorithm, **self._quantized_options(point)}
         if k is None:
             shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
             return collective_of(
@@ -84,13 +84,13 @@ class Cases:
         check_predictable(call)
         return call
 
-    def _quantized_options(self, case: Case) -> dict[str, Any]:
-        if not isinstance(case.format, Format):
+    def _quantized_options(self, point: GridPoint) -> dict[str, Any]:
+        if not isinstance(point.format, Format):
             return {}
-        gather = self._given["gather_format"] if case.algorithm.gathers else None
+        gather = self._given["gather_format"] if point.algorithm.gathers else None
         options = {
             "partial_format": self._given["partial_format"],
-            "gather_format": case.format if str(gather) == "same" else gather,
+            "gather_format": point.format if str(gather) == "same" else gather,
         }
         return {name: value for name, value in options.items() if value is not None}
 

@@ -22,7 +22,7 @@ from mc2emu.npu._operands import values_of
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._inputs import Generated
 from mc2emu.study._measures import Errors, measure
-from mc2emu.study.compare._user_data import Given
+from mc2emu.study.compare._user_data import UserData
 
 # Of a generated row; a longer one has the same error.
 _WIDEST = 1 << 16
@@ -34,7 +34,7 @@ class Sampler:
     A rank's sample is multiplied once, whatever the number of ranks, algorithms and formats.
     """
 
-    def __init__(self, data: Given, rows: int, seed: int) -> None:
+    def __init__(self, data: UserData, rows: int, seed: int) -> None:
         self._given, self._kind, self._rows, self._seed = data.tensors, data.kind, rows, seed
         self._operand = cache(self._sampled)
         self._product = cache(self._multiplied)

@@ -19,7 +19,7 @@ from mc2emu.npu._operands import operand_kind
 from mc2emu.study._inputs import Files
 
 
-class Given(NamedTuple):
+class UserData(NamedTuple):
     """Each rank's tensors by their role, and what they settle."""
 
     tensors: dict[str, Sequence[Tensor]]
@@ -37,7 +37,7 @@ class Given(NamedTuple):
         return self.lengths.get("m")
 
 
-def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
+def read_user_data(op: str, arguments: Mapping[str, Any]) -> UserData:
     """Read those of `input`, `a` and `b` that are given."""
     roles = [role for role in ("input", "a", "b") if arguments[role] is not None]
     if roles not in ([], ["input"], ["a", "b"]):
@@ -47,7 +47,7 @@ def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
     if spec is not None:
         kind = plain_dtype(spec, "dtype") if op in OPS else operand_kind(spec, "dtype")
     if not roles:
-        return Given({}, BFLOAT16 if kind is None else kind, {})
+        return UserData({}, BFLOAT16 if kind is None else kind, {})
 
     tensors = {role: _tensors(role, arguments) for role in roles}
     first = tensors[roles[0]][0]
@@ -57,7 +57,7 @@ def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
         lengths["k" if op == "all_gather_matmul" else "n"] = first.shape[-1]
         # A product's type says nothing of its operands'.
         natural = own if op in (*OPS, "all_gather_matmul") else BFLOAT16
-        return Given(tensors, natural if kind is None else kind, lengths)
+        return UserData(tensors, natural if kind is None else kind, lengths)
     b, k = tensors["b"][0], first.shape[-1]
     rows_first = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape
     if len(b.shape) != 2 or rows_first[0] != k:
@@ -66,7 +66,7 @@ def read_given(op: str, arguments: Mapping[str, Any]) -> Given:
         )
     if (b.format if isinstance(b, QuantizedTensor) else b.dtype) != own:
         raise ValueError(f"a is {distinct_name(own)}, and compare needs b to be the same")
-    return Given(tensors, operand_kind(own, "a"), lengths | {"k": k, "n": rows_first[1]})
+    return UserData(tensors, operand_kind(own, "a"), lengths | {"k": k, "n": rows_first[1]})
 
 
 def _tensors(role: str, arguments: Mapping[str, Any]) -> Sequence[Tensor]:

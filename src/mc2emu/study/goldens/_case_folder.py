@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import as_typed, truth, whole_number
+from mc2emu._arguments import as_typed, check_bool, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu.collectives._collective import Collective, reduction
 from mc2emu.collectives._options import sum_named
@@ -36,7 +36,7 @@ _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "out_dtype": plain_dtype,
     "partial_format": parse_encoding,
     "gather_format": parse_encoding,
-    "deterministic": truth,
+    "deterministic": check_bool,
 }
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._layout import ceil_div
-from mc2emu.study.goldens._contributions import Terms
+from mc2emu.study.goldens._contributions import Contributions
 from mc2emu.study.goldens._faults import Fault, Faults
 
 _RANKS = 16
@@ -42,7 +42,7 @@ class _Match(NamedTuple):
     share: float
 
 
-class _Sample:
+class _WrongRuns:
     """Some runs of a rank's result, each with a difference in it. Arrays are (run, element)."""
 
     def __init__(self, dump: Array, golden: Array, wrong: Array, length: int) -> None:
@@ -68,7 +68,7 @@ class _Sample:
 @np.errstate(all="ignore")
 def causes_of(
     call: Collective,
-    terms: Terms,
+    terms: Contributions,
     goldens: Sequence[Array],
     dumps: Mapping[int, Array],
     wrong: Mapping[int, Array],
@@ -88,9 +88,9 @@ def causes_of(
 
 
 def _matches(
-    call: Collective, terms: Terms, rank: int, dump: Array, golden: Array, wrong: Array
+    call: Collective, terms: Contributions, rank: int, dump: Array, golden: Array, wrong: Array
 ) -> list[_Match]:
-    short, long = (_Sample(dump, golden, wrong, length) for length in (_RUN, _LONG_RUN))
+    short, long = (_WrongRuns(dump, golden, wrong, length) for length in (_RUN, _LONG_RUN))
     reading, adding = (Faults(call, terms, rank, x.own, x.golden) for x in (short, long))
     clues = long.dump[0] if len(wrong) >= _FEWEST_CLUES else None
     found = [

@@ -15,7 +15,7 @@ from mc2emu.reference._elements import values
 from mc2emu.reference._quantize import scale_values
 
 
-class Terms:
+class Contributions:
     """Elements and scales are numbered in row-major order, and a number past the end wraps."""
 
     def __init__(self, payloads: Sequence[Tensor]) -> None:

@@ -15,7 +15,7 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.study._measures import mismatched
 from mc2emu.study.goldens._causes import Cause, causes_of
-from mc2emu.study.goldens._contributions import Terms
+from mc2emu.study.goldens._contributions import Contributions
 
 # The vendor's test fails if any element's error is above this, as its hard limit is 0.
 _THRESHOLD = 0.001
@@ -89,7 +89,7 @@ def judge_dumps(
     if not (wrong := {rank: at for rank, at in found.items() if at.size}):
         return Verdict(elements)
 
-    terms = Terms(payloads)
+    terms = Contributions(payloads)
     got, expected = (
         np.concatenate([side[rank].take(at) for rank, at in wrong.items()])
         for side in (dumps, goldens)
@@ -120,7 +120,9 @@ def _like(golden: Array, dump: Array, rank: int) -> Array:
     return dump.view(golden.dtype).reshape(golden.shape)
 
 
-def _first(call: Collective, terms: Terms, rank: int, at: int, got: Array, wanted: Array) -> First:
+def _first(
+    call: Collective, terms: Contributions, rank: int, at: int, got: Array, wanted: Array
+) -> First:
     place = at + (Ownership(call).block(rank).start if call.op == "reduce_scatter" else 0)
     input_row, column = divmod(place, terms.width)
     return First(

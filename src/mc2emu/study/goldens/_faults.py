@@ -14,7 +14,7 @@ from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from mc2emu.formats._format import Format
 from mc2emu.npu._fixpipe import largest
 from mc2emu.reference._orders import Tree, deterministic_order
-from mc2emu.study.goldens._contributions import Terms
+from mc2emu.study.goldens._contributions import Contributions
 
 # Beyond this, faults of a pair of ranks and faults in reading one rank are too many to try.
 _FEW_RANKS = 16
@@ -29,7 +29,7 @@ class Faults:
     """`own` numbers elements of the rank's result, and `golden` has their right values."""
 
     def __init__(
-        self, call: Collective, terms: Terms, rank: int, own: Array, golden: Array
+        self, call: Collective, terms: Contributions, rank: int, own: Array, golden: Array
     ) -> None:
         self._terms, self._golden, self._ranks = terms, golden, call.ranks
         self._partial: DType = FLOAT32 if isinstance(call.partial, Format) else call.partial

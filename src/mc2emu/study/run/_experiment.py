@@ -23,8 +23,8 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import machine_file, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
-from mc2emu.runtime._recorder import Recorder
-from mc2emu.study._blame import InputError, together
+from mc2emu.runtime._timeline import HostTimeline
+from mc2emu.study._blame import InputError, on_all_ranks
 from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
 from mc2emu.study.run._report import Report
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     result: Tensor
     bytes_sent: int
     host_seconds: float
-    recorder: Recorder
+    timeline: HostTimeline
 
 
 @dataclass(frozen=True)
@@ -78,13 +78,13 @@ class Experiment(ABC):
     def run(self, comm: Communicator) -> list[Report]:
         """Take this rank's part. Rank 0 gets the report, and the others none."""
         links, inputs = links_of(comm), {}
-        together(comm, lambda: None if comm.rank else self._foresee(comm.size))
+        on_all_ranks(comm, lambda: None if comm.rank else self._foresee(comm.size))
         for name, source in self.sources.items():
-            provided = together(comm, partial(source.read, comm.rank, comm.size))
+            provided = on_all_ranks(comm, partial(source.read, comm.rank, comm.size))
             [inputs[name]] = exchange_objects(links, provided).values()
-        arguments = together(comm, partial(self._prepare, inputs, comm.rank, comm.size))
+        arguments = on_all_ranks(comm, partial(self._prepare, inputs, comm.rank, comm.size))
 
-        links.recorder = recorder = Recorder(keeps_products=True)
+        links.timeline = timeline = HostTimeline(keeps_products=True)
         start = time.perf_counter()
         try:
             result = getattr(comm, self.op)(**arguments)
@@ -95,16 +95,16 @@ class Experiment(ABC):
         seconds = time.perf_counter() - start
         result = np.stack(result) if isinstance(result, tuple) else result
 
-        own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, recorder)
+        own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, timeline)
         outcomes = list(exchange_objects(links, {0: own}).values())
         with links.without_timeout() if comm.rank else within_free_memory():
-            reports = together(comm, lambda: [self.judge(outcomes)] if outcomes else [])
+            reports = on_all_ranks(comm, lambda: [self.judge(outcomes)] if outcomes else [])
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
             files = self._writers(comm.rank, result, outcomes)
-            together(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
-            together(comm, drafts.close)
-        together(comm, lambda: None if comm.rank else self._tidy())
+            on_all_ranks(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
+            on_all_ranks(comm, drafts.close)
+        on_all_ranks(comm, lambda: None if comm.rank else self._tidy())
         return reports
 
     def _foresee(self, ranks: int) -> None:
@@ -153,5 +153,5 @@ class Experiment(ABC):
             results = [outcome.result for outcome in outcomes]
             yield path_of(output, 0), partial(_rankfiles.write_all, output, results)
         if trace is not None and outcomes:
-            slices = [outcome.recorder.slices for outcome in outcomes]
+            slices = [outcome.timeline.slices for outcome in outcomes]
             yield path_of(trace, 0), partial(write_trace, slices, "host time")

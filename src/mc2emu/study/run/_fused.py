@@ -71,7 +71,7 @@ class FusedExperiment(Experiment):
             op=self.op,
             input=" and ".join(dict.fromkeys(map(str, self.sources.values()))),
             shape=shape,
-            matmul=_report.Matmul(
+            matmul=_report.MatmulReport(
                 m=problem.m,
                 k=problem.k,
                 n=problem.n,
@@ -136,7 +136,7 @@ def _operand(x: Tensor) -> Tensor:
 def _adopt(product: Array, outcome: Outcome, statement: Statement, rank: int) -> bool:
     """Put a rank's own accumulators in place of the ideal ones, and tell whether they were near."""
     a, b, ideal = statement.rows[rank], statement.weights[rank], product.copy()
-    for rows, accumulator in outcome.recorder.products:
+    for rows, accumulator in outcome.timeline.products:
         product[rows] = accumulator
     # In any order, each of the K terms meets at most K roundings, and a subnormal step at worst.
     steps = len(b) + 2

@@ -21,7 +21,7 @@ from mc2emu.timing._traffic import bytes_sent
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul:
+class MatmulReport:
     """What the report of a fused operator adds."""
 
     m: int
@@ -41,7 +41,7 @@ class Report:
     op: str
     input: str
     shape: tuple[int, ...]
-    matmul: Matmul | None = None
+    matmul: MatmulReport | None = None
     ranks: int
     algorithm: str
     format: str

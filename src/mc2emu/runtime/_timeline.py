@@ -10,7 +10,7 @@ from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import Array
 
 
-class Recorder:
+class HostTimeline:
     """One rank's slices and, if asked, the Cube's accumulators with the rows that they are of."""
 
     def __init__(self, keeps_products: bool = False) -> None:

@@ -26,7 +26,7 @@ def c_field(code: str, default: int | str = 0, **notes: object) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class FieldSet:
     """Named whole numbers and strings, which go to and from a flat JSON object."""
 
     def __post_init__(self) -> None:
@@ -81,7 +81,7 @@ class Record:
         return f"{cls.__name__}.{spec.name}"
 
 
-class Struct(Record):
+class Struct(FieldSet):
     """A record that also has the header's C layout: little-endian, and naturally aligned."""
 
     def to_bytes(self) -> bytes:
