@@ -7,9 +7,9 @@ from typing import Any
 
 from mc2emu._arguments import whole_number
 from mc2emu.collectives._collective import reduction
-from mc2emu.collectives._options import sum_named
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor, payload_of
+from mc2emu.fused._options import sum_named
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study.goldens._dumps import judge_dumps
 

@@ -16,16 +16,16 @@ from numpy.typing import DTypeLike
 from mc2emu._memory import LARGE
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
+from mc2emu.fused._call import Fused
+from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.runtime import _excepthook
 from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together, signature_of
+from mc2emu.runtime._calls import FusedCall
 from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
-from mc2emu.runtime._fused import FusedCall
 from mc2emu.runtime._links import Links, Stats, check_settings
 from mc2emu.runtime._neighbours import meet_neighbours
 from mc2emu.runtime.transports._mpi import MpiComm

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Home, Program
 from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._tensor import Tensor, empty, stored
+from mc2emu.fused._call import Fused
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._neighbours import Neighbours
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from mc2emu._memory import start_thread
-from mc2emu.collectives._jobs import Job, Key
+from mc2emu.fused._jobs import Job, Key
 from mc2emu.runtime._links import Links
 
 

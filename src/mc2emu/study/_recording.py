@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
+from mc2emu.fused._call import Fused
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.runtime._communicator import Communicator, journals_of
 from mc2emu.timing._predict import predict

@@ -11,18 +11,18 @@ import numpy as np
 
 from mc2emu._extras import require_extra
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._jobs import jobs_of
 from mc2emu.formats._dtypes import Array, DType
 from mc2emu.formats._format import Format
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import jobs_of
 from mc2emu.machines._machine import CONSTANTS, Machine
+from mc2emu.machines._rules import described
 from mc2emu.machines._scope import CallFacts, scopes_around
 from mc2emu.timing._cube_time import Product, multiply
 from mc2emu.timing._fused_time import Pricer
 from mc2emu.timing._predict import launched_stages
 from mc2emu.timing._search import best_cut
 from mc2emu.timing._stages import duration
-from mc2emu.timing._verdicts import described
 
 FOLDS = 5
 # A row that is further off than this counts less and less, as real tables have outliers.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import ceil_div, element_size, round_up
 from mc2emu.machines._machine import Machine
-from mc2emu.tiling._blocks import BASE_M, BASE_N
+from mc2emu.timing._blocks import BASE_M, BASE_N
 from mc2emu.timing._stages import Stage
 
 # A core multiplies 4,096 pairs of 2-byte elements in a cycle, and twice as many of half the size.

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._jobs import Job, Key
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._layout import Span, byte_ranges
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import Job, Key
 from mc2emu.machines._machine import Machine
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 from mc2emu.timing._cube_time import multiply, product_of, relayout

@@ -7,16 +7,15 @@ from typing import Any
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu.collectives._fused import Fused, fused
-from mc2emu.collectives._options import check_names
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
+from mc2emu.fused._call import Fused, fused
+from mc2emu.fused._options import check_names
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
 from mc2emu.npu._rms_norm import parse_epsilon
-from mc2emu.tiling._blocks import l2_tiling, matmul_tiling, tail_splits
 from mc2emu.tiling._structs import (
     MC2HcommCfg,
     MC2MatmulV3TilingData,
@@ -27,6 +26,7 @@ from mc2emu.tiling._structs import (
     TileL2Tiling,
 )
 from mc2emu.tiling._turns import data_type_of, element_bytes, read_msg
+from mc2emu.timing._blocks import l2_tiling, matmul_tiling, tail_splits
 from mc2emu.timing._search import best_cut
 
 # The algorithms that an algConfig string can name.

@@ -14,15 +14,16 @@ from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
 from mc2emu.algorithms._algorithm import OPS
 from mc2emu.collectives._collective import Collective, gathering, reduction
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._jobs import Job, jobs_of
-from mc2emu.collectives._options import OPERATORS
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import Job, jobs_of
+from mc2emu.fused._options import OPERATORS
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._rules import refusals, uncalibrated
 from mc2emu.tiling._turns import Cut
 from mc2emu.timing._fused_time import Placed, Pricer
 from mc2emu.timing._link_time import collective_stages
@@ -30,7 +31,6 @@ from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._stages import Stage, duration, in_sequence, main_cause
 from mc2emu.timing._traffic import bytes_sent
-from mc2emu.timing._verdicts import refusals, uncalibrated
 
 
 def predict_collective(

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._jobs import jobs_of
 from mc2emu.formats._layout import ceil_div
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import jobs_of
 from mc2emu.machines._machine import Machine
-from mc2emu.tiling._blocks import BASE_M
 from mc2emu.tiling._turns import Cut, even_cut
+from mc2emu.timing._blocks import BASE_M
 from mc2emu.timing._fused_time import Pricer
 from mc2emu.timing._stages import duration
 

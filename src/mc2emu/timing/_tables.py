@@ -11,10 +11,10 @@ from typing import Any
 
 from mc2emu._limits import check_size, rank_count, read_small
 from mc2emu.algorithms._algorithm import OPS
-from mc2emu.collectives._fused import fused
-from mc2emu.collectives._options import OPERATORS
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
+from mc2emu.fused._call import fused
+from mc2emu.fused._options import OPERATORS
 from mc2emu.npu._operands import operand_kind
 from mc2emu.timing._calibrate import BareMatmul, Measurement
 from mc2emu.timing._cube_time import product_of

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mc2emu.collectives._fused import fused
 from mc2emu.formats._rows import as_rows
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import fused
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._rules import refusals
 from mc2emu.npu._operands import is_transposed, kind_of_operand
 from mc2emu.runtime._communicator import Communicator
-from mc2emu.timing._verdicts import refusals
 from mc2emu.torch_npu._rules import either, require_machine, rule, series
 from mc2emu.torch_npu._tensors import Given
 

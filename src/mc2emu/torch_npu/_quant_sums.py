@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from mc2emu.collectives._collective import reduction
-from mc2emu.collectives._options import sum_named
 from mc2emu.formats._format import SCALES, Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.fused._options import sum_named
+from mc2emu.machines._rules import refusals
 from mc2emu.runtime._communicator import Communicator
-from mc2emu.timing._verdicts import refusals
 from mc2emu.torch_npu._rules import calling_on, require_machine, rule
 from mc2emu.torch_npu._tensors import (
     E8M0,

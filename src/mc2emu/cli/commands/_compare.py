@@ -21,8 +21,8 @@ from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
 from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
-from mc2emu.collectives._options import OPERATORS
 from mc2emu.files._atomic import write_whole
+from mc2emu.fused._options import OPERATORS
 from mc2emu.study._blame import blaming_input
 from mc2emu.study.compare._compare import Comparison, Row, problem_of
 from mc2emu.study.compare._grid import FORMATS

@@ -13,9 +13,9 @@ from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
 from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
-from mc2emu.collectives._options import COLLECTIVE_OF
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
+from mc2emu.fused._options import COLLECTIVE_OF
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
 from mc2emu.tiling._field_set import FieldSet

@@ -6,7 +6,7 @@ import typer
 
 from mc2emu.cli.commands._options import MACHINE_HELP, JsonFlag, option
 from mc2emu.cli.on_ranks import _run
-from mc2emu.collectives._options import OPERATORS, QUANT_SUMS
+from mc2emu.fused._options import OPERATORS, QUANT_SUMS
 
 _FUSED, _GOLDENS = "Fused operators", "Checking a kernel"
 

@@ -11,9 +11,9 @@ from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
-from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS, QUANT_SUMS, SUMS, sum_named
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.fused._options import COLLECTIVE_OF, OPERATORS, QUANT_SUMS, SUMS, sum_named
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, Source

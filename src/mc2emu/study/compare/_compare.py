@@ -15,9 +15,9 @@ from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
 from mc2emu.algorithms._algorithm import OPS, Algorithm
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.formats._format import EncodingLike, Format
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import Fused
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.study.compare._grid import Grid, GridPoint
 from mc2emu.study.compare._sampler import Sampler

@@ -13,11 +13,11 @@ from mc2emu._limits import rank_count
 from mc2emu.algorithms._algorithm import OPS, Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused, fused
-from mc2emu.collectives._options import COLLECTIVE_OF, OPERATORS
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
+from mc2emu.fused._call import Fused, fused
+from mc2emu.fused._options import COLLECTIVE_OF, OPERATORS
 from mc2emu.study.compare._user_data import read_user_data
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of

@@ -11,12 +11,12 @@ import numpy as np
 
 from mc2emu._memory import require_memory
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import Array, kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._rows import as_rows, take_rows
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import Fused
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import values_of
 from mc2emu.runtime._spawn import spawn

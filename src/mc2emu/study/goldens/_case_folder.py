@@ -15,7 +15,6 @@ import numpy as np
 from mc2emu._arguments import as_typed, check_bool, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu.collectives._collective import Collective, reduction
-from mc2emu.collectives._options import sum_named
 from mc2emu.files._atomic import Writer, check_writable
 from mc2emu.files._rankfiles import Shape, path_of
 from mc2emu.files._tensors import encode, load
@@ -23,6 +22,7 @@ from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.formats._format import ELEMENTS, Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import ceil_div, data_width, paired_scales
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.fused._options import sum_named
 from mc2emu.study._inputs import Source
 
 # Stored cases must open in every later release: a change here needs a new version, and a reader

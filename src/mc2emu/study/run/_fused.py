@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu.collectives._fused import Fused, fused
-from mc2emu.collectives._jobs import jobs_of
 from mc2emu.files._rankfiles import Shape
 from mc2emu.formats._dtypes import FLOAT32, Array, kernel_input
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.fused._call import Fused, fused
+from mc2emu.fused._jobs import jobs_of
 from mc2emu.npu._matmul import Matmul
 from mc2emu.reference._fused import Statement
 from mc2emu.study._measures import count_mismatches, measure

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import BFLOAT16
+from mc2emu.fused._call import Fused
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.study._measures import Errors

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mc2emu._limits import file_size
-from mc2emu.collectives._options import QUANT_SUMS
 from mc2emu.files import _rankfiles
 from mc2emu.files._atomic import Writer
 from mc2emu.files._rankfiles import path_of
@@ -19,7 +18,9 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._options import QUANT_SUMS
 from mc2emu.machines._files import parse_machine
+from mc2emu.machines._rules import refusals
 from mc2emu.study.goldens._case_folder import (
     CaseFolder,
     case_files,
@@ -31,7 +32,6 @@ from mc2emu.study.goldens._dumps import judge_dumps
 from mc2emu.study.run._collective import CollectiveExperiment
 from mc2emu.study.run._experiment import Outcome
 from mc2emu.study.run._report import Report
-from mc2emu.timing._verdicts import refusals
 
 USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)
 

@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
-from mc2emu.collectives._jobs import Job, Rows, in_slices
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._rows import put_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, zeros
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import Job, Rows, in_slices
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._rms_norm import AddRmsNorm
 from mc2emu.npu._static_int8 import StaticInt8

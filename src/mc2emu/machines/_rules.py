@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
 from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
+from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import PLAIN, CallFacts
 from mc2emu.npu._operands import is_integer

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu.collectives._collective import Collective, gathering
-from mc2emu.collectives._fused import Fused
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._layout import ceil_div
+from mc2emu.fused._call import Fused
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY, turn_rows
 
 # How many turns may be between the cube and the links. Gathers must run further ahead, as the cube

@@ -12,9 +12,9 @@ from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective, gathering, reduction
-from mc2emu.collectives._options import COLLECTIVE_OF
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, plain_dtype
 from mc2emu.formats._format import Encoding, Format, distinct_name, parse_encoding, parse_scale_rule
+from mc2emu.fused._options import COLLECTIVE_OF
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import (
     COMMUNICATION_ONLY,

@@ -6,11 +6,12 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from mc2emu.collectives._fused import Fused, fused
-from mc2emu.collectives._jobs import jobs_of
-from mc2emu.collectives._options import check_names
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import Fused, fused
+from mc2emu.fused._jobs import jobs_of
+from mc2emu.fused._options import check_names
+from mc2emu.fused._work import GatherMatmul, MatmulReduce, Operator
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import check_leading
 from mc2emu.npu._rms_norm import AddRmsNorm
@@ -18,7 +19,6 @@ from mc2emu.npu._static_int8 import StaticInt8
 from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, spell
 from mc2emu.runtime._executor import Executor
-from mc2emu.runtime._operators import GatherMatmul, MatmulReduce, Operator
 from mc2emu.runtime._overlap import run_jobs
 
 _Operator = TypeVar("_Operator", bound=Operator)
