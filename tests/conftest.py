@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, settings
 
 import mc2emu
 from mc2emu._core import _native
-from mc2emu.runtime._communicator import over
+from mc2emu.runtime._communicator import from_transport
 from mc2emu.runtime.transports import _mpi
 from mc2emu.runtime.transports._gloo import GlooTransport
 
@@ -36,7 +36,7 @@ class Gloo(Threads):
 
         def rank_main(thread):
             transport = GlooTransport(store, thread.rank, self.size, 60)
-            with over(transport, timeout, link_gb_per_s) as comm:
+            with from_transport(lambda _: transport, timeout, link_gb_per_s) as comm:
                 return fn(comm)
 
         return mc2emu.spawn(rank_main, self.size)

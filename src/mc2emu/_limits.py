@@ -11,7 +11,7 @@ from mc2emu._arguments import whole_number
 
 # Every process checks the schedules of all ranks, and that work grows with their square.
 RANKS = 1024
-# Of one rank's schedule. Messages are told apart by piece, and MPI promises only 32,768 tags.
+# Of one rank's schedule. Two ranks' messages are tagged by piece, and MPI promises 32,768 tags.
 PIECES, STEPS = 31_999, 1 << 18
 PIECES_OF_ALL_RANKS = 1 << 22
 TURNS = 1 << 17

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mc2emu._arguments import whole_number
-from mc2emu.collectives._collective import reduction
+from mc2emu._operators import SUMS, bind_collective, operator_named
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor, payload_of
-from mc2emu.fused._options import sum_named
+from mc2emu.runtime._communicator import perform
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study.goldens._dumps import judge_dumps
 
@@ -26,7 +26,7 @@ def assert_matches(
     locates the first difference, and names the usual faults that would explain the dumps.
     """
     __tracebackhide__ = True
-    collective, options = sum_named(op, options)
+    operator_named(op, SUMS, options)
     payloads = [payload_of(x) for x in inputs]
     if not isinstance(dumps, Mapping) and len(dumps) != len(inputs):
         raise ValueError(
@@ -39,7 +39,10 @@ def assert_matches(
         whole_number(rank, "a rank in dumps", 0, len(inputs) - 1)
 
     tensors = [x for x, _, _ in payloads]
-    goldens = spawn(lambda c: getattr(c, collective)(tensors[c.rank], **options), len(tensors))
-    call = reduction(collective, len(tensors), tensors[0].shape, *payloads[0][1:], **options)
-    if (verdict := judge_dumps(call, tensors, goldens, by_rank)).mismatches:
+    calls = [
+        bind_collective(op, len(inputs), x.shape, kind, rule, options, SUMS)
+        for x, kind, rule in payloads
+    ]
+    goldens = spawn(lambda c: perform(c, calls[c.rank], tensors[c.rank])[1], len(inputs))
+    if (verdict := judge_dumps(calls[0], tensors, goldens, by_rank)).mismatches:
         raise AssertionError("\n".join(f"{label}: {x}" for label, x in verdict.lines().items()))

@@ -14,7 +14,7 @@ VALUES = torch.linspace(-3, 3, 8 * 64).reshape(8, 64)
 
 
 def both(dtype):
-    x = VALUES.to(getattr(torch, dtype))
+    x = VALUES.to(getattr(torch, dtype), copy=True)
     return x, x.float().numpy().astype(dtype)
 
 

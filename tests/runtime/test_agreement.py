@@ -106,7 +106,7 @@ class TestSeveralRanks:
     def test_quantized_vectors_join_only_between_groups(self, world):
         for kind, text in errors(world, lambda comm: comm.all_gather(quantize(X[0, :33], "mxfp8"))):
             assert kind is ValueError
-            assert "rank 0 has 33 elements" in text
+            assert "rank 0 sends 33 elements" in text
 
     def test_a_broken_schedule_never_runs(self, world):
         lazy = Algorithm("lazy", all_reduce=lambda rank, size: [])

@@ -9,7 +9,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from mc2emu import RankTimeoutError, spawn
-from mc2emu.fused._jobs import GATHERS_IN_FLIGHT, PRODUCTS_IN_FLIGHT
+from mc2emu.fused._gather_matmul import GATHERS_IN_FLIGHT
+from mc2emu.fused._matmul_reduce import PRODUCTS_IN_FLIGHT
 from mc2emu.npu._cube import Cube
 from mc2emu.runtime import _blas
 from mc2emu.runtime._timeline import HostTimeline

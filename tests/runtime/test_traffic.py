@@ -6,10 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mc2emu import quantize, spawn
-from mc2emu.collectives._collective import reduction
+from mc2emu import predict_collective, quantize, spawn
 from mc2emu.runtime._links import CONTROL
-from mc2emu.timing._traffic import bytes_sent
 
 from support import ALGORITHMS, BF16, payloads
 
@@ -65,8 +63,8 @@ def test_bytes_on_each_link(world, algorithm, payload, partial, gather):
     else:
         wanted.update(dict.fromkeys(range(1, n), 2 * (first + back)))
     assert world.run(job) == [(wanted, wanted.total())] * n
-    call = reduction("all_reduce", n, x.shape, getattr(x, "format", None) or x.dtype, **options)
-    assert bytes_sent(call).sum() == n * wanted.total()
+    call = {"shape": x.shape, "format": payload, "ranks": n}
+    assert predict_collective("all_reduce", **call, **options).wire_bytes == n * wanted.total()
 
 
 def test_the_packed_bytes_and_scales_themselves_travel(world):

@@ -122,7 +122,7 @@ def test_only_reuse_mode_and_the_notify_counts_saturate():
         ('{"turns": 1}', "no field 'turns'"),
         ('{"turnNum": 1, "turn_num": 2}', "turn_num is given twice"),
         ('{"turn_num": 1, "turn_num": 2}', "turn_num is given twice"),
-        ('{"turn_num": "8"}', "turn_num must be a whole number, got '8'"),
+        ('{"turn_num": "8.5"}', "turn_num must be a whole number, got '8.5'"),
         ('{"turn_num": 1.5}', "whole number"),
         ('{"turn_num": 1,}', "line 1"),
     ],

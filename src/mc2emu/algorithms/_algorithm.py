@@ -10,10 +10,9 @@ from functools import lru_cache
 from mc2emu._arguments import whole_number
 from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
 from mc2emu.algorithms._checker import Trace, trace
+from mc2emu.algorithms._contracts import CONTRACTS, Contract
 from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
 from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, SumTree
-
-OPS = ("reduce_scatter", "all_reduce", "all_gather")
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,11 @@ class Algorithm:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ValueError(f"an algorithm's name must be a string, got {self.name!r}")
-        for op in OPS:
+        for op in CONTRACTS:
             if not callable(function := getattr(self, op)) and function is not None:
                 raise TypeError(f"{op} must be a function of (rank, size), got {function!r}")
         if not self.ops:
-            raise ValueError(f"{self.name} needs a schedule for one of {', '.join(OPS)}")
+            raise ValueError(f"{self.name} needs a schedule for one of {', '.join(CONTRACTS)}")
         whole_number(self.lanes, "lanes", 1, PIECES)
         if self.blocks is not None:
             whole_number(self.blocks, "blocks", 1, PIECES)
@@ -60,52 +59,58 @@ class Algorithm:
     @property
     def ops(self) -> tuple[str, ...]:
         """The collectives that it offers."""
-        return tuple(op for op in OPS if self._phases(op))
+        return tuple(op for op in CONTRACTS if self._phases(op))
 
     def schedule(self, op: str, rank: int, size: int) -> Iterator[Step]:
         """Yield the steps of one rank out of `size`."""
-        if op not in self.ops:
-            raise ValueError(f"algorithm {self.name} offers {' and '.join(self.ops)}, not {op}")
+        require_offered(self, op)
         return (step for phase in self._phases(op) for step in phase(rank, size))
 
     def check(self, op: str, size: int) -> list[dict[tuple[int, int], int | SumTree]]:
         """Run the schedules of `size` ranks on symbols, and return how each result came about.
 
-        For each rank, the result maps a (block, lane) to its SumTree; in all_gather, to its source.
+        For each rank, the result maps a (block, lane) to its SumTree; with no sum, to its source.
         Raises ScheduleError on a deadlock, or unless every contribution arrives exactly once.
         """
-        results = traced(self, op, rank_count(size, "size"), None).results
+        results = traced(self, require_offered(self, op), rank_count(size, "size"), None).results
         return [{(v.piece.block, v.piece.lane): v.origin for v in values} for values in results]
 
     def _phases(self, op: str) -> tuple[ScheduleFunction, ...]:
         if own := getattr(self, op):
             return (own,)
-        if op == "all_reduce" and self.reduce_scatter and self.all_gather:
-            return self.reduce_scatter, self.all_gather
-        return ()
+        phases = tuple(getattr(self, phase.name) for phase in CONTRACTS[op].phases)
+        return phases if all(phases) else ()
 
 
-def block_count(algorithm: Algorithm, op: str, size: int) -> int:
-    """Count the blocks that a collective cuts the tensor into."""
-    return algorithm.blocks or size if op == "all_reduce" else size
+def require_offered(algorithm: Algorithm, op: str) -> Contract:
+    """Return the contract of a collective that an algorithm has a schedule for."""
+    if op not in algorithm.ops:
+        raise ValueError(f"algorithm {algorithm.name} offers {', '.join(algorithm.ops)}, not {op}")
+    return CONTRACTS[op]
+
+
+def block_count(algorithm: Algorithm, contract: Contract, size: int) -> int:
+    """Count the blocks of a collective. An algorithm may choose if no rank owns any."""
+    return (contract.regathers and algorithm.blocks) or contract.block_count(size)
 
 
 # Thread ranks all ask for the same trace at once, and only one should make it.
 _tracing = threading.RLock()
 
 
-def traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace:
+def traced(algorithm: Algorithm, contract: Contract, size: int, order: str | None) -> Trace:
     """Return the checker's trace of a collective, with its sums in the fixed order named."""
     with _tracing:
-        return _traced(algorithm, op, size, order)
+        return _traced(algorithm, contract, size, order)
 
 
 @lru_cache(maxsize=32)
-def _traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trace:
-    blocks, most = block_count(algorithm, op, size), min(PIECES, PIECES_OF_ALL_RANKS // size)
-    if blocks * algorithm.lanes > most:
+def _traced(algorithm: Algorithm, contract: Contract, size: int, order: str | None) -> Trace:
+    op, blocks = contract.name, block_count(algorithm, contract, size)
+    held = max(map(len, contract.holdings(0, size, blocks)))
+    if held * algorithm.lanes > (most := min(PIECES, PIECES_OF_ALL_RANKS // size)):
         raise ValueError(
-            f"{algorithm.name} has {blocks:,} blocks of {algorithm.lanes:,} lanes, and on {size} "
+            f"{algorithm.name} has {held:,} blocks of {algorithm.lanes:,} lanes, and on {size} "
             f"ranks the limit is {most:,} pieces"
         )
     schedules = [algorithm.schedule(op, rank, size) for rank in range(size)]
@@ -113,6 +118,6 @@ def _traced(algorithm: Algorithm, op: str, size: int, order: str | None) -> Trac
         terms = FIXED_ORDERS[order](size)
         schedules = [reordered(schedule, terms) for schedule in schedules]
     try:
-        return trace(op, schedules, blocks, algorithm.lanes)
+        return trace(contract, schedules, blocks, algorithm.lanes)
     except ScheduleError as error:
         raise ScheduleError(f"{algorithm.name} {op} on {size} ranks: {error}") from None

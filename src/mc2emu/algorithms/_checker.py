@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mc2emu._limits import STEPS
+from mc2emu.algorithms._contracts import Contract
 from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, SumTree, Terms
 
 
@@ -79,11 +80,22 @@ def without_collection() -> Iterator[None]:
 
 
 @without_collection()
-def trace(op: str, schedules: Sequence[Iterable[Step]], blocks: int, lanes: int) -> Trace:
-    """Run one schedule for each rank, and raise ScheduleError unless together they make `op`."""
-    wire = _Wire()
-    pieces = [Piece(block, lane) for block in range(blocks) for lane in range(lanes)]
-    ranks = [_Rank(op, rank, len(schedules), pieces, wire) for rank in range(len(schedules))]
+def trace(
+    contract: Contract, schedules: Sequence[Iterable[Step]], blocks: int, lanes: int
+) -> Trace:
+    """Run one schedule for each rank, and raise ScheduleError unless they keep the contract."""
+    wire, size = _Wire(), len(schedules)
+    # A look-up in this both checks the numbers and makes ints of those from NumPy.
+    pieces = {(block, lane): Piece(block, lane) for block in range(blocks) for lane in range(lanes)}
+    ranks = []
+    for number in range(size):
+        starts, ends = (
+            [pieces[block, lane] for block in side for lane in range(lanes)]
+            for side in contract.holdings(number, size, blocks)
+        )
+        bit = 1 << number
+        held = {piece: Value(piece, bit, number, not contract.reduces) for piece in starts}
+        ranks.append(_Rank(number, size, pieces, held, ends, wire))
     running = {rank: rank.run(schedule) for rank, schedule in zip(ranks, schedules, strict=True)}
     while running:
         posts = wire.posts
@@ -123,16 +135,19 @@ class _Wire:
 
 
 class _Rank:
-    def __init__(self, op: str, rank: int, size: int, pieces: list[Piece], wire: _Wire) -> None:
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        pieces: dict[tuple[int, int], Piece],
+        held: dict[Piece, Value],
+        wanted: list[Piece],
+        wire: _Wire,
+    ) -> None:
         self.steps: list[TracedStep] = []
         self._rank, self._size, self._wire = rank, size, wire
-        # A look-up in these both checks a number and makes an int of one from NumPy.
         self._peers = {peer: peer for peer in range(size) if peer != rank}
-        self._pieces: dict[tuple[int, int], Piece] = {piece: piece for piece in pieces}
-        own = [piece for piece in pieces if piece.block == rank]
-        self._wanted = own if op == "reduce_scatter" else pieces
-        gathers, bit = op == "all_gather", 1 << rank
-        self._held = {p: Value(p, bit, rank, gathers) for p in (own if gathers else pieces)}
+        self._pieces, self._held, self._wanted = pieces, held, wanted
         self._inbox: defaultdict[tuple[Piece, int], list[Value]] = defaultdict(list)
 
     def run(self, schedule: Iterable[Step]) -> Iterator[Send | Receive]:
@@ -246,7 +261,7 @@ class _Rank:
     def _piece(self, action: Send | Receive | Sum) -> Piece:
         piece = self._pieces.get((action.block, action.lane))
         if piece is None:
-            raise self._error(f"{action} names no piece; the last is {max(self._pieces)}")
+            raise self._error(f"{action} names no piece; the last is {max(self._pieces.values())}")
         return piece
 
     def place(self) -> str:

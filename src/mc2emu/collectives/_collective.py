@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-
-from numpy.typing import DTypeLike
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mc2emu._arguments import check_bool
-from mc2emu.algorithms._algorithm import Algorithm, traced
+from mc2emu.algorithms._algorithm import Algorithm, block_count, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
-from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, DType, plain_dtype
-from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.algorithms._contracts import Contract
+from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, plain_dtype
+from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import byte_count, whole
 
 
 @dataclass(frozen=True)
 class Collective:
-    """All that decides what a collective moves and computes. Build it with the functions below."""
+    """All that decides what a collective moves and computes. `collective` builds it."""
 
-    op: str
+    contract: Contract
     ranks: int
-    shape: tuple[int, ...]  # of each rank's input; for all_gather, without axis 0
+    shape: tuple[int, ...]  # of each rank's input; unless it is summed, without axis 0
     payload: Encoding
     scale_rule: str
     algorithm: Algorithm
@@ -30,8 +31,22 @@ class Collective:
     partial: Encoding
     gather: Encoding  # what finished pieces travel in
     deterministic: bool = False
-    lengths: tuple[int, ...] = ()  # for all_gather, each rank's axis 0
+    lengths: tuple[int, ...] = ()  # of each block along axis 0, unless they are summed
     lanes_by_rows: bool = False  # if not, a block's lanes may part a row
+
+    @property
+    def op(self) -> str:
+        """The collective's name."""
+        return self.contract.name
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks there are."""
+        return block_count(self.algorithm, self.contract, self.ranks)
+
+    def holdings(self, rank: int) -> tuple[range, range]:
+        """Return the blocks that a rank starts with, and those that it ends with."""
+        return self.contract.holdings(rank, self.ranks, self.blocks)
 
     @property
     def unit(self) -> int:
@@ -48,18 +63,33 @@ class Collective:
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        """The shape of the tensor that is cut into blocks."""
-        if self.op == "all_gather":
+        """The shape of all blocks together."""
+        if not self.contract.reduces:
             return (sum(self.lengths), *self.shape)
-        if self.op == "reduce_scatter" and len(self.shape) > 2:
+        if self.contract.scatters and len(self.shape) > 2:
             return math.prod(self.shape[:-1]), self.shape[-1]
         return self.shape
 
     @property
+    def largest_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of the largest input and the largest result. A sum counts whole for both."""
+        if self.contract.reduces:
+            return self.shape, self.shape
+        held = map(self.holdings, range(self.ranks))
+        rows = ([sum(self.lengths[b.start : b.stop : b.step]) for b in sides] for sides in held)
+        starts, ends = map(max, zip(*rows, strict=True))
+        return (starts, *self.shape), (ends, *self.shape)
+
+    @property
+    def size_shape(self) -> tuple[int, ...]:
+        """The larger of those, by which nccl-tests and hccl_test give a call's size."""
+        return max(self.largest_shapes, key=math.prod)
+
+    @property
     def result_bytes(self) -> int:
         """The size of a rank's result, on average."""
-        size = byte_count(self.out, whole(self.whole_shape))
-        return size // self.ranks if self.op == "reduce_scatter" else size
+        share = len(self.holdings(0)[1])
+        return byte_count(self.out, whole(self.whole_shape)) * share // self.blocks
 
     @property
     def rounds_partial_sums(self) -> bool:
@@ -72,66 +102,69 @@ class Collective:
 
     def trace(self) -> Trace:
         """Return the checked steps of all ranks."""
-        return traced(self.algorithm, self.op, self.ranks, self.order)
+        return traced(self.algorithm, self.contract, self.ranks, self.order)
+
+    def shapeless(self) -> Collective:
+        """Return what all calls that differ from this one only in their shapes have in common."""
+        return replace(self, shape=(), lengths=(), lanes_by_rows=False)
+
+    def describe(self) -> dict[str, Any]:
+        """Turn its options back into text, by their names. One that does not apply is None."""
+        sums, gathers = self.contract.reduces, self.contract.regathers and self.algorithm.gathers
+        return {
+            "algorithm": self.algorithm.name,
+            "format": str(self.payload),
+            "scale_rule": self.scale_rule,
+            "partial_format": str(self.partial) if sums else None,
+            "gather_format": str(self.gather) if gathers else None,
+            "out_dtype": str(self.out) if sums else None,
+            "deterministic": self.deterministic,
+        }
 
 
-def reduction(
-    op: str,
+def collective(
+    contract: Contract,
     ranks: int,
     shape: tuple[int, ...],
     payload: Encoding,
-    scale_rule: str = "floor",
-    *,
-    algorithm: str | Algorithm | None = None,
-    out_dtype: DTypeLike | None = None,
-    partial_format: EncodingLike | None = None,
-    gather_format: EncodingLike | None = None,
-    deterministic: bool = False,
+    scale_rule: str,
+    options: Mapping[str, Any],
 ) -> Collective:
-    """Check the arguments of a reduce_scatter or an all_reduce, and fill in the defaults."""
+    """Check the values of one rank's arguments, and take the other ranks' to be the same."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if not shape and not contract.regathers:
+        raise ValueError(f"{contract.name} needs an axis to cut or join, but x is a scalar")
+    algorithm = parse_algorithm(given.get("algorithm"))
+    if contract.reduces:
+        sum_fields = _sum_fields(payload, algorithm, given)
+        return Collective(contract, ranks, shape, payload, scale_rule, algorithm, *sum_fields)
+    if not isinstance(payload, Format) and payload.hasobject:
+        raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
+    unchanged, lengths = (payload, payload, payload, False), shape[:1] * ranks
+    return Collective(
+        contract, ranks, shape[1:], payload, scale_rule, algorithm, *unchanged, lengths
+    )
+
+
+def _sum_fields(
+    payload: Encoding, algorithm: Algorithm, given: Mapping[str, Any]
+) -> tuple[Encoding, Encoding, Encoding, bool]:
+    """Return a sum's out, partial, gather and deterministic."""
     if not isinstance(payload, Format) and payload not in PLAIN_DTYPES:
         raise TypeError(
             f"x must be a QuantizedTensor or a float32, float16 or bfloat16 array, got {payload}; "
             "quantize it or convert it"
         )
-    if op == "reduce_scatter" and not shape:
-        raise ValueError("reduce_scatter needs an axis to cut, but x is a scalar")
-    algorithm = parse_algorithm(algorithm)
-    deterministic = deterministic is not None and check_bool(deterministic, "deterministic")
+    deterministic = check_bool(given.get("deterministic", False), "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(
             f"deterministic=True cannot choose the order of {algorithm.name}; use {choices}"
         )
-    if gather_format is not None and not algorithm.gathers:
+    if "gather_format" in given and not algorithm.gathers:
         raise ValueError(f"gather_format does not apply: {algorithm.name} has no all-gather phase")
-
-    out: DType = BFLOAT16 if isinstance(payload, Format) else payload
-    if out_dtype is not None:
-        out = plain_dtype(out_dtype, "out_dtype")
-    partial = (
-        payload if partial_format is None else parse_encoding(partial_format, "partial_format")
-    )
-    gather = out if gather_format is None else parse_encoding(gather_format, "gather_format")
-    return Collective(
-        op, ranks, shape, payload, scale_rule, algorithm, out, partial, gather, deterministic
-    )
-
-
-def gathering(
-    ranks: int,
-    shape: tuple[int, ...],
-    payload: Encoding,
-    scale_rule: str = "floor",
-    *,
-    algorithm: str | Algorithm | None = None,
-) -> Collective:
-    """Check one rank's arguments of an all_gather; `lengths` is left for the caller to fill in."""
-    if not isinstance(payload, Format) and payload.hasobject:
-        raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
-    if not shape:
-        raise ValueError("all_gather needs an axis to join, but x is a scalar")
-    algorithm = parse_algorithm(algorithm)
-    return Collective(
-        "all_gather", ranks, shape[1:], payload, scale_rule, algorithm, payload, payload, payload
-    )
+    natural = BFLOAT16 if isinstance(payload, Format) else payload
+    out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
+    partial = parse_encoding(given.get("partial_format", payload), "partial_format")
+    gather = parse_encoding(given.get("gather_format", out), "gather_format")
+    return out, partial, gather, deterministic

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate, pairwise
+import operator
+from itertools import accumulate
 
-from mc2emu.algorithms._algorithm import block_count
 from mc2emu.algorithms._checker import Piece
 from mc2emu.collectives._collective import Collective
-from mc2emu.formats._layout import Span, ceil_div, whole
+from mc2emu.formats._format import Encoding
+from mc2emu.formats._layout import Span, byte_ranges, ceil_div, whole
 
 
 def share(items: range, parts: int, index: int) -> range:
@@ -25,11 +26,12 @@ class Ownership:
         _, count, self._width = whole(call.whole_shape)
         self._unit = call.unit
         self._row_units = ceil_div(self._width, self._unit)
-        self._blocks = self._cut(range(count // self._width * self._row_units))
+        self._units = range(count // self._width * self._row_units)
+        self._bounds = self._cut() if call.contract.reduces else self._joined()
 
     def block(self, block: int) -> Span:
         """Return the elements of a block."""
-        return self._span(self._blocks[block])
+        return self._span(self._block(block))
 
     def piece(self, piece: Piece, window: int = 0, windows: int = 1) -> Span:
         """Return the elements of a piece, or one of `windows` near-equal parts of them."""
@@ -37,45 +39,63 @@ class Ownership:
 
     def largest_piece(self) -> int:
         """Bound the elements of a piece."""
-        units = max(len(self._lane(Piece(block, 0))) for block in range(len(self._blocks)))
+        sizes = list(map(operator.sub, self._bounds[1:], self._bounds))
+        units = len(self._lane(Piece(sizes.index(max(sizes)), 0)))
         return units * min(self._unit, self._width)
+
+    def result_start(self, rank: int) -> int:
+        """Return where in the whole tensor a rank's part of a sum begins."""
+        return self.block(self._call.holdings(rank)[1].start).start
 
     def result_shape(self, rank: int) -> tuple[int, ...]:
         """Return the shape of what a rank gets."""
-        shape = self._call.whole_shape
-        if self._call.op != "reduce_scatter":
+        call, shape, ends = self._call, self._call.whole_shape, self._call.holdings(rank)[1]
+        if not call.contract.reduces:
+            return (sum(call.lengths[ends.start : ends.stop : ends.step]), *call.shape)
+        if not call.contract.scatters:
             return shape
         if len(shape) == 2:
-            return len(share(range(shape[0]), self._call.ranks, rank)), shape[1]
+            return len(share(range(shape[0]), call.ranks, rank)), shape[1]
         start, stop, _ = self.block(rank)
         return (stop - start,)
 
+    def shifts(self, blocks: range, encoding: Encoding) -> dict[int, list[int]]:
+        """Locate the blocks of a rank's tensor: how many bytes earlier than in the whole tensor."""
+        shifts, used = {}, [0, 0]
+        for block in blocks:
+            starts, stops = zip(*byte_ranges(encoding, self.block(block)), strict=True)
+            shifts[block] = list(map(operator.sub, starts, used))
+            used = list(map(operator.sub, stops, shifts[block]))
+        return shifts
+
+    def _block(self, block: int) -> range:
+        return self._units[self._bounds[block] : self._bounds[block + 1]]
+
     def _lane(self, piece: Piece) -> range:
-        units = self._blocks[piece.block]
         step = self._row_units if self._call.lanes_by_rows else 1
-        starts = share(units[::step], self._call.algorithm.lanes, piece.lane)
+        starts = share(self._block(piece.block)[::step], self._call.algorithm.lanes, piece.lane)
         return range(starts.start, starts.stop)
 
-    def _cut(self, units: range) -> list[range]:
-        call, shape = self._call, self._call.whole_shape
-        blocks = block_count(call.algorithm, call.op, call.ranks)
-        if call.op == "all_gather":
-            return [units[start:stop] for start, stop in pairwise(self._gathered_bounds())]
-        if call.op == "reduce_scatter" and len(shape) == 2:
-            rows = (share(range(shape[0]), blocks, block) for block in range(blocks))
-            return [units[r.start * self._row_units : r.stop * self._row_units] for r in rows]
-        return [share(units, blocks, block) for block in range(blocks)]
+    def _cut(self) -> list[int]:
+        """Return the units at which the blocks of a sum begin and end."""
+        shape, blocks = self._call.whole_shape, self._call.blocks
+        step = self._row_units if self._call.contract.scatters and len(shape) == 2 else 1
+        items = self._units[::step]
+        return [0, *accumulate(step * len(share(items, blocks, b)) for b in range(blocks))]
 
-    def _gathered_bounds(self) -> list[int]:
+    def _joined(self) -> list[int]:
+        """The same for blocks of given lengths."""
         call = self._call
         ends = [0, *accumulate(call.lengths)]
         if call.shape:
-            return [end * math.prod(call.shape[:-1]) * self._row_units for end in ends]
-        for rank, end in enumerate(ends[1:]):
+            units = math.prod(call.shape[:-1]) * self._row_units
+            return [end * units for end in ends]
+        for block, end in enumerate(ends[1:]):
             if end % self._unit and end < ends[-1]:
                 raise ValueError(
-                    f"1-D {call.payload} tensors join only between groups of {self._unit}, but "
-                    f"rank {rank} has {call.lengths[rank]} elements; give them shape (1, H) instead"
+                    f"1-D {call.payload} tensors part and join only between groups of "
+                    f"{self._unit}, but rank {block * call.ranks // call.blocks} sends "
+                    f"{call.lengths[block]} elements; give them two axes instead"
                 )
         return [ceil_div(end, self._unit) for end in ends]
 

@@ -33,13 +33,6 @@ class Stored(NamedTuple):
     encoding: Encoding
     planes: Sequence[Bytes]
 
-    def cut(self, span: Span) -> Stored:
-        """View a span of these elements, which must begin with the tensor's first."""
-        ranges = byte_ranges(self.encoding, span)
-        return Stored(
-            self.encoding, [p[a:b] for p, (a, b) in zip(self.planes, ranges, strict=True)]
-        )
-
 
 def as_shape(shape: Sequence[int] | int) -> tuple[int, ...]:
     """Read a shape as NumPy does, for which one length will do."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
-from mc2emu.collectives._collective import Collective, gathering, reduction
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, plain_dtype
+from mc2emu.algorithms._contracts import Contract
+from mc2emu.collectives._collective import Collective, collective
+from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType, plain_dtype
 from mc2emu.formats._format import Encoding, Format, distinct_name, parse_encoding, parse_scale_rule
-from mc2emu.fused._options import COLLECTIVE_OF
+from mc2emu.fused._jobs import Job, Rows
+from mc2emu.fused._work import Device, Operands, Work
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import (
     COMMUNICATION_ONLY,
@@ -23,98 +26,143 @@ from mc2emu.tiling._turns import (
     Problem,
     even_cut,
     read_msg,
+    turn_rows,
     write_msg,
 )
 
+_IDLE_ENGINE = {CUBE_ONLY: "comm", COMMUNICATION_ONLY: "cube"}
 
-@dataclass(frozen=True)
-class Fused:
-    """All that decides what a fused operator multiplies and moves. `fused` builds it."""
+
+@dataclass(frozen=True, kw_only=True)
+class Fused(ABC):
+    """All that decides what a fused operator multiplies and moves. A family is a subclass."""
+
+    sends_a: ClassVar[bool] = False  # before the matmul, in place of the product after it
+    results: ClassVar[int] = 1  # how many arrays of the product's width it returns
 
     op: str
     problem: Problem
     a: Encoding
     b: Encoding
     out: DType
-    msg: Mc2Msg
-    cut: Cut  # as read from msg
+    cut: Cut
     turn: Collective  # what each turn does, but for its shape
+    comm_alg: int  # as in a message, where 0 leaves the choice to the server
+    debug_mode: int = 0  # a message's, if it is one that acts
     converts: bool  # whether comm_format was given
     static_int8: bool  # whether comm_quant_scale_1 and _2 were
     per_token: bool  # whether pertoken_scale was
     keeps_gathered: bool
     transposed: bool  # whether b is (n, k)
 
+    @classmethod
+    def bind(
+        cls,
+        op: str,
+        contract: Contract,
+        ranks: int,
+        shape: tuple[int, int, int],
+        kinds: tuple[Encoding, Encoding],
+        options: Mapping[str, Any],
+    ) -> Self:
+        """Check the values of the options, but for their tensors, for (m, k, n) = `shape`."""
+        given = {name: value for name, value in options.items() if value is not None}
+        (m, k, n), (a, b) = shape, kinds
+        if contract.scatters and m % ranks:
+            raise ValueError(
+                f"{op} deals rows equally, but {ranks} ranks do not divide a's {m} rows"
+            )
+        msg, tile_m = given.get("msg"), given.get("tile_m")
+        if msg is not None and not isinstance(msg, Mc2Msg):
+            raise TypeError(
+                f"msg must be an Mc2Msg, such as plan(...).msg, got {type(msg).__name__}"
+            )
+        if msg is not None and tile_m is not None:
+            raise ValueError("msg decides the turns, so it cannot go with tile_m")
+        tile_m = None if tile_m is None else whole_number(tile_m, "tile_m", 1)
+        algorithm = _algorithm(given.get("algorithm"), msg)
+        natural = BFLOAT16 if isinstance(a, Format) or a not in PLAIN_DTYPES else a
+        out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
+        elements = a if cls.sends_a else out
+        problem = Problem(contract, cls.sends_a, ranks, m, k, n, elements, algorithm.lanes)
+        # The vendor's all-reduce leaves the choice to the server.
+        chosen = "algorithm" in given or not contract.regathers
+        call = cls(
+            op=op,
+            problem=problem,
+            a=a,
+            b=b,
+            out=out,
+            turn=cls._turn(problem, given | {"algorithm": algorithm, "out_dtype": out}),
+            cut=even_cut(problem, tile_m),
+            comm_alg=msg.comm_alg if msg else (algorithm.comm_alg or 0) if chosen else 0,
+            converts="comm_format" in given,
+            static_int8="comm_quant_scale_1" in given,
+            per_token="pertoken_scale" in given,
+            keeps_gathered=check_bool(given.get("return_gathered", False), "return_gathered"),
+            transposed=bool(given.get("transpose_b", isinstance(b, Format))),
+        )
+        return call.following(msg) if msg else call
+
+    def following(self, msg: Mc2Msg) -> Self:
+        """Return this call with a message's turns and debug mode."""
+        mode = msg.debug_mode if msg.debug_mode in _IDLE_ENGINE else 0
+        return replace(self, cut=read_msg(self.problem, msg), debug_mode=mode)
+
     @property
     def operands(self) -> str:
         """The kinds of a and b, as text."""
         return f"{distinct_name(self.a)} @ {distinct_name(self.b)}"
 
-    @property
-    def debug_mode(self) -> int:
-        """The message's debug mode if it is one that acts, else 0."""
-        return self.msg.debug_mode if self.msg.debug_mode in (CUBE_ONLY, COMMUNICATION_ONLY) else 0
+    def describe(self) -> dict[str, Any]:
+        """Turn the options of its collective back into text, as Collective.describe does."""
+        return self.turn.describe() | {"out_dtype": str(self.out)}
 
+    def msg(self) -> Mc2Msg:
+        """Write the message for its cut."""
+        return write_msg(self.problem, self.cut, {"comm_alg": self.comm_alg, **self._msg_fields()})
 
-def fused(
-    op: str,
-    ranks: int,
-    shape: tuple[int, int, int],
-    a: Encoding,
-    b: Encoding,
-    options: Mapping[str, Any],
-    cut: Cut | None = None,
-) -> Fused:
-    """Check the values of an operator's options, but for its tensors, for (m, k, n) = `shape`.
+    def jobs(self, rank: int = 0) -> list[Job]:
+        """List a rank's jobs, each after those that it depends on."""
+        jobs = self._jobs(turn_rows(self.problem, self.cut), rank)
+        jobs = [job for job in jobs if job.engine != _IDLE_ENGINE.get(self.debug_mode)]
+        # This also drops the dependencies on turns before the first.
+        keys = {job.key for job in jobs}
+        return [job._replace(after=tuple(k for k in job.after if k in keys)) for job in jobs]
 
-    `cut` takes the place of the default one.
-    """
-    given = {name: value for name, value in options.items() if value is not None}
-    collective, (m, k, n) = COLLECTIVE_OF[op], shape
-    if collective == "reduce_scatter" and m % ranks:
-        raise ValueError(f"{op} deals rows equally, but {ranks} ranks do not divide a's {m} rows")
-    msg, tile_m = given.get("msg"), given.get("tile_m")
-    if msg is not None and not isinstance(msg, Mc2Msg):
-        raise TypeError(f"msg must be an Mc2Msg, such as plan(...).msg, got {type(msg).__name__}")
-    if msg is not None and tile_m is not None:
-        raise ValueError("msg decides the turns, so it cannot go with tile_m")
-    algorithm = _algorithm(given.get("algorithm"), msg)
-    natural = BFLOAT16 if isinstance(a, Format) or a not in PLAIN_DTYPES else a
-    out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
+    def sample_tensors(
+        self, rng: np.random.Generator, leading: tuple[int, ...]
+    ) -> dict[str, Array]:
+        """Make up the tensors that it needs besides a and b."""
+        return {}
 
-    problem = Problem(
-        collective, ranks, m, k, n, a if collective == "all_gather" else out, algorithm.lanes
-    )
-    static_int8 = _is_static_int8(given, algorithm)
-    keeps_gathered = check_bool(given.get("return_gathered", False), "return_gathered")
-    if msg is None:
-        # The vendor's all-reduce leaves the choice to the server.
-        chosen = "algorithm" in given or collective != "all_reduce"
-        comm_alg = (algorithm.comm_alg or 0) if chosen else 0
-        tile_m = None if tile_m is None else whole_number(tile_m, "tile_m", 1)
-        msg = write_msg(
-            problem, cut or even_cut(problem, tile_m), comm_alg, keeps_gathered, static_int8
-        )
-    turn = _turn(problem, algorithm, out, given)
-    if static_int8:
-        # The sums are whole numbers, so they are exact under any algorithm.
-        turn = replace(turn, op="reduce_scatter", payload=np.dtype(np.int8))
-        turn = replace(turn, partial=FLOAT32, gather=FLOAT32, out=FLOAT32)
-    return Fused(
-        op,
-        problem,
-        a,
-        b,
-        out,
-        msg,
-        read_msg(problem, msg),
-        turn,
-        converts="comm_format" in given,
-        static_int8=static_int8,
-        per_token="pertoken_scale" in given,
-        keeps_gathered=keeps_gathered,
-        transposed=bool(given.get("transpose_b", isinstance(b, Format))),
-    )
+    @abstractmethod
+    def footprint(self) -> int:
+        """Count the bytes of a rank's results, and of the float32 product beside them."""
+
+    @abstractmethod
+    def start(self, operands: Operands, device: Device) -> Work:
+        """Check a rank's remaining tensors, and allocate its results."""
+
+    @abstractmethod
+    def _jobs(self, turns: list[Rows], rank: int) -> list[Job]: ...
+
+    @abstractmethod
+    def _msg_fields(self) -> dict[str, int]:
+        """Return the fields that the vendor's host sets in its own way for this operator."""
+
+    @classmethod
+    def _turn(cls, problem: Problem, given: dict[str, Any]) -> Collective:
+        payload, rule = problem.elements, parse_scale_rule(given.get("scale_rule"))
+        if "comm_format" in given:
+            if isinstance(payload, Format) or payload not in PLAIN_DTYPES:
+                raise ValueError(f"comm_format does not apply: a already travels as {payload}")
+            payload = parse_encoding(given["comm_format"], "comm_format")
+            if problem.contract.regathers and given["algorithm"].gathers:
+                given = {"gather_format": payload} | given
+        rule = rule if isinstance(payload, Format) else "floor"
+        turn = collective(problem.contract, problem.ranks, (0, problem.width), payload, rule, given)
+        return replace(turn, lanes_by_rows=problem.two_way)
 
 
 def _algorithm(spec: str | Algorithm | None, msg: Mc2Msg | None) -> Algorithm:
@@ -132,47 +180,3 @@ def _algorithm(spec: str | Algorithm | None, msg: Mc2Msg | None) -> Algorithm:
     if msg.comm_alg not in coded:
         raise ValueError(f"msg.comm_alg is {msg.comm_alg}, expected 0 to {max(coded)}")
     return coded[msg.comm_alg]
-
-
-def _is_static_int8(given: Mapping[str, Any], algorithm: Algorithm) -> bool:
-    scales = given.keys() & {"comm_quant_scale_1", "comm_quant_scale_2"}
-    if len(scales) == 1:
-        raise ValueError("comm_quant_scale_1 and comm_quant_scale_2 must be given together")
-    if scales and (formats := given.keys() & {"comm_format", "partial_format", "gather_format"}):
-        raise ValueError(f"the comm_quant scales send int8, so they cannot go with {min(formats)}")
-    if scales and not (algorithm.reduce_scatter and algorithm.all_gather):
-        raise ValueError(
-            f"the comm_quant scales need both phases of an all-reduce; {algorithm.name} lacks them"
-        )
-    return bool(scales)
-
-
-def _turn(
-    problem: Problem, algorithm: Algorithm, out: DType, given: Mapping[str, Any]
-) -> Collective:
-    payload, rule = problem.elements, parse_scale_rule(given.get("scale_rule", "floor"))
-    gather_format = given.get("gather_format")
-    if "comm_format" in given:
-        if isinstance(payload, Format) or payload not in PLAIN_DTYPES:
-            raise ValueError(f"comm_format does not apply: a already travels as {payload}")
-        payload = parse_encoding(given["comm_format"], "comm_format")
-        if gather_format is None and problem.collective == "all_reduce" and algorithm.gathers:
-            gather_format = payload
-    rule = rule if isinstance(payload, Format) else "floor"
-    shape = 0, problem.width
-    if problem.collective == "all_gather":
-        turn = gathering(problem.ranks, shape, payload, rule, algorithm=algorithm)
-    else:
-        turn = reduction(
-            problem.collective,
-            problem.ranks,
-            shape,
-            payload,
-            rule,
-            algorithm=algorithm,
-            out_dtype=out,
-            partial_format=given.get("partial_format"),
-            gather_format=gather_format,
-            deterministic=given.get("deterministic", False),
-        )
-    return replace(turn, lanes_by_rows=problem.two_way)

@@ -1,9 +1,8 @@
-"""The keyword options of the operators. None always means the default."""
+"""The keyword options of the fused operators. None always means the default."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -45,52 +44,3 @@ class AllReduceOptions(ReduceScatterOptions, total=False):
     gather_format: EncodingLike | None
     comm_quant_scale_1: ArrayLike | None
     comm_quant_scale_2: ArrayLike | None
-
-
-COLLECTIVE_OF = {
-    "matmul_all_reduce": "all_reduce",
-    "matmul_reduce_scatter": "reduce_scatter",
-    "all_gather_matmul": "all_gather",
-    "matmul_all_reduce_add_rms_norm": "all_reduce",
-}
-OPTION_NAMES = {
-    "matmul_all_reduce": {*AllReduceOptions.__annotations__},
-    "matmul_reduce_scatter": {*ReduceScatterOptions.__annotations__},
-    "all_gather_matmul": {*MatmulOptions.__annotations__, "return_gathered"},
-    "matmul_all_reduce_add_rms_norm": {*AllReduceOptions.__annotations__, "epsilon"},
-}
-_OF_A_SUM = {"algorithm", "out_dtype", "partial_format", "deterministic"}
-# Every operator, the plain collectives first, with the names of its options.
-OPERATORS = {
-    "reduce_scatter": _OF_A_SUM,
-    "all_reduce": _OF_A_SUM | {"gather_format"},
-    "all_gather": {"algorithm"},
-    **OPTION_NAMES,
-}
-# The vendor's sums of quantized tensors: the collective and the algorithm that each is.
-QUANT_SUMS = {
-    "quant_all_reduce": ("all_reduce", "oneshot"),
-    "quant_reduce_scatter": ("reduce_scatter", "fullmesh"),
-}
-SUMS = {
-    **dict.fromkeys(QUANT_SUMS, frozenset({"out_dtype"})),
-    **{op: frozenset(OPERATORS[op]) for op in ("all_reduce", "reduce_scatter")},
-}
-
-
-def sum_named(op: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Return the collective that one of SUMS is, and the options that make it so."""
-    if op not in SUMS:
-        raise ValueError(f"op must be one of {', '.join(SUMS)}, got {op!r}")
-    if stray := options.keys() - SUMS[op]:
-        raise TypeError(f"{op} has no option {min(stray)!r}")
-    collective, algorithm = QUANT_SUMS.get(op, (op, "fullmesh"))
-    return collective, {**options, "algorithm": options.get("algorithm") or algorithm}
-
-
-def check_names(op: str, names: Iterable[str]) -> None:
-    """Raise unless `op` is a fused operator with options of these names."""
-    if op not in OPTION_NAMES:
-        raise ValueError(f"op must be one of {', '.join(OPTION_NAMES)}, got {op!r}")
-    if stray := set(names) - OPTION_NAMES[op]:
-        raise TypeError(f"{op} has no option {min(stray)!r}")

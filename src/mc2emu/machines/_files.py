@@ -17,10 +17,11 @@ from typing import Any, TypeAlias
 
 from mc2emu._arguments import as_typed, whole_number
 from mc2emu._limits import read_small
+from mc2emu._operators import OPERATORS
 from mc2emu.formats._dtypes import parse_dtype
 from mc2emu.formats._format import distinct_name, parse_encoding
 from mc2emu.machines._machine import FirstFit, Machine
-from mc2emu.machines._scope import NAMES, NUMBERS, OPS, PLAIN, Allowed, Range, Scope
+from mc2emu.machines._scope import NAMES, NUMBERS, PLAIN, Allowed, Range, Scope
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
@@ -105,7 +106,7 @@ def _check_keys(table: object, known: Collection[str], place: str) -> None:
 
 
 def _scopes(table: Any, key: str) -> tuple[Scope, ...]:
-    _check_keys(table, OPS, f"{key}.")
+    _check_keys(table, OPERATORS, f"{key}.")
     scopes = []
     for op, limits in table.items():
         _check_keys(limits, NAMES + NUMBERS, place := f"{key}.{op}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from mc2emu._operators import vendor_name
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
@@ -35,13 +36,13 @@ def described(call: Collective | Fused) -> CallFacts:
             call.op,
             facts | {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n},
         )
-    facts["bytes"] = byte_count(payload, whole(call.whole_shape))
+    facts["bytes"] = byte_count(payload, whole(call.size_shape))
     if not isinstance(payload, Format):
         return CallFacts(call.op, facts | {"dtype": travels, "format": PLAIN})
     facts["format"] = travels
-    if call.op == "all_gather":
-        return CallFacts(call.op, facts)
-    return CallFacts(f"quant_{call.op}", facts | {"h": call.shape[-1]})
+    if call.contract.reduces:
+        facts["h"] = call.shape[-1]
+    return CallFacts(vendor_name(call), facts)
 
 
 def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
@@ -70,16 +71,16 @@ def uncalibrated(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
 
 
 def _converts(call: Fused) -> bool:
-    return str(call.turn.payload) != str(call.problem.elements)
+    return call.turn.payload != call.problem.elements
 
 
 def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
     """The rules that hold on every machine which has the operator."""
-    if call.op == "all_gather":
+    if not call.contract.reduces:
         return
-    if str(call.partial) != str(call.payload):
+    if call.partial != call.payload:
         yield "has no partial_format"
-    if str(call.gather) != str(call.out):
+    if call.gather != call.out:
         yield "has no gather_format"
     if not isinstance(call.payload, Format):
         if call.out != call.payload:
@@ -101,9 +102,9 @@ def _fused_rules(call: Fused) -> Iterator[str]:
     if call.static_int8:
         if distinct_name(call.a) != "int8":
             yield "sends static int8 only with int8 operands"
-    elif str(turn.partial) != str(turn.payload):
+    elif turn.partial != turn.payload:
         yield "has no partial_format"
-    elif turn.op == "all_reduce" and str(turn.gather) != str(turn.payload):
+    elif turn.contract.regathers and turn.gather != turn.payload:
         yield "gathers in the format that it sums"
     if isinstance(turn.payload, Format) and _converts(call):
         own = ELEMENTS[call.a.element].dtype_name if isinstance(call.a, Format) else call.a.name
@@ -114,12 +115,12 @@ def _fused_rules(call: Fused) -> Iterator[str]:
 
 def _operand_rules(call: Fused) -> Iterator[str]:
     a, b, problem = distinct_name(call.a), distinct_name(call.b), call.problem
-    wide, reduces = element_size(call.a) >= 2, problem.collective == "all_reduce"
+    wide, reduces = element_size(call.a) >= 2, problem.contract.regathers
     weight_only = wide and reduces and is_integer(call.b)
     # The two 8-bit floats mix, as do the two 4-bit ones.
     if not weight_only and re.sub(r"_e\dm\d(fn)?", "", a) != re.sub(r"_e\dm\d(fn)?", "", b):
         yield f"does not multiply {a} by {b}"
-    if str(call.out) != a if wide else a == "int8" and call.out == FLOAT32:
+    if call.out != call.a if wide else a == "int8" and call.out == FLOAT32:
         yield f"gives no {call.out} from {a} operands"
     if element_size(call.b) < 2 and reduces:
         n = 0 if a == "int8" and call.transposed else problem.n

@@ -6,17 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-OPS = (
-    "all_reduce",
-    "reduce_scatter",
-    "all_gather",
-    "quant_all_reduce",
-    "quant_reduce_scatter",
-    "matmul_all_reduce",
-    "matmul_reduce_scatter",
-    "all_gather_matmul",
-    "matmul_all_reduce_add_rms_norm",
-)
 # A format is "plain" if nothing is quantized on the way.
 NAMES = ("algorithm", "dtype", "format")
 # h is a row's length in a collective, and bytes the size of its whole tensor.

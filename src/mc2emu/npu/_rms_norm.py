@@ -10,6 +10,8 @@ from mc2emu.formats._convert import convert, rounded
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
 from mc2emu.npu._operands import floats
 
+EPSILON = 1e-6
+
 
 def parse_epsilon(epsilon: object) -> np.float32:
     """Return an epsilon that the NPU would take."""

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, Array, as_array, plain_dtype
+from mc2emu.formats._dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    PLAIN_DTYPES,
+    Array,
+    DType,
+    as_array,
+    plain_dtype,
+)
 from mc2emu.formats._format import Format, parse_encoding
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.reference import _cube
@@ -27,17 +36,17 @@ _COMM_ALGS = {1: "fullmesh", 2: "doublering", 3: "switchwing"}
 
 def matmul_all_reduce(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
     """State what Communicator.matmul_all_reduce returns on each rank."""
-    return Statement("matmul_all_reduce", a, b, options).results()
+    return _AllReduce(a, b, options).results()
 
 
 def matmul_reduce_scatter(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
     """State what Communicator.matmul_reduce_scatter returns on each rank."""
-    return Statement("matmul_reduce_scatter", a, b, options).results()
+    return _ReduceScatter(a, b, options).results()
 
 
 def all_gather_matmul(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Any]:
     """State what Communicator.all_gather_matmul returns on each rank."""
-    return Statement("all_gather_matmul", a, b, options).results()
+    return _AllGather(a, b, options).results()
 
 
 def matmul_all_reduce_add_rms_norm(
@@ -49,22 +58,22 @@ def matmul_all_reduce_add_rms_norm(
 ) -> list[tuple[Array, Array]]:
     """State what Communicator.matmul_all_reduce_add_rms_norm returns on each rank."""
     given = {**options, "residual": residual, "gamma": gamma}
-    return Statement("matmul_all_reduce_add_rms_norm", a, b, given).results()
+    return _AllReduceNorm(a, b, given).results()
 
 
-class Statement:
+class Statement(ABC):
     """A fused operator on all ranks. It takes a message at its word; the Communicator checks it."""
 
     @np.errstate(all="ignore")
     def __init__(
-        self, op: str, a: Sequence[Tensor], b: Sequence[Tensor], options: Mapping[str, Any]
+        self, a: Sequence[Tensor], b: Sequence[Tensor], options: Mapping[str, Any]
     ) -> None:
         if stray := options.keys() - _PER_RANK - _OF_THE_SUM - _OTHERS:
-            raise TypeError(f"{op} has no option {min(stray)!r}")
+            raise TypeError(f"the operator has no option {min(stray)!r}")
         if len(a) != len(b) or not len(a):
             raise ValueError(f"a and b must hold one tensor per rank, got {len(a)} and {len(b)}")
         a, b = list(map(as_tensor, a)), list(map(as_tensor, b))
-        self._op, self._a, self._size = op, a, len(a)
+        self._a, self._size = a, len(a)
         self.own = [_own(options, rank, len(a)) for rank in range(len(a))]
         self._options = given = self.own[0]
         self._msg = given.get("msg")
@@ -76,15 +85,8 @@ class Statement:
         self._out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
 
         self.weights = [_cube.weights_of(*rank) for rank in zip(a, b, self.own, strict=True)]
-        self.rows = [_cube.rows_of(x) for x in a]
-        if op == "all_gather_matmul":
-            if "comm_format" in given:
-                self.rows = [_cube.rows_of(self._converted(x)) for x in self.rows]
-            self.rows = [self._stacked(self.rows, rank) for rank in range(len(a))]
-            if "pertoken_scale" in given:
-                scales = [np.ravel(own["pertoken_scale"]) for own in self.own]
-                for rank, own in enumerate(self.own):
-                    own["pertoken_scale"] = self._stacked(scales, rank)
+        self._bare_rows = [_cube.rows_of(x) for x in a]
+        self.rows = self._multiplied_rows()
 
     @np.errstate(all="ignore")
     def accumulators(self) -> list[Array]:
@@ -96,61 +98,28 @@ class Statement:
     @np.errstate(all="ignore")
     def results(self, accumulators: list[Array] | None = None) -> list[Any]:
         """Return each rank's result, from these accumulators or else from the ideal ones."""
-        gathers = self._op == "all_gather_matmul"
-        wide = "comm_format" in self._options and not gathers and self._debug_mode != 1
         products = [
-            _cube.finish(accumulator, FLOAT32 if wide else self._out, own)
+            _cube.finish(accumulator, self._product_dtype(), own)
             for accumulator, own in zip(accumulators or self.accumulators(), self.own, strict=True)
         ]
         if self._debug_mode == 4:
             products = [np.zeros_like(product) for product in products]
-        if gathers:
-            if not self._options.get("return_gathered"):
-                return products
-            return [(product, self._gathered(rank)) for rank, product in enumerate(products)]
-        if self._op == "matmul_reduce_scatter":
-            return self._reduce_scatter(products)
-        sums = products if self._debug_mode == 1 else self._all_reduce(products)
-        if self._op == "matmul_all_reduce":
-            return [total.reshape(*self._a[0].shape[:-1], total.shape[1]) for total in sums]
-        return [
-            _cube.add_rms_norm(total, own["residual"], own["gamma"], own.get("epsilon", 1e-6))
-            for total, own in zip(sums, self.own, strict=True)
-        ]
+        return self._communicated(products)
 
-    def _all_reduce(self, products: list[Array]) -> list[Array]:
-        given = self._options
-        if "comm_quant_scale_1" in given:
-            scales = given["comm_quant_scale_1"], given["comm_quant_scale_2"]
-            return [_cube.static_int8_sum(products, *scales)] * self._size
-        options = self._sum_options()
-        if "comm_format" in given and self._algorithm.gathers:
-            options.setdefault("gather_format", given["comm_format"])
-        turns = [
-            all_reduce([self._converted(p[start:stop]) for p in products], **options)
-            for start, stop in self._turns(*products[0].shape)
-        ]
-        return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        """Return each rank's result in float64, from its bare operands with nothing quantized."""
+        operands = zip(self._bare_rows, self.weights, strict=True)
+        return [sum((a.astype(np.float64) @ b for a, b in operands), np.zeros(()))] * self._size
 
-    def _reduce_scatter(self, products: list[Array]) -> list[Array]:
-        size, (m, n) = self._size, products[0].shape
-        if m % size:
-            raise ValueError(f"{size} ranks do not divide a's {m} rows")
-        slices = [product.reshape(size, m // size, n) for product in products]
-        if self._debug_mode == 1:
-            return [slices[rank][rank] for rank in range(size)]
+    @abstractmethod
+    def _communicated(self, products: list[Array]) -> list[Any]: ...
 
-        def summed(rows: slice) -> list[Array]:
-            parts = [self._converted(np.concatenate(each[:, rows])) for each in slices]
-            return reduce_scatter(parts, **self._sum_options())
+    def _multiplied_rows(self) -> list[Array]:
+        return self._bare_rows
 
-        if self._algorithm.lanes != 2:
-            turns = [summed(slice(start, stop)) for start, stop in self._turns(m // size, n)]
-            return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
-        # The front half of a slice takes one ring and the rest the other, whatever the turns. An
-        # odd slice has a row more in front, so a spare row at the end makes the lanes part there.
-        slices = [np.pad(each, [(0, 0), (0, m // size % 2), (0, 0)]) for each in slices]
-        return [block[: m // size] for block in summed(slice(None))]
+    def _product_dtype(self) -> DType:
+        return FLOAT32 if "comm_format" in self._options and self._debug_mode != 1 else self._out
 
     def _turns(self, rows: int, n: int) -> list[tuple[int, int]]:
         if not rows * n:
@@ -179,6 +148,92 @@ class Statement:
             return quantize(x, encoding, self._options.get("scale_rule", "floor"))
         return x.astype(encoding)
 
+
+class _AllReduce(Statement):
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        sums = products if self._debug_mode == 1 else self._all_reduce(products)
+        return [total.reshape(*self._a[0].shape[:-1], total.shape[1]) for total in sums]
+
+    def _all_reduce(self, products: list[Array]) -> list[Array]:
+        given = self._options
+        if "comm_quant_scale_1" in given:
+            scales = given["comm_quant_scale_1"], given["comm_quant_scale_2"]
+            return [_cube.static_int8_sum(products, *scales)] * self._size
+        options = self._sum_options()
+        if "comm_format" in given and self._algorithm.gathers:
+            options.setdefault("gather_format", given["comm_format"])
+        turns = [
+            all_reduce([self._converted(p[start:stop]) for p in products], **options)
+            for start, stop in self._turns(*products[0].shape)
+        ]
+        return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
+
+
+class _AllReduceNorm(_AllReduce):
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        total, own = super().exact()[0], self._options
+        y = total + own["residual"].reshape(total.shape).astype(np.float64)
+        rms = np.sqrt(
+            np.square(y).sum(axis=1, keepdims=True) / y.shape[1] + own.get("epsilon", 1e-6)
+        )
+        return [np.stack([y, y / rms * own["gamma"].astype(np.float64)])] * self._size
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        sums = products if self._debug_mode == 1 else self._all_reduce(products)
+        return [
+            _cube.add_rms_norm(total, own["residual"], own["gamma"], own.get("epsilon", 1e-6))
+            for total, own in zip(sums, self.own, strict=True)
+        ]
+
+
+class _ReduceScatter(Statement):
+    def exact(self) -> list[Array]:
+        return np.split(super().exact()[0], self._size)
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        size, (m, n) = self._size, products[0].shape
+        if m % size:
+            raise ValueError(f"{size} ranks do not divide a's {m} rows")
+        slices = [product.reshape(size, m // size, n) for product in products]
+        if self._debug_mode == 1:
+            return [slices[rank][rank] for rank in range(size)]
+
+        def summed(rows: slice) -> list[Array]:
+            parts = [self._converted(np.concatenate(each[:, rows])) for each in slices]
+            return reduce_scatter(parts, **self._sum_options())
+
+        if self._algorithm.lanes != 2:
+            turns = [summed(slice(start, stop)) for start, stop in self._turns(m // size, n)]
+            return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
+        # The front half of a slice takes one ring and the rest the other, whatever the turns. An
+        # odd slice has a row more in front, so a spare row at the end makes the lanes part there.
+        slices = [np.pad(each, [(0, 0), (0, m // size % 2), (0, 0)]) for each in slices]
+        return [block[: m // size] for block in summed(slice(None))]
+
+
+class _AllGather(Statement):
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        rows = np.concatenate(self._bare_rows).astype(np.float64)
+        return [rows @ b for b in self.weights]
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        if not self._options.get("return_gathered"):
+            return products
+        return [(product, self._gathered(rank)) for rank, product in enumerate(products)]
+
+    def _multiplied_rows(self) -> list[Array]:
+        if "pertoken_scale" in self._options:
+            scales = [np.ravel(own["pertoken_scale"]) for own in self.own]
+            for rank, own in enumerate(self.own):
+                own["pertoken_scale"] = self._stacked(scales, rank)
+        sent = [_cube.rows_of(self._converted(x)) for x in self._bare_rows]
+        return [self._stacked(sent, rank) for rank in range(self._size)]
+
+    def _product_dtype(self) -> DType:
+        return self._out
+
     def _stacked(self, parts: Sequence[Array], rank: int) -> Array:
         """Join what a rank has of every rank's part: with no communication, its own alone."""
         alone = self._debug_mode == 1
@@ -194,6 +249,14 @@ class Statement:
         data = self._stacked([q.data.view(np.uint8).ravel() for q in quantized], rank)
         scales = self._stacked([q.scales.view(np.uint8).ravel() for q in quantized], rank)
         return QuantizedTensor(data, scales, first.format, self.rows[rank].shape, first.scale_rule)
+
+
+STATEMENTS: dict[str, type[Statement]] = {
+    "matmul_all_reduce": _AllReduce,
+    "matmul_reduce_scatter": _ReduceScatter,
+    "all_gather_matmul": _AllGather,
+    "matmul_all_reduce_add_rms_norm": _AllReduceNorm,
+}
 
 
 def _own(options: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:

@@ -15,20 +15,25 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
-from mc2emu.formats._format import Format, distinct_name
+from mc2emu.formats._format import distinct_name
 from mc2emu.runtime._control import exchange_records, share_object
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
 
 _RECORD = struct.Struct("<16sq")
 _REFUSAL = bytes(16)
+# By default these follow from another field.
+_FOLLOWERS = {
+    "format": ("out_dtype", "partial_format", "gather_format", "scale_rule"),
+    "algorithm": ("gather_format",),
+}
 
 
 class Signature:
     """What the ranks must agree on, by the names that a user knows."""
 
-    def __init__(self, fields: Mapping[str, str]) -> None:
-        self.fields = fields
+    def __init__(self, fields: Mapping[str, object]) -> None:
+        self.fields = fields = {name: str(value) for name, value in fields.items()}
         self.digest = hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()
 
 
@@ -40,25 +45,16 @@ class _Refusal(NamedTuple):
 @lru_cache(maxsize=64)
 def signature_of(call: Collective) -> Signature:
     """Return the signature of a collective."""
-    shape = "shape after axis 0" if call.op == "all_gather" else "shape"
-    return Signature({shape: str(call.shape), **spell(call)})
+    shape = "shape" if call.contract.reduces else "shape after axis 0"
+    # An array that is not summed may be of any dtype, so int8 could be one.
+    format = str(call.payload) if call.contract.reduces else distinct_name(call.payload)
+    return Signature({shape: call.shape, **fields_of(call), "format": format})
 
 
-def spell(call: Collective) -> dict[str, str]:
-    """Spell out all of a collective but its shape."""
-    fields = {
-        "collective": call.op,
-        "format": distinct_name(call.payload),
-        "algorithm": call.algorithm.name,
-        "deterministic": str(call.deterministic),
-        "out_dtype": distinct_name(call.out),
-        "partial_format": str(call.partial),
-        "gather_format": str(call.gather),
-        "schedule": f"{call.algorithm.name} #{call.trace().fingerprint:08x}",
-    }
-    if isinstance(call.payload, Format):
-        fields["scale_rule"] = call.scale_rule
-    return fields
+def fields_of(call: Collective) -> dict[str, object]:
+    """Return all of a collective but its shape."""
+    schedule = f"{call.algorithm.name} #{call.trace().fingerprint:08x}"
+    return {"collective": call.op, **call.describe(), "schedule": schedule}
 
 
 def agree(links: Links, signature: Signature, length: int = 0) -> tuple[int, ...]:
@@ -108,7 +104,7 @@ def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:
     # Leave out what merely follows from another difference.
     if "collective" in found:
         return [found["collective"]]
-    if "format" in found:
-        for follower in "out_dtype", "partial_format", "gather_format":
+    for leader, followers in _FOLLOWERS.items():
+        for follower in followers if leader in found else ():
             found.pop(follower, None)
     return [text for name, text in found.items() if name != "schedule" or len(found) == 1]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
@@ -13,17 +12,20 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import DTypeLike
 
-from mc2emu._memory import LARGE
+from mc2emu._operators import FUSED, bind_collective, bind_fused, operator_named
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.collectives._collective import Collective, gathering, reduction
+from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.fused._call import Fused
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
+from mc2emu.fused._work import Operands
+from mc2emu.npu._matmul import Matmul
+from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together, signature_of
-from mc2emu.runtime._calls import FusedCall
+from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together
+from mc2emu.runtime._calls import run_collective, run_fused
 from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._links import Links, Stats, check_settings
@@ -85,9 +87,7 @@ class Communicator:
         """
         from mc2emu.runtime.transports._gloo import transport_on
 
-        comm = Communicator.__new__(Communicator)
-        comm._open(partial(transport_on, group), timeout, link_gb_per_s)
-        return comm
+        return from_transport(partial(transport_on, group), timeout, link_gb_per_s)
 
     def _open(
         self,
@@ -102,11 +102,7 @@ class Communicator:
             refuse(links, error)
             links.close()
             raise
-        self._connect(connect(timeout), timeout, link_gb_per_s)
-
-    def _connect(
-        self, transport: Transport[Any], timeout: float, link_gb_per_s: float | None
-    ) -> None:
+        transport = connect(timeout)
         self._links = links = Links(transport, timeout, link_gb_per_s)
         agree(links, Signature({"collective": "Communicator"}))
         self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
@@ -148,14 +144,8 @@ class Communicator:
         Leading axes are flattened to rows, which are dealt as by np.array_split, so the result is
         2-D; a 1-D tensor is dealt by groups and stays 1-D. The options are those of all_reduce.
         """
-        return self._reduce(
-            "reduce_scatter",
-            x,
-            algorithm=algorithm,
-            out_dtype=out_dtype,
-            partial_format=partial_format,
-            deterministic=deterministic,
-        )
+        options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
+        return cast(Array, self._run("reduce_scatter", x, **options, deterministic=deterministic))
 
     @_collective
     def all_reduce(
@@ -179,15 +169,9 @@ class Communicator:
             deterministic: Add in one order for every block and rank; fullmesh and oneshot only.
             gather_format: What the finished sums travel in; by default `out_dtype`.
         """
-        return self._reduce(
-            "all_reduce",
-            x,
-            algorithm=algorithm,
-            out_dtype=out_dtype,
-            partial_format=partial_format,
-            deterministic=deterministic,
-            gather_format=gather_format,
-        )
+        options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
+        options |= {"gather_format": gather_format}
+        return cast(Array, self._run("all_reduce", x, **options, deterministic=deterministic))
 
     @_collective
     def all_gather(self, x: _Gathered, *, algorithm: str | Algorithm | None = None) -> _Gathered:
@@ -195,13 +179,7 @@ class Communicator:
 
         `x` is an array of any dtype, or a QuantizedTensor, which stays quantized.
         """
-        own, payload, scale_rule = payload_of(x)
-        call = gathering(self.size, own.shape, payload, scale_rule, algorithm=algorithm)
-        call = replace(call, lengths=agree(self._links, signature_of(call), own.shape[0]))
-        if call.result_bytes * self.size >= LARGE:
-            self._agree_on_room(call)
-        self._executor.prepare(call)
-        return cast(_Gathered, self._run(call, own))
+        return cast(_Gathered, self._run("all_gather", x, algorithm=algorithm))
 
     @_collective
     def matmul_all_reduce(self, a: Tensor, b: Tensor, **options: Unpack[AllReduceOptions]) -> Array:
@@ -226,7 +204,7 @@ class Communicator:
             antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.
             comm_quant_scale_1, comm_quant_scale_2: (n,) scales for static int8 communication.
         """
-        return FusedCall(self._executor, "matmul_all_reduce", a, b, options).matmul_all_reduce()
+        return cast(Array, self._run_fused("matmul_all_reduce", a, b, options))
 
     @_collective
     def matmul_reduce_scatter(
@@ -236,8 +214,7 @@ class Communicator:
 
         The options are those of matmul_all_reduce, less `gather_format` and the comm_quant scales.
         """
-        call = FusedCall(self._executor, "matmul_reduce_scatter", a, b, options)
-        return call.matmul_reduce_scatter()
+        return cast(Array, self._run_fused("matmul_reduce_scatter", a, b, options))
 
     @_collective
     def all_gather_matmul(
@@ -255,7 +232,7 @@ class Communicator:
         rank multiplies the decoded rows; `pertoken_scale` is for this rank's rows.
         """
         given = {**options, "return_gathered": return_gathered}
-        return FusedCall(self._executor, "all_gather_matmul", a, b, given).all_gather_matmul()
+        return self._run_fused("all_gather_matmul", a, b, given)
 
     @_collective
     def matmul_all_reduce_add_rms_norm(
@@ -265,15 +242,16 @@ class Communicator:
         residual: Array,
         gamma: Array,
         *,
-        epsilon: float = 1e-6,
+        epsilon: float = EPSILON,
         **options: Unpack[AllReduceOptions],
     ) -> tuple[Array, Array]:
         """Return y = matmul_all_reduce(a, b) + residual, and y / sqrt(mean(y^2) + epsilon) * gamma.
 
         Both have the shape of `residual`, which is added once, after the sum.
         """
-        call = FusedCall(self._executor, "matmul_all_reduce_add_rms_norm", a, b, options)
-        return call.add_rms_norm(residual, gamma, epsilon)
+        op, given = "matmul_all_reduce_add_rms_norm", {**options, "epsilon": epsilon}
+        y, norm = self._run_fused(op, a, b, given, residual=residual, gamma=gamma)
+        return y, norm
 
     def close(self) -> None:
         """Release the communicator, without waiting. A rank that still needs this one raises."""
@@ -293,31 +271,35 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
 
-    def _reduce(self, op: str, x: Tensor, **options: Any) -> Array:
+    def _run(self, op: str, x: Tensor, **options: Any) -> Tensor:
         x, payload, scale_rule = payload_of(x)
-        call = reduction(op, self.size, x.shape, payload, scale_rule, **options)
-        self._executor.neighbours.require_room(call.result_bytes)
-        self._executor.prepare(call)
-        agree(self._links, signature_of(call))
-        return cast(Array, self._run(call, x))
+        call = bind_collective(op, self.size, x.shape, payload, scale_rule, options)
+        return run_collective(self._executor, call, x)[1]
 
-    @_collective
-    def _agree_on_room(self, call: Collective) -> None:
-        """Agree once more, as only the first agreement tells the size of an all-gather."""
-        self._executor.neighbours.require_room(call.result_bytes)
-        agree(self._links, signature_of(call))
-
-    def _run(self, call: Collective, x: Tensor) -> Tensor:
-        self._executor.note(call)
-        with self._links.phase(), self._links.timed("comm", call.op):
-            return self._executor.run(call, x)
+    def _run_fused(
+        self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array
+    ) -> Any:
+        operator_named(op, FUSED, options)  # before a misspelt option can cause another error
+        matmul = Matmul(a, b, options)
+        call = bind_fused(op, self.size, matmul.shape, matmul.kinds, options)
+        return run_fused(self._executor, call, Operands(matmul, {**options, **tensors}))[1]
 
 
-def over(transport: Transport[Any], timeout: float, link_gb_per_s: float | None) -> Communicator:
-    """Make a communicator on any transport."""
+def from_transport(
+    connect: Callable[[float], Transport[Any]], timeout: float, link_gb_per_s: float | None
+) -> Communicator:
+    """Make a communicator on the transport that `connect(timeout)` returns."""
     comm = Communicator.__new__(Communicator)
-    comm._connect(transport, timeout, link_gb_per_s)
+    comm._open(connect, timeout, link_gb_per_s)
     return comm
+
+
+@_collective
+def perform(comm: Communicator, call: Collective | Fused, operands: Any) -> tuple[Any, Any]:
+    """Run a bound call on its tensor or Operands, and return the agreed call and the result."""
+    if isinstance(call, Fused):
+        return run_fused(comm._executor, call, operands)
+    return run_collective(comm._executor, call, operands)
 
 
 def links_of(comm: Communicator) -> Links:

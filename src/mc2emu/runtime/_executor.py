@@ -6,21 +6,24 @@ no bit. They bound the scratch memory and keep it in cache.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from mc2emu.algorithms._checker import Piece
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Home, Program
 from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import Bytes
+from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._tensor import Tensor, empty, stored
 from mc2emu.fused._call import Fused
-from mc2emu.runtime._links import Links
+from mc2emu.runtime._links import CONTROL, Links
 from mc2emu.runtime._neighbours import Neighbours
 
 _WINDOW_ELEMENTS = 1 << 21  # of one piece
@@ -35,27 +38,52 @@ class _Window(NamedTuple):
     cuts: list[list[slice]]
 
 
-class _Executable:
-    """A collective bound to byte ranges for one rank, ready to run any number of times."""
+class _Routine:
+    """One rank's program for a collective of any shape, with a tag for each of its messages."""
 
     def __init__(self, call: Collective, rank: int, paced: bool) -> None:
-        self.ownership = Ownership(call)
-        self.scratch_bytes = 0
-        self._program = Program(call, rank)
+        self.program = program = Program(call, rank)
         # Every wait costs a turn on a core. Only paced links show what the schedule holds back.
-        self._steps = self._program.steps if paced else self._program.merged_steps()
-        self._scale_rule = call.scale_rule
-        lanes = call.algorithm.lanes
-        self._tags = [s.piece.block * lanes + s.piece.lane for s in self._program.slots]
-        self._result_start = self.ownership.block(rank).start if call.op == "reduce_scatter" else 0
+        self.steps = program.steps if paced else program.merged_steps()
+        # Two ranks number the pieces that pass between them, which both know.
+        transfers = [t for step in self.steps for t in (*step.sends, *step.receives)]
+        numbers: dict[int, dict[Piece, int]] = defaultdict(dict)
+        for peer, piece in sorted({(peer, program.slots[slot].piece) for peer, slot in transfers}):
+            if (number := len(numbers[peer])) == CONTROL:
+                raise ValueError(f"two ranks may exchange at most {CONTROL:,} different pieces")
+            numbers[peer][piece] = number
+        self.tags = {t: numbers[t.peer][program.slots[t.slot].piece] for t in transfers}
 
+
+class _Executable:
+    """A routine bound to the byte ranges of one shape, ready to run any number of times."""
+
+    def __init__(self, call: Collective, rank: int, routine: _Routine) -> None:
+        self._ownership = ownership = Ownership(call)
+        self.result_shape, self.scratch_bytes = ownership.result_shape(rank), 0
+        self._program, self._steps, self._tags = routine.program, routine.steps, routine.tags
+        self._scale_rule = call.scale_rule
+        starts, ends = call.holdings(rank)
+        self._shifts = {
+            Home.INPUT: ownership.shifts(starts, call.payload),
+            Home.RESULT: ownership.shifts(ends, call.out),
+        }
+        # A block that is not summed, and that this rank both starts and ends with, is only copied.
+        self._kept = [
+            [self._locate(home, block, call.out, ownership.block(block)) for home in self._shifts]
+            for block in starts
+            if block in ends and not call.contract.reduces
+        ]
         # Every rank must cut alike, so this rests on the most values that any of them holds.
         affordable = _SCRATCH_BYTES // (4 * max(call.trace().most_values, 1))
-        count = ceil_div(self.ownership.largest_piece(), min(_WINDOW_ELEMENTS, affordable))
+        count = ceil_div(ownership.largest_piece(), min(_WINDOW_ELEMENTS, affordable))
         self._windows = [self._bind(window, count) for window in range(count)]
 
     def run(self, links: Links, source: Stored, result: Stored, scratch: Bytes) -> None:
         """Move and sum. `scratch` must hold `scratch_bytes`."""
+        for cuts in self._kept:
+            for own, plane, there, here in zip(source.planes, result.planes, *cuts, strict=True):
+                plane[here] = own[there]
         homes = {Home.INPUT: source.planes, Home.RESULT: result.planes, Home.SCRATCH: [scratch] * 2}
         slots = self._program.slots
         planes = [homes[slot.home] for slot in slots]
@@ -69,10 +97,10 @@ class _Executable:
     def _run_window(self, links: Links, buffers: list[Stored], spans: list[Span]) -> None:
         for step in self._steps:
             for post, transfers in (links.receive, step.receives), (links.send, step.sends):
-                for peer, slot in transfers:
-                    for plane in buffers[slot].planes:
+                for transfer in transfers:
+                    for plane in buffers[transfer.slot].planes:
                         if plane.size:
-                            post(plane, peer, self._tags[slot])
+                            post(plane, transfer.peer, self._tags[transfer])
             # Slots are written once in a window, so only its end needs the sends to be over.
             links.wait(for_sends=step is self._steps[-1])
             for terms, out, from_zero in step.additions:
@@ -88,20 +116,21 @@ class _Executable:
     def _bind(self, index: int, count: int) -> _Window:
         window, used = _Window([], []), 0
         for piece, encoding, home in self._program.slots:
-            span = self.ownership.piece(piece, index, count)
-            shift = self._result_start if home is Home.RESULT else 0
-            cuts = []
-            moved = Span(span.start - shift, span.stop - shift, span.width)
-            for start, stop in byte_ranges(encoding, moved):
-                if home is Home.SCRATCH:
+            span, cuts = self._ownership.piece(piece, index, count), []
+            if home is Home.SCRATCH:
+                for start, stop in byte_ranges(encoding, span):
                     cuts.append(slice(used, used + stop - start))
                     used += round_up(stop - start, _CACHE_LINE)
-                else:
-                    cuts.append(slice(start, stop))
+            else:
+                cuts = self._locate(home, piece.block, encoding, span)
             window.spans.append(span)
             window.cuts.append(cuts)
         self.scratch_bytes = max(self.scratch_bytes, used)
         return window
+
+    def _locate(self, home: Home, block: int, encoding: Encoding, span: Span) -> list[slice]:
+        ranges = zip(byte_ranges(encoding, span), self._shifts[home][block], strict=True)
+        return [slice(start - shift, stop - shift) for (start, stop), shift in ranges]
 
 
 class Executor:
@@ -110,8 +139,11 @@ class Executor:
     def __init__(self, links: Links, neighbours: Neighbours) -> None:
         self.links = links
         self.neighbours = neighbours
+        self.routine = routine = lru_cache(maxsize=64)(
+            partial(_Routine, rank=(rank := links.rank), paced=links.paced)
+        )
         self.prepare = lru_cache(maxsize=64)(
-            partial(_Executable, rank=links.rank, paced=links.paced)
+            lambda call: _Executable(call, rank, routine(call.shapeless()))
         )
         self.journals: list[Callable[[Collective | Fused], None]] = []
         self._scratch: Bytes = np.empty(0, np.uint8)
@@ -123,15 +155,9 @@ class Executor:
 
     def run(self, call: Collective, x: Tensor) -> Tensor:
         """Take this rank's part with a contiguous tensor, within a phase, and return its result."""
-        executable, rank = self.prepare(call), self.links.rank
-        result = empty(executable.ownership.result_shape(rank), call.out, call.scale_rule)
-        source, target = stored(x), stored(result)
-        if call.op == "all_gather":
-            place = target.cut(executable.ownership.block(rank))
-            for plane, own in zip(place.planes, source.planes, strict=True):
-                plane[:] = own
-            source = target
+        executable = self.prepare(call)
+        result = empty(executable.result_shape, call.out, call.scale_rule)
         if self._scratch.size < executable.scratch_bytes:
             self._scratch = np.empty(executable.scratch_bytes, np.uint8)
-        executable.run(self.links, source, target, self._scratch)
+        executable.run(self.links, stored(x), stored(result), self._scratch)
         return result

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from mc2emu._limits import rank_count
 from mc2emu._memory import start_thread
 from mc2emu.runtime import _blas
-from mc2emu.runtime._communicator import Communicator, over
+from mc2emu.runtime._communicator import Communicator, from_transport
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._links import check_settings
 from mc2emu.runtime.transports._threads import ThreadTransport, ThreadWorld
@@ -54,7 +54,7 @@ def spawn(
         if transports[rank].closed:
             return
         try:
-            with over(transports[rank], timeout, link_gb_per_s) as comm:
+            with from_transport(lambda _: transports[rank], timeout, link_gb_per_s) as comm:
                 results[rank] = fn(comm)
         except BaseException as error:
             exited_well = isinstance(error, SystemExit) and not error.code

@@ -10,6 +10,7 @@ from typing import Any
 
 from mc2emu import reference
 from mc2emu._memory import require_memory, within_free_memory
+from mc2emu._operators import COLLECTIVES
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import DType
@@ -54,8 +55,11 @@ class Sweep:
         parse_machine(self.machine)
         size = max(self.sizes)
         (call := self._call(size, ranks)).trace()
-        share = 2 if self.op == "all_reduce" else 1 + 1 / ranks
-        each = share * math.prod(call.whole_shape) * (CHECKED_BYTES if self.checks else 4)
+        each = (
+            (1 + call.contract.growth(ranks))
+            * math.prod(call.largest_shapes[0])
+            * (CHECKED_BYTES if self.checks else 4)
+        )
         hint = " and checking them (-c 0 does not)" * self.checks
         require_memory(each * ranks, f"{ranks} tensors of {size:,} bytes{hint}", self.checks)
 
@@ -65,8 +69,7 @@ class Sweep:
         rows = []
         for size in self.sizes:
             call = self._call(size, comm.size)
-            shape = (*call.lengths[:1], *call.shape)
-            source = Generated(shape, self.dtype, seed=0)
+            source = Generated(call.largest_shapes[0], self.dtype, seed=0)
             seconds, result = self._time(comm, source.read(comm.rank, comm.size)[comm.rank])
             outcomes = exchange_objects(
                 links_of(comm), {0: (seconds, result if self.checks else None)}
@@ -74,16 +77,17 @@ class Sweep:
             if outcomes:
                 times, results = zip(*outcomes.values(), strict=True)
                 with within_free_memory():
-                    wrong = self._wrong(source, results) if self.checks else None
+                    wrong = self._wrong(call, source, results) if self.checks else None
                 rows.append(self._row(call, 1e6 * max(times), wrong))
                 self.report(rows[-1])
         return rows
 
     def _call(self, size: int, ranks: int) -> Collective:
-        count = size // self.element_bytes // (1 if self.op == "all_reduce" else ranks)
+        contract = COLLECTIVES[self.op].contract
+        count = size // self.element_bytes // (1 if contract.regathers else ranks)
         # Rows that the NPU's quantized operators take, where the size allows.
         rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
-        shape = rows * (ranks if self.op == "reduce_scatter" else 1), width
+        shape = rows * (1 if contract.regathers else len(contract.holdings(0, ranks)[0])), width
         return collective_of(self.op, shape, self.format, ranks, "floor", dict(self.options))
 
     def _time(self, comm: Communicator, x: Any) -> tuple[float, Tensor]:
@@ -99,21 +103,21 @@ class Sweep:
             result = once()
         return (time.perf_counter() - start) / self.iterations, result
 
-    def _wrong(self, source: Generated, results: Sequence[Tensor]) -> int:
+    def _wrong(self, call: Collective, source: Generated, results: Sequence[Tensor]) -> int:
         inputs: list[Any] = [source.read(rank, 0)[rank] for rank in range(len(results))]
         if isinstance(self.format, Format):
             inputs = [reference.quantize(x, self.format) for x in inputs]
-            if self.op == "all_gather":
+            if not call.contract.reduces:
                 inputs = [reference.dequantize(q).astype(self.dtype) for q in inputs]
         return sum(
             map(count_mismatches, results, getattr(reference, self.op)(inputs, **self.options))
         )
 
     def _row(self, call: Collective, host_us: float, wrong: int | None) -> Row:
-        elements, ranks, reduces = math.prod(call.whole_shape), call.ranks, self.op == "all_reduce"
-        count, size = elements // (1 if reduces else ranks), elements * self.element_bytes
+        elements, ranks, twice = math.prod(call.size_shape), call.ranks, call.contract.regathers
+        count, size = elements // (1 if twice else ranks), elements * self.element_bytes
         # What each rank's link would carry, for each byte, under the best algorithm.
-        bus_factor = (2 if reduces else 1) * (ranks - 1) / ranks
+        bus_factor = (2 if twice else 1) * (ranks - 1) / ranks
         prediction = predict(call, parse_machine(self.machine), self.dtype)
 
         def rates(us: float) -> Row:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mc2emu._limits import TURNS
+from mc2emu.algorithms._contracts import Contract
 from mc2emu.formats._format import ELEMENTS, Encoding, Format
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.tiling._structs import Mc2Msg
 
-COMM_TYPES = {"all_reduce": 2, "all_gather": 6, "reduce_scatter": 7}
 CUBE_ONLY, COMMUNICATION_ONLY = 1, 4  # the values of debug_mode that act
 
 # HCCL's codes. It has none for 4-bit elements, which we count as one uint8 each.
 _DATA_TYPES = {"int8": 0, "float16": 3, "float32": 4, "bfloat16": 11, "hifloat8": 14}
 _DATA_TYPES |= {"float8_e4m3fn": 15, "float8_e5m2": 16}
 _UINT8 = 7
-_MIB = 1 << 20
 
 
 def data_type_of(encoding: Encoding) -> int:
@@ -52,7 +52,8 @@ class Cut(NamedTuple):
 class Problem:
     """What an Mc2Msg must fit: a collective around one rank's (m, k) @ (k, n)."""
 
-    collective: str
+    contract: Contract
+    sends_a: bool  # rows of a travel before the matmul; if not, rows of the product after it
     ranks: int
     m: int
     k: int
@@ -63,7 +64,7 @@ class Problem:
     @property
     def slices(self) -> int:
         """The parts of a's rows that each turn takes from: in reduce-scatter, one for each rank."""
-        return self.ranks if self.collective == "reduce_scatter" else 1
+        return self.ranks if self.contract.scatters else 1
 
     @property
     def slice_rows(self) -> int:
@@ -73,7 +74,7 @@ class Problem:
     @property
     def two_way(self) -> bool:
         """Whether the message counts per ring: each turn takes rows from the front and the back."""
-        return self.lanes == 2 and self.collective != "all_reduce"
+        return self.lanes == 2 and not self.contract.regathers
 
     @property
     def rows(self) -> int:
@@ -83,14 +84,19 @@ class Problem:
     @property
     def width(self) -> int:
         """The elements in a row that travels."""
-        return self.k if self.collective == "all_gather" else self.n
+        return self.k if self.sends_a else self.n
+
+    @property
+    def multiplied_rows(self) -> int:
+        """The rows of a that a rank multiplies, those of other ranks included."""
+        return self.m * round(self.contract.growth(self.ranks)) if self.sends_a else self.m
 
     def per_row(self) -> dict[str, int]:
         """Return what each row of a turn adds to the counts and offsets."""
         wide, size = self.width * self.ranks, self.width * element_bytes(self.elements)
         return {
-            "send_cnt": wide if self.collective == "reduce_scatter" else self.width,
-            "recv_cnt": wide if self.collective == "all_gather" else self.width,
+            "send_cnt": wide if self.contract.scatters else self.width,
+            "recv_cnt": self.width if self.contract.reduces else wide,
             "send_off": size,
             "recv_off": size,
         }
@@ -98,7 +104,7 @@ class Problem:
     @property
     def stride(self) -> int:
         """The elements from one rank's rows to the next's."""
-        return 0 if self.collective == "all_reduce" else self.slice_rows * self.width
+        return 0 if self.contract.regathers else self.slice_rows * self.width
 
 
 def even_cut(problem: Problem, tile_m: int | None) -> Cut:
@@ -128,27 +134,10 @@ def turn_rows(problem: Problem, cut: Cut) -> list[tuple[range, ...]]:
     return turns
 
 
-def write_msg(
-    problem: Problem, cut: Cut, comm_alg: int, keeps_gathered: bool, static_int8: bool
-) -> Mc2Msg:
+def write_msg(problem: Problem, cut: Cut, own_fields: Mapping[str, int]) -> Mc2Msg:
     """Describe a cut, with the fields that are only carried as the vendor's host sets them."""
     turns, total = cut.tiles + cut.tails, problem.m * problem.width
-    fields: dict[str, Any] = {"notify_begin_cnt": min(turns, 0xFFFF), "workspace_off": 16 * _MIB}
-    if problem.collective == "all_reduce":
-        sent = total * element_bytes(problem.elements)
-        if static_int8:
-            sent = cut.padded_rows(problem.ranks) * problem.n
-        in_window = problem.k > 0 and sent < 200 * _MIB
-        fields.update(
-            fun_id=2, notify_begin_cnt=1, use_buffer_type=1 + in_window, recv_arg_index=10
-        )
-    elif problem.collective == "reduce_scatter":
-        fields.update(fun_id=1, use_buffer_type=1, recv_arg_index=3, comm_out_arg_index=255)
-        fields.update(prepare_position=1)
-    elif keeps_gathered:
-        fields.update(fun_id=3, workspace_off=0, has_comm_out=1)
-    else:
-        fields.update(fun_id=3, use_buffer_type=1)
+    fields = {"notify_begin_cnt": min(turns, 0xFFFF), "workspace_off": 16 << 20, **own_fields}
     for name, step in problem.per_row().items():
         fields.update({name: cut.tile_m * step, f"tail_{name}": cut.tail_m * step})
     return Mc2Msg(
@@ -157,9 +146,8 @@ def write_msg(
         total_cnt=total,
         stride=problem.stride,
         data_type=data_type_of(problem.elements),
-        comm_type=COMM_TYPES[problem.collective],
-        comm_order=int(problem.collective != "all_gather"),
-        comm_alg=comm_alg,
+        comm_type=problem.contract.hccl_code,
+        comm_order=int(not problem.sends_a),
         reuse_mode=min(turns, 0xFF),
         notify_off=524288,
         notify_end_cnt=1,
@@ -173,15 +161,15 @@ def write_msg(
 
 def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
     """Return the cut that a message describes, or raise ValueError if it does not fit."""
-    _expect(msg, "comm_type", COMM_TYPES[problem.collective], f"for {problem.collective}")
-    if problem.collective != "all_gather":
+    _expect(msg, "comm_type", problem.contract.hccl_code, f"for {problem.contract.name}")
+    if problem.contract.reduces:
         _expect(msg, "reduce_op", 0, "as the fused operators only sum")
     _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
     _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
     if not 0 <= msg.tail_num <= msg.turn_num:
         raise ValueError(f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}")
     # Stride 0 means packed, which the vendor writes for reduce-scatter whatever the turns.
-    if msg.stride or (problem.collective == "all_gather" and msg.turn_num > 1):
+    if msg.stride or (problem.sends_a and msg.turn_num > 1):
         _expect(msg, "stride", problem.stride, "between the rows of two ranks")
     if not problem.m * problem.width:
         return Cut(1, problem.rows)  # all counts are 0, and no cut would make a difference
@@ -226,13 +214,11 @@ def _height(problem: Problem, msg: Mc2Msg, prefix: str) -> int:
 
 def _unreliable(problem: Problem, msg: Mc2Msg) -> tuple[str, ...]:
     """Name the fields in which the vendor's host counts rows of the wrong width."""
-    if problem.collective == "reduce_scatter":
+    if problem.contract.scatters:
         return "send_cnt", "send_off"
     if msg.debug_mode != COMMUNICATION_ONLY:
         return ()
-    return (
-        ("recv_cnt", "recv_off") if problem.collective == "all_reduce" else ("send_cnt", "recv_off")
-    )
+    return ("recv_cnt", "recv_off") if problem.contract.regathers else ("send_cnt", "recv_off")
 
 
 def _expect(msg: Mc2Msg, name: str, value: int, reason: str) -> None:

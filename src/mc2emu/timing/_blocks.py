@@ -75,4 +75,4 @@ def matmul_tiling(splits: TileInfo, machine: Machine) -> MC2MatmulV3TilingData:
 
 def _slices(problem: Problem) -> int:
     """Count the ranks' slices that a turn multiplies."""
-    return problem.ranks - 1 if problem.collective == "all_gather" else problem.slices
+    return problem.ranks - 1 if problem.sends_a else problem.slices

@@ -14,7 +14,6 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array, DType
 from mc2emu.formats._format import Format
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import jobs_of
 from mc2emu.machines._machine import CONSTANTS, Machine
 from mc2emu.machines._rules import described
 from mc2emu.machines._scope import CallFacts, scopes_around
@@ -106,7 +105,8 @@ class _Fit:
         self._measured = np.array([row.time_us for row in rows])
         any_fused = any(isinstance(row.call, Fused) for row in rows)
         self._weights = [
-            _MATMUL_BESIDE_FUSED if any_fused and r.op == "matmul" else 1 for r in rows
+            _MATMUL_BESIDE_FUSED if any_fused and isinstance(r.call, BareMatmul) else 1
+            for r in rows
         ]
 
         # The best tiling depends on the constants, so planning and fitting take turns.
@@ -200,7 +200,7 @@ def _timer(row: Measurement, tiled_for: Machine) -> Callable[[Machine], float]:
         return lambda machine: machine.launch_us + multiply(call.product, [call.m], machine).us
     if isinstance(call, Collective):
         return lambda machine: duration(launched_stages(call, machine, row.source))
-    jobs = jobs_of(call if row.tiled else replace(call, cut=best_cut(call, tiled_for)), 0)
+    jobs = (call if row.tiled else replace(call, cut=best_cut(call, tiled_for))).jobs()
     return lambda machine: machine.launch_us + Pricer(call, machine).span(jobs)
 
 
@@ -215,6 +215,4 @@ def _shape(row: Measurement) -> object:
         return call.op, call.whole_shape
     if isinstance(call, BareMatmul):
         return call.m, call.product.k, call.product.n
-    problem = call.problem
-    gathered = problem.ranks if problem.collective == "all_gather" else 1
-    return problem.m * gathered, problem.k, problem.n
+    return call.problem.multiplied_rows, call.problem.k, call.problem.n

@@ -41,15 +41,14 @@ class Pricer:
     def __init__(self, call: Fused, machine: Machine, fused: bool = True) -> None:
         self._call, self._machine, self._fused = call, machine, fused
         problem = call.problem
-        self._gathers = problem.collective == "all_gather"
         # What the Cube makes or takes, and what is converted for the links.
-        self._local = call.a if self._gathers else FLOAT32 if call.converts else call.out
-        made = call.out if self._gathers else self._local
+        self._local = call.a if problem.sends_a else FLOAT32 if call.converts else call.out
+        made = call.out if problem.sends_a else self._local
         self._product = product_of(problem.k, problem.n, call.a, call.b, made)
         self._known: dict[object, list[Stage]] = {}
 
         self.preparation = []
-        if fused and problem.collective != "all_reduce" and call.debug_mode != COMMUNICATION_ONLY:
+        if fused and not problem.contract.regathers and call.debug_mode != COMMUNICATION_ONLY:
             self.preparation.append(relayout(self._product, machine))
 
     def place(self, jobs: Sequence[Job]) -> list[Placed]:

@@ -45,12 +45,11 @@ def collective_stages(
     call: Collective, machine: Machine, local: Encoding, slowdown: float = 1.0
 ) -> list[Stage]:
     """Time a collective on tensors that ranks hold as `local`. The links wait for conversions."""
-    elements, gathers = math.prod(call.whole_shape), call.op == "all_gather"
-    own = elements // call.ranks if gathers else elements
+    before, after = map(math.prod, call.largest_shapes)
     return [
-        *conversion(local, call.payload, own, machine),
+        *conversion(local, call.payload, before, machine),
         *_steps(call, machine, slowdown),
-        *(conversion(call.payload, local, elements, machine) if gathers else ()),
+        *(() if call.contract.reduces else conversion(call.payload, local, after, machine)),
     ]
 
 
@@ -62,7 +61,7 @@ def _steps(call: Collective, machine: Machine, slowdown: float) -> list[Stage]:
 
     # The NPU takes a tensor through its window a part at a time, and pays the latencies for each.
     loops = math.ceil(
-        byte_count(call.payload, whole(call.whole_shape)) / (machine.window_mib * 2**20)
+        byte_count(call.payload, whole(call.size_shape)) / (machine.window_mib * 2**20)
     )
     size = sizes[traffic.item]
     moves = size > 0

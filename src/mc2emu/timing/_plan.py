@@ -7,11 +7,12 @@ from typing import Any
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
+from mc2emu._operators import FUSED, bind_fused, operator_named
+from mc2emu.algorithms._algorithm import require_offered
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
-from mc2emu.fused._call import Fused, fused
-from mc2emu.fused._options import check_names
+from mc2emu.fused._call import Fused
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
@@ -25,7 +26,7 @@ from mc2emu.tiling._structs import (
     TileInfo,
     TileL2Tiling,
 )
-from mc2emu.tiling._turns import data_type_of, element_bytes, read_msg
+from mc2emu.tiling._turns import data_type_of, element_bytes
 from mc2emu.timing._blocks import l2_tiling, matmul_tiling, tail_splits
 from mc2emu.timing._search import best_cut
 
@@ -77,7 +78,7 @@ def plan(
     >>> p.msg.turn_num, p.msg.tail_num, p.msg.send_cnt, p.tiling.tail_m
     (3, 1, 98304, 232)
     """
-    check_names(op, options)
+    operator_named(op, FUSED, options)
     m, k, n = whole_number(m, "m", 0), whole_number(k, "k", 0), whole_number(n, "n", 0)
     ranks = whole_number(ranks, "ranks", 1)
     machine = parse_machine(machine)
@@ -86,22 +87,22 @@ def plan(
     check_operand_kinds(a, b, k, options)
     # These change no field, but a call that the operator would refuse gets no plan.
     accumulator_of(a, options)
-    if "epsilon" in options:
+    if options.get("epsilon") is not None:
         parse_epsilon(options["epsilon"])
-    call = fused(op, ranks, (m, k, n), a, b, options)
-    call.turn.algorithm.schedule(call.turn.op, 0, ranks)  # raises if it is not offered
+    call = bind_fused(op, ranks, (m, k, n), (a, b), options)
+    require_offered(call.turn.algorithm, call.turn.op)
     if options.get("tile_m") is None and options.get("msg") is None:
         check_predictable(call)
-        call = fused(op, ranks, (m, k, n), a, b, options, best_cut(call, machine))
+        call = replace(call, cut=best_cut(call, machine))
 
-    problem, cut, msg = call.problem, call.cut, call.msg
+    problem, cut, msg = call.problem, call.cut, options.get("msg") or call.msg()
     sizes = element_bytes(a), element_bytes(b), call.out.itemsize
     splits = tail_splits(problem, cut.tile_m or cut.tail_m, machine)
     return Plan(
         op=op,
         machine=machine,
         msg=msg,
-        tiling=_rcs_tiling(call, machine, options),
+        tiling=_rcs_tiling(call, msg, machine, options),
         server_cfg=MC2ServerCfg(
             version=2,
             debug_mode=msg.debug_mode,
@@ -109,7 +110,7 @@ def plan(
             recv_arg_index=msg.recv_arg_index,
             comm_out_arg_index=msg.comm_out_arg_index,
         ),
-        hcomm_cfg=_hcomm_cfg(call),
+        hcomm_cfg=_hcomm_cfg(call, msg),
         l2_tiling=l2_tiling(problem, cut.tile_m, sizes, machine),
         tail_l2_tiling=l2_tiling(problem, cut.tail_m, sizes, machine) if cut.tails else None,
         tile_info=splits,
@@ -124,9 +125,9 @@ def call_of(plan: Plan) -> Fused:
         raise TypeError(f"plan must be what mc2emu.plan returns, got {type(plan).__name__}")
     call = plan._call
     check_predictable(call)
-    if plan.msg.comm_alg != call.msg.comm_alg:
+    if plan.msg.comm_alg != call.comm_alg:
         raise ValueError("the plan was made for another comm_alg; pass the message to mc2emu.plan")
-    return replace(call, msg=plan.msg, cut=read_msg(call.problem, plan.msg))
+    return call.following(plan.msg)
 
 
 def check_predictable(call: Fused) -> None:
@@ -137,11 +138,11 @@ def check_predictable(call: Fused) -> None:
         check_size(*shape)
 
 
-def _hcomm_cfg(call: Fused) -> MC2HcommCfg:
-    collective, name, msg = call.problem.collective, call.turn.algorithm.name, call.msg
+def _hcomm_cfg(call: Fused, msg: Mc2Msg) -> MC2HcommCfg:
+    collective, name = call.problem.contract.name, call.turn.algorithm.name
     config = f"{collective.title().replace('_', '')}=level0:{name}"
     return MC2HcommCfg(
-        skip_local_rank_copy=collective == "all_gather" and not call.keeps_gathered,
+        skip_local_rank_copy=call.sends_a and not call.keeps_gathered,
         skip_buffer_window_copy=2 * (msg.use_buffer_type == 2),
         step_size=msg.step_size,
         alg_config=config if name in _CONFIGURABLE else "",
@@ -152,19 +153,19 @@ def _hcomm_cfg(call: Fused) -> MC2HcommCfg:
     )
 
 
-def _rcs_tiling(call: Fused, machine: Machine, options: dict[str, Any]) -> RCSTiling:
+def _rcs_tiling(call: Fused, msg: Mc2Msg, machine: Machine, options: dict[str, Any]) -> RCSTiling:
     problem, cut = call.problem, call.cut
     ranks, m, k, n = problem.ranks, problem.m, problem.k, problem.n
     size = element_bytes(problem.elements)
-    reduces, gathers = problem.collective == "all_reduce", problem.collective == "all_gather"
+    reduces, gathers = problem.contract.regathers, problem.sends_a
     keeps = call.keeps_gathered
     dynamic = reduces and str(call.turn.payload) in _DYNAMIC_FP8
     low_bit_row = n if call.static_int8 else 4 * (n + ceil_div(n, 128)) * dynamic
     bf16_bias = getattr(options.get("bias"), "dtype", None) == BFLOAT16
     return RCSTiling(
         rank_dim=ranks,
-        commtype=call.msg.comm_type,
-        subtype=call.msg.reduce_op,
+        commtype=msg.comm_type,
+        subtype=msg.reduce_op,
         tile_cnt=cut.tiles,
         tail_m=cut.tail_m,
         tail_cnt=cut.tails,

@@ -12,15 +12,14 @@ from numpy.typing import DTypeLike
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu.algorithms._algorithm import OPS
-from mc2emu.collectives._collective import Collective, gathering, reduction
+from mc2emu._operators import COLLECTIVES, bind_collective, operator_named
+from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import Job, jobs_of
-from mc2emu.fused._options import OPERATORS
+from mc2emu.fused._jobs import Job
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._rules import refusals, uncalibrated
@@ -44,10 +43,10 @@ def predict_collective(
     scale_rule: str = "floor",
     **options: Any,
 ) -> Prediction:
-    """Predict an all_reduce, reduce_scatter or all_gather of one rank's `shape`, with its options.
+    """Predict a collective of one rank's `shape`, with its options.
 
-    For a quantized `format` the time includes quantizing from `dtype`, and in an all_gather the way
-    back. Pass `dtype=None` for a tensor that is quantized already, and stays so in an all_gather.
+    For a quantized `format` the time includes quantizing from `dtype`, and where nothing is summed
+    the way back. Pass `dtype=None` for a tensor that is quantized already, and stays so if it can.
 
     >>> plain, quantized = (
     ...     predict_collective("reduce_scatter", shape=(8192, 8192), format=name, ranks=8)
@@ -81,20 +80,13 @@ def collective_of(
     options: dict[str, Any],
 ) -> Collective:
     """Check the arguments of a collective in which all ranks have one shape."""
-    if op not in OPS:
-        raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
-    if stray := options.keys() - OPERATORS[op]:
-        raise TypeError(f"{op} has no option {min(stray)!r}")
+    operator_named(op, COLLECTIVES, options)
     shape = tuple(whole_number(length, "a length of shape", 0) for length in as_shape(shape))
     payload, ranks = parse_encoding(format, "format"), rank_count(ranks)
     check_size(*shape)
     if isinstance(payload, Format) and not shape:
         raise ValueError("a quantized tensor needs an axis to form groups along")
-    if op != "all_gather":
-        return reduction(op, ranks, shape, payload, scale_rule, **options)
-    return replace(
-        gathering(ranks, shape, payload, scale_rule, **options), lengths=shape[:1] * ranks
-    )
+    return bind_collective(op, ranks, shape, payload, scale_rule, options)
 
 
 def predict(call: Collective | Fused, machine: Machine, source: DType | None = None) -> Prediction:
@@ -152,7 +144,7 @@ def _sent(calls: Iterable[Collective], ranks: int) -> tuple[int, ...]:
 
 def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
     pricer, launch = Pricer(call, machine), machine.launch_us
-    placed = pricer.place(jobs_of(call, 0))
+    placed = pricer.place(call.jobs())
     cube, comm = ([p for p in placed if p.job.engine == engine] for engine in ("cube", "comm"))
     stages = [
         [*pricer.preparation, *(stage for job in cube for stage in job.stages)],
@@ -177,7 +169,7 @@ def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
 
 def _unfused_jobs(call: Fused) -> list[Job]:
     """List the jobs of a single turn, with one multiply for all rows."""
-    jobs = jobs_of(replace(call, cut=Cut(1, call.problem.rows)), 0)
+    jobs = replace(call, cut=Cut(1, call.problem.rows)).jobs()
     cube = [job for job in jobs if job.engine == "cube"]
     rows = (range(sum(len(rows) for job in cube for rows in job.rows)),)
     return [job._replace(rows=rows) if job in cube else job for job in jobs if job not in cube[:-1]]

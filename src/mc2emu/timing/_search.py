@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from mc2emu.formats._layout import ceil_div
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import jobs_of
 from mc2emu.machines._machine import Machine
 from mc2emu.tiling._turns import Cut, even_cut
 from mc2emu.timing._blocks import BASE_M
@@ -33,10 +32,10 @@ def best_cut(call: Fused, machine: Machine) -> Cut:
     default = even_cut(problem, None)
     if not problem.m * problem.width:
         return default
-    engines = ("comm", "cube") if problem.collective == "all_gather" else ("cube", "comm")
+    engines = ("comm", "cube") if problem.sends_a else ("cube", "comm")
 
     def busy(height: int, turn: int | None) -> _Turn:
-        jobs = [job for job in jobs_of(replace(call, cut=Cut(1, height)), 0) if job.turn == turn]
+        jobs = [job for job in replace(call, cut=Cut(1, height)).jobs() if job.turn == turn]
         times = list(zip(jobs, map(duration, pricer.stages(jobs)), strict=True))
         return _Turn(*(sum(us for j, us in times if j.engine == e) for e in (*engines, "vector")))
 
@@ -63,7 +62,7 @@ def best_cut(call: Fused, machine: Machine) -> Cut:
     ):
         if bound >= least:
             break
-        if (time := round(pricer.span(jobs_of(replace(call, cut=cut), 0)), 6)) < least:
+        if (time := round(pricer.span(replace(call, cut=cut).jobs()), 6)) < least:
             best, least = cut, time
     return best
 

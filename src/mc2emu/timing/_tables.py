@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from mc2emu._limits import check_size, rank_count, read_small
-from mc2emu.algorithms._algorithm import OPS
+from mc2emu._operators import COLLECTIVES, METHODS, bind_fused
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
-from mc2emu.fused._call import fused
-from mc2emu.fused._options import OPERATORS
 from mc2emu.npu._operands import operand_kind
 from mc2emu.timing._calibrate import BareMatmul, Measurement
 from mc2emu.timing._cube_time import product_of
@@ -22,7 +20,7 @@ from mc2emu.timing._numbers import Numbers
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 
-_ALL_OPS = ("matmul", *OPERATORS)
+_ALL_OPS = ("matmul", *METHODS)
 _NEEDED = ("op", "dtype", "time_us")
 _COLUMNS = (*_NEEDED, "ranks", "algorithm", "out_dtype", "bytes", "m", "k", "n", "format", "tile_m")
 _NUMERIC = "time_us", "ranks", "bytes", "m", "k", "n", "tile_m"
@@ -96,28 +94,27 @@ def _measurement(cells: Cells, numbers: Numbers) -> Measurement:
     if op not in _ALL_OPS:
         raise ValueError(f"op must be one of {', '.join(_ALL_OPS)}, got {cells['op']!r}")
     options: dict[str, Any] = {n: cells[n] for n in ("algorithm", "out_dtype") if cells.get(n)}
-    if op in OPS:
-        dtype, ranks = plain_dtype(cells["dtype"], "dtype"), count("ranks")
+    if op in COLLECTIVES:
+        dtype, ranks = plain_dtype(cells["dtype"], "dtype"), rank_count(count("ranks"))
         elements = ceil_div(count("bytes"), dtype.itemsize)
-        shape = (1, ceil_div(elements, ranks)) if op == "all_gather" else (elements,)
-        if (
-            op == "all_gather"
-            and plain_dtype(options.pop("out_dtype", dtype), "out_dtype") != dtype
-        ):
-            raise ValueError("all_gather gives the dtype that it takes")
+        shape: tuple[int, ...] = (elements,)
+        if not (contract := COLLECTIVES[op].contract).reduces:
+            shape = len(contract.holdings(0, ranks)[0]), ceil_div(elements, ranks)
+            if plain_dtype(options.pop("out_dtype", dtype), "out_dtype") != dtype:
+                raise ValueError(f"{op} gives the dtype that it takes")
         call = collective_of(op, shape, cells.get("format") or dtype, ranks, "floor", options)
         call.trace()
         return Measurement(op, call, time_us, source=dtype)
 
     m, k, n = (count(name) for name in "mkn")
     a = operand_kind(cells["dtype"], "dtype")
-    if op == "matmul":
+    if op not in METHODS:
         check_size(max(m, n), max(min(m, n), k))
         out = operand_kind(options.get("out_dtype", "bfloat16"), "out_dtype")
         return Measurement(op, BareMatmul(m, product_of(k, n, a, a, out)), time_us)
     options["comm_format"] = cells.get("format") or None
     options["tile_m"] = count("tile_m") if cells.get("tile_m") else None
-    operator = fused(op, rank_count(count("ranks")), (m, k, n), a, a, options)
+    operator = bind_fused(op, rank_count(count("ranks")), (m, k, n), (a, a), options)
     check_predictable(operator)
     operator.turn.trace()
     return Measurement(op, operator, time_us, tiled=options["tile_m"] is not None)

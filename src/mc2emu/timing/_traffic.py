@@ -6,13 +6,11 @@ for its end. An item is a piece in an encoding, numbered encoding * pieces + pie
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from mc2emu.algorithms._algorithm import block_count
 from mc2emu.algorithms._checker import Piece, without_collection
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import Ownership
@@ -32,7 +30,7 @@ class Traffic:
     @without_collection()
     def __init__(self, call: Collective) -> None:
         self.ranks, lanes = call.ranks, call.algorithm.lanes
-        blocks = range(block_count(call.algorithm, call.op, call.ranks))
+        blocks = range(call.blocks)
         self.pieces = [Piece(block, lane) for block in blocks for lane in range(lanes)]
         self.nodes_per_rank = 1 + max(map(len, call.trace().steps))
         numbers = {piece: number for number, piece in enumerate(self.pieces)}
@@ -95,7 +93,7 @@ class Load(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _sizes(call: Collective) -> tuple[Array, Array]:
-    traffic, ownership = _traffic(_shapeless(call)), Ownership(call)
+    traffic, ownership = _traffic(call.shapeless()), Ownership(call)
     spans = [ownership.piece(piece) for piece in traffic.pieces]
     sizes = [byte_count(encoding, span) for encoding in traffic.encodings for span in spans]
     return np.array([span.stop - span.start for span in spans]), np.array(sizes, np.int64)
@@ -103,7 +101,7 @@ def _sizes(call: Collective) -> tuple[Array, Array]:
 
 def load_of(call: Collective) -> Load:
     """Return what a collective moves and adds."""
-    return Load(_traffic(_shapeless(call)), *_sizes(call))
+    return Load(_traffic(call.shapeless()), *_sizes(call))
 
 
 def bytes_sent(call: Collective) -> Array:
@@ -115,10 +113,6 @@ def bytes_sent(call: Collective) -> Array:
 
 
 _traffic = lru_cache(maxsize=32)(Traffic)
-
-
-def _shapeless(call: Collective) -> Collective:
-    return replace(call, shape=(), lengths=(), lanes_by_rows=False)
 
 
 def _columns(flat: list[int], count: int) -> Array:

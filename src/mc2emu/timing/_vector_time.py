@@ -27,7 +27,7 @@ class Pass(NamedTuple):
 
 def pass_of(terms: Sequence[Encoding], out: Encoding) -> Pass:
     """Describe the pass that adds these terms, or converts the one."""
-    if len(terms) > 1 and not isinstance(out, Format) and all(_same(term, out) for term in terms):
+    if len(terms) > 1 and not isinstance(out, Format) and all(term == out for term in terms):
         return Pass((len(terms) - 1) * out.itemsize, 0, 0)
     steps = sum(_steps(term, _DECODE) for term in terms) + len(terms) - 1 + _steps(out, _ENCODE)
     return Pass(0, sum(map(_with_scales, (*terms, out))), steps)
@@ -51,14 +51,10 @@ def vector_stage(name: str, cost: Pass, elements: int, machine: Machine) -> Stag
 
 def conversion(source: Encoding, target: Encoding, elements: int, machine: Machine) -> list[Stage]:
     """Time a change of encoding, if it is one."""
-    if _same(source, target):
+    if source == target:
         return []
     name = "dequantize" if element_size(target) > element_size(source) else "quantize"
     return [vector_stage(name, pass_of([source], target), elements, machine)]
-
-
-def _same(a: Encoding, b: Encoding) -> bool:
-    return isinstance(a, Format) == isinstance(b, Format) and a == b
 
 
 def _steps(encoding: Encoding, quantized: int) -> int:

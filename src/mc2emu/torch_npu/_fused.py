@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mc2emu._operators import FUSED, bind_fused
 from mc2emu.formats._rows import as_rows
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._call import fused
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._rules import refusals
 from mc2emu.npu._operands import is_transposed, kind_of_operand
@@ -46,18 +46,18 @@ def run(
     # The device gives the same bits in every run, which float32 BLAS would not on every host.
     options: dict[str, Any] = {"accumulate": "float64", **arguments}
     fixed = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
-    if fixed and op != "all_gather_matmul":
+    if fixed and FUSED[op].contract.reduces:
         options["deterministic"] = True
     a, b = options.pop("a"), options.pop("b")
     kinds = kind_of_operand(a, "x1"), kind_of_operand(b, "x2")
     (m, k), n = as_rows(a).shape, b.shape[not is_transposed(kinds[1], options)]
-    call = fused(op, comm.size, (m, k, n), *kinds, options)
+    call = bind_fused(op, comm.size, (m, k, n), kinds, options)
 
     def objections(machine: Machine) -> Iterator[str]:
         yield from refusals(call, machine)
         if (series(machine), comm_mode) in (("910", "ccu"), ("950", "aiv")):
             yield f"there is no comm_mode {comm_mode!r}"
-        if series(machine) == "910" and "all_reduce" in op and not m * k * n:
+        if series(machine) == "910" and call.problem.contract.regathers and not m * k * n:
             yield "x1 and x2 may not be empty"
 
     require_machine(objections)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
-from mc2emu.collectives._collective import reduction
+from mc2emu._operators import SUMS, bind_collective
 from mc2emu.formats._format import SCALES, Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
-from mc2emu.fused._options import sum_named
 from mc2emu.machines._rules import refusals
-from mc2emu.runtime._communicator import Communicator
+from mc2emu.runtime._communicator import Communicator, perform
 from mc2emu.torch_npu._rules import calling_on, require_machine, rule
 from mc2emu.torch_npu._tensors import (
     E8M0,
@@ -79,6 +78,6 @@ def _payload(x: Given, scales: Given) -> QuantizedTensor:
 
 def _sum(name: str, comm: Communicator, q: QuantizedTensor, code: DTypeCode | None) -> Tensor:
     out = "bfloat16" if code is None else kind_of(code, "output_dtype")
-    op, options = sum_named(name, {"out_dtype": out})
-    require_machine(partial(refusals, reduction(op, comm.size, q.shape, q.format, **options)))
-    return as_torch(getattr(comm, op)(q, **options))
+    call = bind_collective(name, comm.size, q.shape, q.format, "floor", {"out_dtype": out}, SUMS)
+    require_machine(partial(refusals, call))
+    return as_torch(perform(comm, call, q)[1])

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from mc2emu.algorithms._algorithm import OPS
+from mc2emu._operators import COLLECTIVES
 from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
 from mc2emu.cli.on_ranks import _bench
 
@@ -36,7 +36,7 @@ _IGNORED = [
 
 def bench(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(COLLECTIVES))],
     minbytes: Annotated[str, option(_NCCL, "Such as 8, 64K or 1G.", "-b", "--minbytes")] = "32M",
     maxbytes: Annotated[
         str | None, option(_NCCL, "By default 32M, or -b if that is more.", "-e", "--maxbytes")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._limits import read_small
+from mc2emu._operators import METHODS
 from mc2emu.cli._flags import (
     check_apart,
     load_algorithm,
@@ -22,7 +23,6 @@ from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, 
 from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
 from mc2emu.files._atomic import write_whole
-from mc2emu.fused._options import OPERATORS
 from mc2emu.study._blame import blaming_input
 from mc2emu.study.compare._compare import Comparison, Row, problem_of
 from mc2emu.study.compare._grid import FORMATS
@@ -31,7 +31,7 @@ _SIZES, _CHOICES, _DATA, _OUTPUT = "Problems: each a number or a list", "Choices
 
 
 def compare(
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(METHODS))],
     m: Annotated[
         str | None, option(_SIZES, "One rank's rows (4096), as in 1,32,8192.", "--m")
     ] = None,
@@ -86,7 +86,7 @@ def compare(
         lists = {"m": m, "k": k, "n": n, "ranks": ranks, "tile_m": tile_m}
         given: dict[str, Any] = {name: parse_counts(text, name) for name, text in lists.items()}
         comparison = Comparison(
-            parse_op(op, OPERATORS),
+            parse_op(op, METHODS),
             **given,
             shape=None if shape is None else parse_shape(shape),
             algorithms=[load_algorithm(x, read_small) for x in split_lists(algorithms)] or None,

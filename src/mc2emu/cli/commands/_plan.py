@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._limits import read_small
+from mc2emu._operators import FUSED
 from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, writable
 from mc2emu.cli._notes import verdict_lines
 from mc2emu.cli._output import print_fields, print_json
@@ -15,7 +16,6 @@ from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
-from mc2emu.fused._options import COLLECTIVE_OF
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
 from mc2emu.tiling._field_set import FieldSet
@@ -29,7 +29,7 @@ _COUNTS = "turn_num", "tail_num", "send_cnt", "recv_cnt", "tail_send_cnt", "tail
 
 
 def plan(
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(COLLECTIVE_OF))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(FUSED))],
     m: Annotated[int, option(_CALL, "Rows of one rank's a.", "--m", min=0)] = 4096,
     k: Annotated[int, option(_CALL, "Columns of a.", "--k", min=0)] = 1024,
     n: Annotated[int, option(_CALL, "Columns of b.", "--n", min=0)] = 4096,
@@ -71,7 +71,7 @@ def plan(
         }
         options = {name: value for name, value in given.items() if value is not None}
         problem: dict[str, Any] = {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
-        name = parse_op(op, COLLECTIVE_OF)
+        name = parse_op(op, FUSED)
         planned = _plan.plan(name, ranks=ranks, machine=machine, **problem, **options)
         prediction = predict_fused(planned)
         check_apart(targets, machine, msg)

@@ -4,16 +4,16 @@ from typing import Annotated, Literal
 
 import typer
 
+from mc2emu._operators import OPERATORS
 from mc2emu.cli.commands._options import MACHINE_HELP, JsonFlag, option
 from mc2emu.cli.on_ranks import _run
-from mc2emu.fused._options import OPERATORS, QUANT_SUMS
 
 _FUSED, _GOLDENS = "Fused operators", "Checking a kernel"
 
 
 def run(
     context: typer.Context,
-    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join([*OPERATORS, *QUANT_SUMS]))],
+    op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
     algorithm: Annotated[
         str | None,
         option(

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from mc2emu._arguments import number_above
-from mc2emu.algorithms._algorithm import OPS
+from mc2emu._operators import COLLECTIVES
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import emit, print_json, visible
 from mc2emu.cli.launch._placement import Flags, run_on_ranks
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
+from mc2emu.study._blame import blaming_input
 from mc2emu.study._sweep import Row, Sweep
 
 # The types of nccl-tests and hccl_test that we name otherwise.
@@ -27,7 +28,9 @@ _LINE = "{:>12} {:>13} {:>11} {:>6} {:>5} {:>11} {:>7} {:>7} {:>7} {:>11} {:>7} 
 
 def main(flags: Flags) -> int:
     """Run the sweep, and return the exit status."""
-    notes, lines, op = Footnotes(), itertools.count(), flags["op"].lower()
+    with blaming_input():
+        op = parse_op(re.sub("_(perf|test)$", "", flags["op"]), COLLECTIVES)
+    notes, lines = Footnotes(), itertools.count()
 
     def report(row: Row) -> None:
         if not flags["as_json"]:
@@ -35,7 +38,7 @@ def main(flags: Flags) -> int:
                 emit(
                     _heading(f"{op}, {flags['algorithm']}, {row['ranks']} ranks", flags["machine"])
                 )
-            emit(_line(row, "none" if "gather" in op else "sum", notes))
+            emit(_line(row, "sum" if COLLECTIVES[op].contract.reduces else "none", notes))
 
     def conclude(sweep: Sweep, rows: list[Row]) -> int:
         wrong = sum(row["wrong"] or 0 for row in rows)
@@ -53,12 +56,12 @@ def main(flags: Flags) -> int:
             emit("".join(f"# {line}\n" for line in notes.lines()))
         return 1 if wrong else 0
 
-    return run_on_ranks(partial(_sweep, flags, report), conclude, flags, __name__)
+    return run_on_ranks(partial(_sweep, op, flags, report), conclude, flags, __name__)
 
 
-def _sweep(flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
-    op, format = parse_op(re.sub("_(perf|test)$", "", flags["op"]), OPS), flags["format"]
-    if flags["reduce_op"].lower() != "sum" and op != "all_gather":
+def _sweep(op: str, flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
+    sums, format = COLLECTIVES[op].contract.reduces, flags["format"]
+    if flags["reduce_op"].lower() != "sum" and sums:
         raise ValueError(f"-o must be sum, the only reduction of MC2, got {flags['reduce_op']!r}")
     datatype = flags["datatype"].lower()
     kind = parse_encoding((_WIDE_TYPES | _BYTE_TYPES).get(datatype, datatype), "-d")
@@ -66,7 +69,7 @@ def _sweep(flags: Flags, report: Callable[[Row], None], read: Reader) -> Sweep:
         raise ValueError("-d is a quantized format already; leave out --format")
     dtype = BFLOAT16 if isinstance(kind, Format) else kind
     options: dict[str, Any] = {"algorithm": load_algorithm(flags["algorithm"], read)}
-    if op != "all_gather":
+    if sums:
         options["out_dtype"] = dtype
     if flags["gather_format"] is not None:
         options["gather_format"] = flags["gather_format"]

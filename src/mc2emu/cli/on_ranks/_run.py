@@ -6,6 +6,7 @@ from collections.abc import Mapping, Set
 from functools import partial
 from typing import Any
 
+from mc2emu._operators import FUSED, OPERATORS, SUMS
 from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
@@ -13,7 +14,6 @@ from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
-from mc2emu.fused._options import COLLECTIVE_OF, OPERATORS, QUANT_SUMS, SUMS, sum_named
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, Source
@@ -26,7 +26,7 @@ from mc2emu.study.run._report import Report
 from mc2emu.study.run._sum import USUAL_FORMAT, SumExperiment
 
 # The flags that are an operator's own keyword options.
-_OPTIONS = {op: {*names} - {"msg"} for op, names in {**OPERATORS, **SUMS}.items()}
+_OPTIONS = {name: row.options - {"msg"} for name, row in OPERATORS.items()}
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
 _GOLDENS = {"save_case", "case", "expect", "expect_rank"}
 _COMMON = {
@@ -45,7 +45,7 @@ _COMMON = {
 def main(flags: Flags) -> int:
     """Run the experiment, and return the exit status."""
 
-    def conclude(experiment: Experiment, reports: list[Report]) -> int:
+    def conclude(experiment: Experiment[Any], reports: list[Report]) -> int:
         [report] = reports
         if flags["as_json"]:
             print_json(as_fields(report, flags["transport"]))
@@ -56,18 +56,19 @@ def main(flags: Flags) -> int:
     return run_on_ranks(partial(_experiment, flags), conclude, flags, __name__)
 
 
-def _experiment(flags: Flags, read: Reader) -> Experiment:
+def _experiment(flags: Flags, read: Reader) -> Experiment[Any]:
     name = parse_op(flags["op"], _OPTIONS)
+    vendors = OPERATORS[name].vendor_algorithm
     given = {flag: value for flag, value in flags.items() if value is not None}
     _check_flags(name, given.keys())
     options = {flag: given[flag] for flag in given.keys() & _OPTIONS[name]}
     if "algorithm" in options:
         options["algorithm"] = load_algorithm(options["algorithm"], read)
     format = parse_encoding(given["format"], "--format") if "format" in given else None
-    machine = given.get("machine", "ascend-950" if name in QUANT_SUMS else "atlas-a2")
+    machine = given.get("machine", "ascend-950" if vendors else "atlas-a2")
     names = flags["output"], flags["trace"], machine
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
-    if name in COLLECTIVE_OF:
+    if name in FUSED:
         check_scale_rule(rule, format)
         options["comm_format"] = format
         return FusedExperiment(name, _operands(given), options, *names, given.get("seed", 0))
@@ -86,18 +87,17 @@ def _experiment(flags: Flags, read: Reader) -> Experiment:
             raise ValueError(f"{case} needs --algorithm file.py:name for {own!r}")
     else:
         source = _tensors(name, given, format)
-    op, usual = sum_named(name, options)
-    if stray := stored.keys() - OPERATORS[op]:
+    if stray := stored.keys() - OPERATORS[OPERATORS[name].contract.name].options:
         raise ValueError(f"{source} has the option {min(stray)}, which {name} has not")
-    options = {**usual, **stored, **options}
-    return SumExperiment(op, {"x": source}, options, *names, format, rule, name=name, **goldens)
+    options = {"algorithm": vendors, **stored, **options}
+    return SumExperiment(name, {"x": source}, options, *names, format, rule, **goldens)
 
 
 def _check_flags(op: str, given: Set[str]) -> None:
     def spelt(flags: Set[str]) -> str:
         return f"--{min(flags).replace('_', '-')}"
 
-    data = {"a", "b", "m", "k", "n", "msg"} if op in COLLECTIVE_OF else {"input", *_GENERATING}
+    data = {"a", "b", "m", "k", "n", "msg"} if op in FUSED else {"input", *_GENERATING}
     if (
         stray := given
         - _COMMON
@@ -116,16 +116,17 @@ def _check_flags(op: str, given: Set[str]) -> None:
 
 
 def _tensors(op: str, given: Mapping[str, Any], format: Encoding | None) -> Source:
+    vendors = OPERATORS[op].vendor_algorithm
     shape = parse_shape(given["shape"]) if "shape" in given else None
     if "input" in given:
         return Files(given["input"], shape, given.get("dtype"))
     # The sample's rows are too short for the vendor's operators.
-    if not given.keys() & _GENERATING and op not in QUANT_SUMS:
+    if not given.keys() & _GENERATING and not vendors:
         return Gpt2Sample()
     dtype = plain_dtype(given.get("dtype", "float32"), "--dtype of generated data")
     generated = shape or (128, 1024), dtype, given.get("seed", 0)
     if pattern := PATTERNS.get(given.get("pattern", "normal")):
-        usual = USUAL_FORMAT if op in QUANT_SUMS else dtype
+        usual = USUAL_FORMAT if vendors else dtype
         return pattern(*generated, payload=usual if format is None else format)
     return Generated(*generated)
 

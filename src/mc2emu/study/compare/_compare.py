@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
-from mc2emu.algorithms._algorithm import OPS, Algorithm
+from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._format import EncodingLike, Format
 from mc2emu.formats._tensor import Tensor
@@ -102,7 +102,7 @@ class Comparison:
             del predictions["default"]
         for tiling, (turns, prediction) in predictions.items():
             yield {
-                "op": self.grid.op,
+                "op": call.op,
                 "machine": self._machine.name,
                 **{name: getattr(point, name) for name in ("ranks", "m", "k", "n")},
                 "algorithm": point.algorithm.name,
@@ -121,7 +121,7 @@ class Comparison:
 
     def _tilings(self) -> dict[str | None, int | None]:
         """Name them, each with its height if it has one."""
-        if self.grid.op in OPS:
+        if not self.grid.operator.family:
             return {None: None}
         own = {f"tile_m={height}": height for height in self.grid.tile_heights}
         return {name: own.get(name) for name in ("planned", "default", *own, "unfused")}
@@ -146,7 +146,7 @@ class Comparison:
         most = min(_MOST_ROWS, ELEMENTS // max(point.n, point.k or 1))
         sizes: Sequence[int] = range(1, most + 1)
         if tiling is not None:  # a search for the turns is too slow to be made for every m
-            step = point.ranks if self.grid.op == "matmul_reduce_scatter" else 1
+            step = point.ranks if self.grid.operator.contract.scatters else 1
             most = min(most, 64 * (self._tilings()[tiling] or most))
             sizes = sorted({step * round(2 ** (x / 4)) for x in range(4 * most.bit_length())})
             sizes = [m for m in sizes if m <= most]

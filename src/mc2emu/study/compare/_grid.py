@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import rank_count
-from mc2emu.algorithms._algorithm import OPS, Algorithm, traced
+from mc2emu._operators import METHODS, bind_fused, operator_named
+from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
-from mc2emu.fused._call import Fused, fused
-from mc2emu.fused._options import COLLECTIVE_OF, OPERATORS
+from mc2emu.fused._call import Fused
 from mc2emu.study.compare._user_data import read_user_data
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
@@ -43,25 +43,23 @@ class Grid:
     """Every combination of the arguments of `compare`, checked."""
 
     def __init__(self, op: str, given: Mapping[str, Any]) -> None:
-        if op not in OPERATORS:
-            raise ValueError(f"op must be one of {', '.join(OPERATORS)}, got {op!r}")
-        self.op, self._given, self._collective = op, given, COLLECTIVE_OF.get(op, op)
-        idle = ["k", "a", "b", "tile_m"] if op in OPS else ["shape"]
-        idle += ["partial_format"] * (self._collective == "all_gather")
-        idle += ["gather_format"] * (self._collective != "all_reduce")
+        self.operator, self._given = operator_named(op, METHODS), given
+        family, contract = self.operator.family, self.operator.contract
+        idle = ["shape"] if family else ["k", "a", "b"]
+        idle += sorted({"tile_m", "partial_format", "gather_format"} - self.operator.options)
         for name in idle:
             if given[name] is not None:
                 raise ValueError(f"{name} does not apply to {op}")
 
-        self.data = read_user_data(op, given)
+        self.data = read_user_data(self.operator, given)
         # A collective's tensor keeps its axes, on which ownership depends.
-        held = self.data.tensors.get("input", ()) if op in OPS else ()
+        held = () if family else self.data.tensors.get("input", ())
         self.shape = held[0].shape if held else None
         if given["shape"] is not None:
             lengths = as_shape(given["shape"]) or (1,)
             self.shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
         self.tile_heights = [] if given["tile_m"] is None else self._lengths("tile_m", None)
-        offered = [algorithm for algorithm in BUILTIN.values() if self._collective in algorithm.ops]
+        offered = [algorithm for algorithm in BUILTIN.values() if contract.name in algorithm.ops]
         algorithms = self._several("algorithms", offered, parse_algorithm)
         axes = self._ranks(), *self._sizes(), algorithms, self._formats()
         self.all = list(itertools.starmap(GridPoint, itertools.product(*axes)))
@@ -72,15 +70,17 @@ class Grid:
         """Return the call of a point; a fused one has the default turns."""
         ranks, m, k, n, algorithm, format = point
         kind, rule = self.data.kind, parse_scale_rule(self._given["scale_rule"])
-        traced(algorithm, self._collective, ranks, None)  # raises if it is not offered, or wrong
+        traced(
+            algorithm, self.operator.contract, ranks, None
+        )  # raises if it is not offered, or wrong
         options = {"algorithm": algorithm, **self._quantized_options(point)}
         if k is None:
             shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
             return collective_of(
-                self.op, shape, kind if format is None else format, ranks, rule, options
+                self.operator.name, shape, kind if format is None else format, ranks, rule, options
             )
         options |= {"comm_format": format, "scale_rule": rule}
-        call = fused(self.op, ranks, (m, k, n), kind, kind, options)
+        call = bind_fused(self.operator.name, ranks, (m, k, n), (kind, kind), options)
         check_predictable(call)
         return call
 
@@ -111,12 +111,12 @@ class Grid:
         for name, length in self.data.lengths.items():
             if name != "m" and sizes[name] != [length]:
                 raise ValueError(f"the data has {name} = {length}, so it cannot be {sizes[name]}")
-        return [sizes["m"], [None] if self.op in OPS else sizes["k"], sizes["n"]]
+        return [sizes["m"], sizes["k"] if self.operator.family else [None], sizes["n"]]
 
     def _formats(self) -> list[Encoding | None]:
         kind = self.data.kind
         plain = not isinstance(kind, Format) and kind in PLAIN_DTYPES
-        fixed = self._collective == "all_gather" and not plain  # a travels as it is
+        fixed = not self.operator.contract.reduces and not plain  # a travels as it is
         own = str(kind) if plain or fixed else "bfloat16"
 
         def parse(spec: Any) -> Encoding | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import values_of
+from mc2emu.runtime._communicator import perform
 from mc2emu.runtime._spawn import spawn
 from mc2emu.study._inputs import Generated
 from mc2emu.study._measures import Errors, measure
@@ -43,9 +44,7 @@ class Sampler:
     def errors(self, call: Collective | Fused) -> Errors:
         """Measure against float64 sums of the unquantized values. An RMS norm is left out."""
         if isinstance(call, Collective):
-            *leading, width = (
-                call.shape if call.op != "all_gather" else (call.lengths[0], *call.shape)
-            )
+            *leading, width = call.largest_shapes[0]
             rows, turn = math.prod(leading), call
         else:
             rows, width, turn = call.problem.m, call.problem.width, call.turn
@@ -55,7 +54,7 @@ class Sampler:
             16 * self._rows * width * turn.ranks, f"error_rows {self._rows} on {turn.ranks} ranks"
         )
 
-        if isinstance(call, Fused) and turn.op == "all_gather":
+        if isinstance(call, Fused) and call.sends_a:
             shape = rows, call.problem.k, call.problem.n
             return self._gather_errors(shape, turn.ranks, turn.payload, turn.scale_rule, call.out)
         if isinstance(call, Fused) and "input" not in self._given:
@@ -103,16 +102,12 @@ class Sampler:
 @np.errstate(all="ignore")
 def _errors(call: Collective, values: Sequence[Array]) -> Errors:
     payloads = [convert(x, call.payload, call.scale_rule) for x in values]
-    if call.op == "all_gather":
+    if not call.contract.reduces:
         return measure(list(map(values_of, payloads)), [x.astype(np.float64) for x in values])
-    options: dict[str, Any] = {"algorithm": call.algorithm, "deterministic": call.deterministic}
-    options |= {"out_dtype": call.out, "partial_format": call.partial}
-    gathers = call.op == "all_reduce" and call.algorithm.gathers
-    if gathers:
-        options["gather_format"] = call.gather
-    results = spawn(lambda c: getattr(c, call.op)(payloads[c.rank], **options), call.ranks)
+    call = replace(call, shape=values[0].shape, lanes_by_rows=False)
+    results = spawn(lambda comm: perform(comm, call, payloads[comm.rank])[1], call.ranks)
     total = sum(values, np.zeros((), np.float64))
-    if call.op == "reduce_scatter":
+    if call.contract.scatters:
         return measure([np.concatenate(results)], [total])
-    distinct = results[:1] if gathers else results
+    distinct = results[:1] if call.algorithm.gathers else results
     return measure(distinct, [total] * len(distinct))

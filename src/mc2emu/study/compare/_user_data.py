@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu.algorithms._algorithm import OPS
+from mc2emu._operators import Operator
 from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._dtypes import BFLOAT16, as_array, kernel_input, plain_dtype
 from mc2emu.formats._format import Encoding, distinct_name
@@ -37,15 +37,15 @@ class UserData(NamedTuple):
         return self.lengths.get("m")
 
 
-def read_user_data(op: str, arguments: Mapping[str, Any]) -> UserData:
+def read_user_data(operator: Operator, arguments: Mapping[str, Any]) -> UserData:
     """Read those of `input`, `a` and `b` that are given."""
     roles = [role for role in ("input", "a", "b") if arguments[role] is not None]
     if roles not in ([], ["input"], ["a", "b"]):
         raise ValueError("give input, or both a and b, or none of them")
-    spec = arguments["dtype"]
+    spec, family = arguments["dtype"], operator.family
     kind = None
     if spec is not None:
-        kind = plain_dtype(spec, "dtype") if op in OPS else operand_kind(spec, "dtype")
+        kind = operand_kind(spec, "dtype") if family else plain_dtype(spec, "dtype")
     if not roles:
         return UserData({}, BFLOAT16 if kind is None else kind, {})
 
@@ -54,9 +54,9 @@ def read_user_data(op: str, arguments: Mapping[str, Any]) -> UserData:
     own = first.format if isinstance(first, QuantizedTensor) else first.dtype
     lengths = {"m": math.prod(first.shape[:-1])}
     if roles == ["input"]:
-        lengths["k" if op == "all_gather_matmul" else "n"] = first.shape[-1]
+        lengths["k" if family and family.sends_a else "n"] = first.shape[-1]
         # A product's type says nothing of its operands'.
-        natural = own if op in (*OPS, "all_gather_matmul") else BFLOAT16
+        natural = BFLOAT16 if family and not family.sends_a else own
         return UserData(tensors, natural if kind is None else kind, lengths)
     b, k = tensors["b"][0], first.shape[-1]
     rows_first = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape

@@ -14,7 +14,9 @@ import numpy as np
 
 from mc2emu._arguments import as_typed, check_bool, whole_number
 from mc2emu._limits import rank_count, read_small
-from mc2emu.collectives._collective import Collective, reduction
+from mc2emu._operators import SUMS, bind_collective
+from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu.collectives._collective import Collective
 from mc2emu.files._atomic import Writer, check_writable
 from mc2emu.files._rankfiles import Shape, path_of
 from mc2emu.files._tensors import encode, load
@@ -22,7 +24,6 @@ from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.formats._format import ELEMENTS, Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import ceil_div, data_width, paired_scales
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.fused._options import sum_named
 from mc2emu.study._inputs import Source
 
 # Stored cases must open in every later release: a change here needs a new version, and a reader
@@ -70,11 +71,11 @@ class CaseFolder(Source):
 
     def goldens(self, call: Collective) -> str | None:
         """Name the files of its goldens, if it has any and they are those of this call."""
-        options = sum_named(self.op, {})[1] | dict(self.options)
-        if options.pop("algorithm") != call.algorithm.name:
+        usual = parse_algorithm(SUMS[self.op].vendor_algorithm).name
+        if self.options.get("algorithm", usual) != call.algorithm.name:
             return None
         own = call.op, self.size, self.shape, self.payload, self.scale_rule
-        if reduction(*own, algorithm=call.algorithm, **options) != call:
+        if bind_collective(*own, {**self.options, "algorithm": call.algorithm}) != call:
             return None
         there = any(path.name.startswith("golden") for path in _tensor_files(self.folder))
         return file_of(self.folder, "golden") if there else None
@@ -145,13 +146,9 @@ def case_writers(
             path = path_of(file_of(folder, name), rank)
             yield path, partial(encode, path, array)
 
-    options: dict[str, Any] = {"algorithm": call.algorithm.name, "out_dtype": str(call.out)}
-    if str(call.partial) != str(call.payload):
-        options["partial_format"] = str(call.partial)
-    if str(call.gather) != str(call.out):
-        options["gather_format"] = str(call.gather)
-    if call.deterministic:
-        options["deterministic"] = True
+    text_of = call.describe()
+    usual = {"partial_format": text_of["format"], "gather_format": text_of["out_dtype"]}
+    options = {n: text_of[n] for n in _OPTIONS if text_of[n] not in (None, False, usual.get(n))}
     tensors = {
         name: {"file": file_of("", name), "dtype": dtype, "shape": shape}
         for name, (dtype, shape) in _stored_as(call.payload, call.shape).items()

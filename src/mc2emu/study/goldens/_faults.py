@@ -37,7 +37,7 @@ class Faults:
         self._order = [(rank + step) % call.ranks for step in range(call.ranks)]
         # For each slice, how far it is from where the rank should read.
         self._slices = [r * terms.size // call.ranks for r in range(call.ranks)]
-        self._scatters, self._at = call.op == "reduce_scatter", own
+        self._scatters, self._at = call.contract.scatters, own
         if self._scatters:
             starts = [Ownership(call).block(r).start for r in range(call.ranks)]
             self._slices, self._at = [start - starts[rank] for start in starts], own + starts[rank]

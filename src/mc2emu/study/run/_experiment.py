@@ -9,25 +9,29 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from mc2emu._memory import require_memory, within_free_memory
+from mc2emu.collectives._collective import Collective
 from mc2emu.files import _rankfiles
 from mc2emu.files._atomic import Writer, check_apart, check_writable, drafted
 from mc2emu.files._rankfiles import Shape, path_of
 from mc2emu.files._tensors import suffix_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import Fused
 from mc2emu.machines._files import machine_file, parse_machine
-from mc2emu.runtime._communicator import Communicator, links_of
+from mc2emu.runtime._communicator import Communicator, links_of, perform
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._timeline import HostTimeline
 from mc2emu.study._blame import InputError, on_all_ranks
 from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
-from mc2emu.study.run._report import Report
+from mc2emu.study.run._report import Report, shared_fields
+
+Call = TypeVar("Call", Collective, Fused)
 
 
 class Outcome(NamedTuple):
@@ -41,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experiment(ABC):
+class Experiment(ABC, Generic[Call]):
     """An operator with its keyword options, on what its sources provide."""
 
     op: str
@@ -52,12 +56,12 @@ class Experiment(ABC):
     machine: str
 
     @abstractmethod
-    def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-        """Return a rank's arguments, having checked them and their schedule."""
+    def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Call, Any]:
+        """Return a rank's call and what it runs on, having checked them and their schedule."""
 
     @abstractmethod
-    def judge(self, outcomes: Sequence[Outcome]) -> Report:
-        """Report on every rank's outcome."""
+    def judge(self, call: Call, operands: Any, outcomes: Sequence[Outcome]) -> Report:
+        """Report on every rank's outcome, given what `bind` returned on rank 0."""
 
     @abstractmethod
     def elements(self, shapes: Mapping[str, Shape], ranks: int) -> int:
@@ -82,12 +86,12 @@ class Experiment(ABC):
         for name, source in self.sources.items():
             provided = on_all_ranks(comm, partial(source.read, comm.rank, comm.size))
             [inputs[name]] = exchange_objects(links, provided).values()
-        arguments = on_all_ranks(comm, partial(self._prepare, inputs, comm.rank, comm.size))
+        call, operands = on_all_ranks(comm, partial(self._prepare, inputs, comm.rank, comm.size))
 
         links.timeline = timeline = HostTimeline(keeps_products=True)
         start = time.perf_counter()
         try:
-            result = getattr(comm, self.op)(**arguments)
+            call, result = perform(comm, call, operands)
         except (ValueError, TypeError) as error:
             if links.closed:
                 raise
@@ -98,14 +102,21 @@ class Experiment(ABC):
         own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, timeline)
         outcomes = list(exchange_objects(links, {0: own}).values())
         with links.without_timeout() if comm.rank else within_free_memory():
-            reports = on_all_ranks(comm, lambda: [self.judge(outcomes)] if outcomes else [])
+            reports = on_all_ranks(
+                comm, lambda: [self.judge(call, operands, outcomes)] if outcomes else []
+            )
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
-            files = self._writers(comm.rank, result, outcomes)
+            files = self._writers(call, comm.rank, result, outcomes)
             on_all_ranks(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
             on_all_ranks(comm, drafts.close)
         on_all_ranks(comm, lambda: None if comm.rank else self._tidy())
         return reports
+
+    def _report(self, call: Call, outcomes: Sequence[Outcome], **fields: Any) -> Report:
+        sent, seconds = zip(*((x.bytes_sent, x.host_seconds) for x in outcomes), strict=True)
+        shared = shared_fields(call, self.machine, sent, seconds)
+        return Report(op=self.op, output=self.output, **shared, **fields)
 
     def _foresee(self, ranks: int) -> None:
         shapes = {name: source.foreseen() for name, source in self.sources.items()}
@@ -116,12 +127,12 @@ class Experiment(ABC):
         purpose = f"checking {self.op} of {' and '.join(map(str, shapes.values()))} on {ranks} rank"
         require_memory(CHECKED_BYTES * self.elements(shapes, ranks), purpose + "s" * (ranks > 1))
 
-    def _prepare(self, inputs: Mapping[str, Any], rank: int, ranks: int) -> dict[str, Any]:
+    def _prepare(self, inputs: Mapping[str, Any], rank: int, ranks: int) -> tuple[Call, Any]:
         if rank == 0:
             parse_machine(self.machine)
             shapes = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
             self._require_room(shapes, ranks)
-        arguments = self.arguments(inputs, ranks)
+        bound = self.bind(inputs, ranks)
         if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
             suffix_of(path_of(self.output, rank))
             check_writable(path_of(self.output, rank))
@@ -132,11 +143,12 @@ class Experiment(ABC):
             if self.trace is not None:
                 written.append(path_of(self.trace, 0))
                 check_writable(written[-1])
-            read += [path for source in self.sources.values() for path in source.files(ranks)]
+            for source in self.sources.values():
+                read.extend(source.files(ranks))
             check_apart(written, [*read, machine_file(self.machine)])
-        return arguments
+        return bound
 
-    def _tidy(self) -> None:  # noqa: B027
+    def _tidy(self) -> None:
         """Remove what the files that were just written have made obsolete."""
 
     def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
@@ -144,7 +156,7 @@ class Experiment(ABC):
         return [], []
 
     def _writers(
-        self, rank: int, result: Tensor, outcomes: Sequence[Outcome]
+        self, call: Call, rank: int, result: Tensor, outcomes: Sequence[Outcome]
     ) -> Iterator[tuple[Path, Writer]]:
         output, trace = self.output, self.trace
         if output is not None and _rankfiles.per_rank(output):

@@ -64,29 +64,24 @@ class Report:
     expect: Verdict | None = None
 
 
-def settings_of(call: Collective) -> dict[str, Any]:
-    """Return the fields of a report that a collective's options fill."""
-    sums, gathers = call.op != "all_gather", call.op == "all_reduce" and call.algorithm.gathers
-    return {
-        "ranks": call.ranks,
-        "algorithm": call.algorithm.name,
-        "format": str(call.payload),
-        "scale_rule": call.scale_rule,
-        "partial_format": str(call.partial) if sums else None,
-        "rounds_partial_sums": call.rounds_partial_sums,
-        "gather_format": str(call.gather) if gathers else None,
-        "out_dtype": str(call.out) if sums else None,
-        "deterministic": call.deterministic,
+def shared_fields(
+    call: Collective | Fused, machine: str, sent: Iterable[int], seconds: Iterable[float]
+) -> dict[str, Any]:
+    """Return the fields that every operator fills alike, given each rank's bytes and host time."""
+    turn, parsed = call.turn if isinstance(call, Fused) else call, parse_machine(machine)
+    calls = [job.call for job in call.jobs() if job.call] if isinstance(call, Fused) else [call]
+    return call.describe() | {
+        "ranks": turn.ranks,
+        "rounds_partial_sums": turn.rounds_partial_sums,
+        "wire_bytes": sum(sent),
+        "wire_bytes_bfloat16": _bfloat16_bytes(calls),
+        "host_time_ms": 1000 * max(seconds),
+        "machine": parsed,
+        "predicted": predict(call, parsed),
     }
 
 
-def predicted_of(call: Collective | Fused, machine: str) -> dict[str, Any]:
-    """Return the fields of a report that say what an NPU would do."""
-    parsed = parse_machine(machine)
-    return {"machine": parsed, "predicted": predict(call, parsed)}
-
-
-def bfloat16_bytes(calls: Iterable[Collective]) -> int:
+def _bfloat16_bytes(calls: Iterable[Collective]) -> int:
     """Count what all ranks would send if the calls were in plain bfloat16."""
     plain = (
         replace(c, payload=BFLOAT16, partial=BFLOAT16, gather=BFLOAT16, out=BFLOAT16) for c in calls

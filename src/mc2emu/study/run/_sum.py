@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from mc2emu._limits import file_size
+from mc2emu._operators import OPERATORS
+from mc2emu.collectives._collective import Collective
 from mc2emu.files import _rankfiles
 from mc2emu.files._atomic import Writer
 from mc2emu.files._rankfiles import path_of
@@ -18,7 +20,6 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._options import QUANT_SUMS
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._rules import refusals
 from mc2emu.study.goldens._case_folder import (
@@ -38,32 +39,30 @@ USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)
 
 @dataclass(frozen=True, kw_only=True)
 class SumExperiment(CollectiveExperiment):
-    """`name` is `op`, or the vendor's operator that it stands for, whose limits then hold."""
+    """If `op` is the vendor's name for a sum, the vendor's limits hold."""
 
-    name: str
     save_case: str | None
     expect: str | None
     expect_rank: int | None
 
-    def arguments(self, inputs: Mapping[str, Any], ranks: int) -> dict[str, Any]:
-        arguments = super().arguments(inputs, ranks)
+    def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Collective, Tensor]:
+        call, x = super().bind(inputs, ranks)
         if self.expect_rank is not None and self.expect_rank >= ranks:
             raise ValueError(f"--expect-rank is {self.expect_rank}, but there are {ranks} ranks")
-        if self.name in QUANT_SUMS:
-            call = self._call(arguments["x"], ranks)
+        if OPERATORS[self.op].vendor_algorithm:
             if not isinstance(call.payload, Format):
-                raise ValueError(f"{self.name} takes a quantized --format, not {call.payload}")
+                raise ValueError(f"{self.op} takes a quantized --format, not {call.payload}")
             if reasons := refusals(call, parse_machine(self.machine)):
-                raise ValueError(f"{'; '.join(reasons)} (the operator {self.op} has no such limit)")
-        return arguments
+                raise ValueError(f"{'; '.join(reasons)} (the operator {call.op} has no such limit)")
+        return call, x
 
-    def judge(self, outcomes: Sequence[Outcome]) -> Report:
-        report = replace(super().judge(outcomes), op=self.name, saved_case=self.save_case)
+    def judge(self, call: Collective, operands: Tensor, outcomes: Sequence[Outcome]) -> Report:
+        report = replace(super().judge(call, operands, outcomes), saved_case=self.save_case)
         source = self.sources["x"]
         if self.expect is None and not isinstance(source, CaseFolder):
             return report
         payloads, goldens = self._tensors(outcomes)
-        call, name = self._call(payloads[0], len(goldens)), self.expect
+        name = self.expect
         if name is None and isinstance(source, CaseFolder) and not (name := source.goldens(call)):
             return replace(report, input=f"{source}, which has no goldens for these options")
         if name is None:
@@ -76,7 +75,7 @@ class SumExperiment(CollectiveExperiment):
             remove_leftovers(self.save_case)
 
     def _format_for(self, original: Tensor) -> Encoding | None:
-        usual = self.name in QUANT_SUMS and isinstance(original, np.ndarray)
+        usual = OPERATORS[self.op].vendor_algorithm and isinstance(original, np.ndarray)
         return USUAL_FORMAT if usual and self.format is None else self.format
 
     def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
@@ -90,13 +89,11 @@ class SumExperiment(CollectiveExperiment):
         return case_files(self.save_case, ranks) if self.save_case is not None else [], dumps
 
     def _writers(
-        self, rank: int, result: Tensor, outcomes: Sequence[Outcome]
+        self, call: Collective, rank: int, result: Tensor, outcomes: Sequence[Outcome]
     ) -> Iterator[tuple[Path, Writer]]:
-        yield from super()._writers(rank, result, outcomes)
+        yield from super()._writers(call, rank, result, outcomes)
         if self.save_case is not None and outcomes:
-            payloads, goldens = self._tensors(outcomes)
-            call = self._call(payloads[0], len(outcomes))
-            yield from case_writers(self.save_case, self.name, call, payloads, goldens)
+            yield from case_writers(self.save_case, self.op, call, *self._tensors(outcomes))
 
     def _tensors(self, outcomes: Sequence[Outcome]) -> tuple[list[Tensor], list[Array]]:
         payloads = [self._payload(outcome.inputs["x"], quantize) for outcome in outcomes]

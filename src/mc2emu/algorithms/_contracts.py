@@ -1,0 +1,61 @@
+"""What each collective promises, whatever its algorithm. All other code asks these, not a name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+# From (rank, ranks, blocks) to some of the blocks. A rank's tensor is those, joined in order.
+Holding: TypeAlias = Callable[[int, int, int], range]
+
+
+def _every(rank: int, ranks: int, blocks: int) -> range:
+    return range(blocks)
+
+
+def _own(rank: int, ranks: int, blocks: int) -> range:
+    return range(rank, rank + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Contract:
+    """The blocks that a rank starts and ends with, and what happens to them on the way."""
+
+    name: str
+    reduces: bool  # if so, a block ends as the sum over all ranks; if not, it arrives as it was
+    starts: Holding
+    ends: Holding
+    hccl_code: int  # its HcclCMDType
+    phases: tuple[Contract, ...] = ()  # that make it, for an algorithm with no schedule for it
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each rank ends with a part of a sum."""
+        return self.reduces and self.ends is not _every
+
+    @property
+    def regathers(self) -> bool:
+        """Whether each rank ends with all of a sum, so that finished sums travel."""
+        return self.reduces and self.ends is _every
+
+    def holdings(self, rank: int, ranks: int, blocks: int | None = None) -> tuple[range, range]:
+        """Return the blocks that a rank starts with, and those that it ends with."""
+        blocks = blocks or self.block_count(ranks)
+        return self.starts(rank, ranks, blocks), self.ends(rank, ranks, blocks)
+
+    def block_count(self, ranks: int) -> int:
+        """Count the blocks. Unless they are summed, each starts on one rank, in rank order."""
+        return ranks if self.reduces else ranks * len(self.starts(0, ranks, 0))
+
+    def growth(self, ranks: int) -> float:
+        """Return the size of a rank's result over that of its input, if blocks are alike."""
+        starts, ends = self.holdings(0, ranks)
+        return len(ends) / len(starts)
+
+
+REDUCE_SCATTER = Contract("reduce_scatter", True, _every, _own, 7)
+ALL_GATHER = Contract("all_gather", False, _own, _every, 6)
+ALL_REDUCE = Contract("all_reduce", True, _every, _every, 2, phases=(REDUCE_SCATTER, ALL_GATHER))
+
+CONTRACTS = {contract.name: contract for contract in (REDUCE_SCATTER, ALL_REDUCE, ALL_GATHER)}

@@ -1,0 +1,116 @@
+"""The family that all-gathers the rows of a, and multiplies them as they come."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mc2emu.collectives._collective import collective
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._rows import put_rows, take_rows
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, zeros
+from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import Job, Rows, in_slices, index_of
+from mc2emu.fused._work import Device, Operands, Work
+from mc2emu.npu._matmul import Matmul
+from mc2emu.tiling._turns import COMMUNICATION_ONLY
+
+# How many turns may be between the links and the cube, which is first busy with its own rows.
+GATHERS_IN_FLIGHT = 8
+
+
+class GatherMatmul(Fused):
+    """A rank's own rows come first, while the first turns travel."""
+
+    sends_a = True
+
+    def footprint(self) -> int:
+        problem, kept = self.problem, self.problem.k if self.keeps_gathered else 0
+        return problem.m * (problem.ranks * (problem.n * self.out.itemsize + kept) + 4 * problem.n)
+
+    def start(self, operands: Operands, device: Device) -> Work:
+        return _GatherWork(self, operands.matmul, device)
+
+    def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
+        ranks, m = self.problem.ranks, self.problem.m
+        own, others = (range(m),), [other for other in range(ranks) if other != rank]
+        jobs = [Job("multiply", None, in_slices(own, [rank], m))]
+        if self.per_token:
+            options = {"algorithm": self.turn.algorithm}
+            scales = collective(self.turn.contract, ranks, (m,), FLOAT32, "floor", options)
+            jobs.append(Job("scales", None, own, (), scales))
+        for turn, rows in enumerate(turns):
+            gather = replace(self.turn, lengths=(sum(map(len, rows)),) * ranks)
+            jobs.append(
+                Job("gather", turn, rows, (("multiply", turn - GATHERS_IN_FLIGHT),), gather)
+            )
+            if others:
+                jobs.append(Job("multiply", turn, in_slices(rows, others, m), (("gather", turn),)))
+        return jobs
+
+    def _msg_fields(self) -> dict[str, int]:
+        if self.keeps_gathered:
+            return {"fun_id": 3, "workspace_off": 0, "has_comm_out": 1}
+        return {"fun_id": 3, "use_buffer_type": 1}
+
+
+class _GatherWork(Work):
+    def __init__(self, call: Fused, matmul: Matmul, device: Device) -> None:
+        self._call, problem = call, call.problem
+        super().__init__(matmul, device, (problem.multiplied_rows, problem.n), call.out)
+        self._own = matmul.a
+        if isinstance(matmul.a, np.ndarray):
+            self._own = convert(matmul.a, call.turn.payload, call.turn.scale_rule)
+        self._own_rows = slice(device.rank * problem.m, (device.rank + 1) * problem.m)
+        self._kept = None
+        if call.keeps_gathered:
+            rule = self._own.scale_rule if isinstance(self._own, QuantizedTensor) else "floor"
+            self._kept = zeros((len(self._result), problem.k), call.turn.payload, rule)
+            put_rows(self._kept, self._own_rows, self._own)
+        if (own_scales := matmul.per_token) is not None:
+            matmul.per_token = np.zeros(len(self._result), FLOAT32)
+            matmul.per_token[self._own_rows] = own_scales
+
+    def result(self) -> Array | tuple[Array, Tensor]:
+        """The rows come as they were multiplied, but in the dtype or format of a."""
+        kept, a = self._kept, self._matmul.a
+        if kept is None:
+            return self._result
+        if isinstance(a, QuantizedTensor):
+            return self._result, kept
+        if isinstance(kept, QuantizedTensor):
+            return self._result, kept.dequantize(a.dtype)
+        return self._result, convert(kept, a.dtype)
+
+    def do(self, job: Job) -> None:
+        rows, scales = index_of(job.rows), self._matmul.per_token
+        if job.call is None:
+            self._result[rows] = self._product(self._operand(job), rows, self._call.out)
+        elif job.kind == "scales" and scales is not None:
+            put_rows(
+                scales, slice(None), self._device.communicate(job.call, scales[self._own_rows])
+            )
+        else:
+            self._gather(job, self._device.communicate(job.call, take_rows(self._own, rows)))
+
+    def _operand(self, job: Job) -> Tensor:
+        if job.turn is None:
+            return self._own
+        if job.turn in self._in_flight:
+            return self._in_flight.pop(job.turn)
+        return zeros((sum(map(len, job.rows)), self._call.problem.k), self._call.turn.payload)
+
+    def _gather(self, job: Job, got: Tensor) -> None:
+        problem, height = self._call.problem, sum(map(len, job.rows))
+        if self._kept is not None:
+            put_rows(
+                self._kept, index_of(in_slices(job.rows, range(problem.ranks), problem.m)), got
+            )
+        if self._call.debug_mode != COMMUNICATION_ONLY and problem.ranks > 1:
+            before, after = (
+                range(self._device.rank * height),
+                range((self._device.rank + 1) * height, got.shape[0]),
+            )
+            self._in_flight[job.turn] = take_rows(got, index_of((before, after)))
