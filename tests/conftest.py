@@ -1,8 +1,11 @@
+import json
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import mc2emu
 from mc2emu._core import _native
+from mc2emu.cli.commands._app import run_command
 from mc2emu.runtime._communicator import from_transport
 from mc2emu.runtime.transports import _mpi
 from mc2emu.runtime.transports._gloo import GlooTransport
@@ -58,14 +61,34 @@ class Processes:
         return self.comm.allgather(result)
 
 
-@pytest.fixture(
-    params=[1, 2, 3, 5, 8, "gloo", pytest.param("mpi", marks=pytest.mark.mpi)],
-)
+@pytest.fixture
 def world(request):
     """That many threads, three over Gloo, or the MPI job that this pytest is a rank of."""
     if request.param == "gloo":
         return Gloo(3)
     return Processes() if request.param == "mpi" else Threads(request.param)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command line in this process and in an empty folder: (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line, *words: (
+        run_command([*line.split(), *map(str, words)]),
+        *capsys.readouterr(),
+    )
+
+
+@pytest.fixture
+def report(cli):
+    """Run an operator on threads, check that all went well, and return its JSON."""
+
+    def run(line, *words):
+        status, out, err = cli(f"run {line}", *words, "--transport", "threads", "--json")
+        assert (status, err) == (0, "")
+        return json.loads(out, parse_constant=pytest.fail)
+
+    return run
 
 
 @pytest.fixture(params=_native.paths())
@@ -76,8 +99,29 @@ def kernel_path(request):
     _native.use_path(fastest)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the soak tests, and torch's")
+
+
+def pytest_generate_tests(metafunc):
+    """Transports move only bytes, so most tests of the ranks run on threads alone."""
+    chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "world" in metafunc.fixturenames and "world" not in chosen:
+        worlds = [1, 2, 3, 5, 8]
+        if metafunc.definition.get_closest_marker("every_transport"):
+            worlds += [
+                pytest.param("gloo", marks=pytest.mark.torch),
+                pytest.param("mpi", marks=pytest.mark.mpi),
+            ]
+        metafunc.parametrize("world", worlds, indirect=True)
+
+
 def pytest_collection_modifyitems(config, items):
     """Leave the MPI tests to the jobs of test_mpi_suite.py, and all others out of those jobs."""
+    if not config.getoption("--all"):
+        slow = {item for item in items if {"soak", "torch"} & {m.name for m in item.iter_markers()}}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
     if not config.getoption("--with-mpi"):
         wanted = config.getoption("--only-mpi")
         items[:] = [item for item in items if bool(item.get_closest_marker("mpi")) == wanted]

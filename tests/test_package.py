@@ -23,8 +23,8 @@ PUBLIC = {
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
     "mc2emu.testing": "assert_matches",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
-    "mc2emu.reference": "all_gather all_reduce dequant_sum dequantize quantize reduce_scatter "
-    "fixpipe "
+    "mc2emu.reference": "all_gather all_reduce all_to_all dequant_sum dequantize quantize "
+    "reduce_scatter fixpipe "
     "all_gather_matmul matmul_all_reduce matmul_all_reduce_add_rms_norm matmul_reduce_scatter "
     + TRAINING,
     "mc2emu.train": "AttentionSchedule Section Segment Task attention_schedule causal_mask "

@@ -9,7 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
-from mc2emu.algorithms._contracts import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Contract
+from mc2emu.algorithms._contracts import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+    Contract,
+)
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
@@ -41,6 +47,7 @@ OPERATORS = {
         Operator("reduce_scatter", REDUCE_SCATTER, _SUM),
         Operator("all_reduce", ALL_REDUCE, _SUM | {"gather_format"}),
         Operator("all_gather", ALL_GATHER, {"algorithm"}),
+        Operator("all_to_all", ALL_TO_ALL, {"algorithm", "send_counts"}),
         Operator("matmul_all_reduce", ALL_REDUCE, _REDUCE, MatmulReduce),
         Operator("matmul_reduce_scatter", REDUCE_SCATTER, _SCATTER, MatmulReduce),
         Operator("all_gather_matmul", ALL_GATHER, _MATMUL | {"return_gathered"}, GatherMatmul),

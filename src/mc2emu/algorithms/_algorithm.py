@@ -19,8 +19,9 @@ from mc2emu.algorithms._schedule import ScheduleError, ScheduleFunction, Step, S
 class Algorithm:
     """A name, and for each collective a pure function from (rank, size) to that rank's steps.
 
-    Rank b owns block b. Without its own `all_reduce`, an algorithm reduce-scatters and then
-    all-gathers. Every schedule is checked before it first runs.
+    Rank b owns block b; in `all_to_all`, block s * size + d goes from rank s to rank d. Without its
+    own `all_reduce`, an algorithm reduce-scatters and then all-gathers. Every schedule is checked
+    before it first runs.
 
     Attributes:
         lanes: How many pieces a block is cut into.
@@ -36,6 +37,7 @@ class Algorithm:
     reduce_scatter: ScheduleFunction | None = None
     all_gather: ScheduleFunction | None = None
     all_reduce: ScheduleFunction | None = None
+    all_to_all: ScheduleFunction | None = None
     lanes: int = 1
     blocks: int | None = None
     gathers: bool = True

@@ -18,6 +18,15 @@ def _own(rank: int, ranks: int, blocks: int) -> range:
     return range(rank, rank + 1)
 
 
+def _from_rank(rank: int, ranks: int, blocks: int) -> range:
+    """With a block for each pair of ranks, numbered source * ranks + destination."""
+    return range(rank * ranks, (rank + 1) * ranks)
+
+
+def _for_rank(rank: int, ranks: int, blocks: int) -> range:
+    return range(rank, blocks, ranks)
+
+
 @dataclass(frozen=True, eq=False)
 class Contract:
     """The blocks that a rank starts and ends with, and what happens to them on the way."""
@@ -57,5 +66,6 @@ class Contract:
 REDUCE_SCATTER = Contract("reduce_scatter", True, _every, _own, 7)
 ALL_GATHER = Contract("all_gather", False, _own, _every, 6)
 ALL_REDUCE = Contract("all_reduce", True, _every, _every, 2, phases=(REDUCE_SCATTER, ALL_GATHER))
+ALL_TO_ALL = Contract("all_to_all", False, _from_rank, _for_rank, 10)
 
-CONTRACTS = {contract.name: contract for contract in (REDUCE_SCATTER, ALL_REDUCE, ALL_GATHER)}
+CONTRACTS = {each.name: each for each in (REDUCE_SCATTER, ALL_REDUCE, ALL_GATHER, ALL_TO_ALL)}

@@ -28,6 +28,19 @@ def _all_gather(rank: int, size: int) -> Iterator[Step]:
     ]
 
 
+def _all_to_all(rank: int, size: int) -> Iterator[Step]:
+    peers = peers_of(rank, size)
+    yield [
+        *(Send(to=peer, block=rank * size + peer) for peer in peers),
+        *(Receive(source=peer, block=peer * size + rank) for peer in peers),
+    ]
+
+
 FULLMESH = Algorithm(
-    "fullmesh", reduce_scatter=_reduce_scatter, all_gather=_all_gather, reorderable=True, comm_alg=1
+    "fullmesh",
+    reduce_scatter=_reduce_scatter,
+    all_gather=_all_gather,
+    all_to_all=_all_to_all,
+    reorderable=True,
+    comm_alg=1,
 )

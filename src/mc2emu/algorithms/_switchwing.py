@@ -23,6 +23,16 @@ def _all_gather(rank: int, size: int) -> Iterator[Step]:
         yield [Send(to, block=rank), Receive(source, block=source)]
 
 
+def _all_to_all(rank: int, size: int) -> Iterator[Step]:
+    """HCCL calls this pairwise."""
+    for to, source in _partners(rank, size):
+        yield [Send(to, block=rank * size + to), Receive(source, block=source * size + rank)]
+
+
 SWITCHWING = Algorithm(
-    "switchwing", reduce_scatter=_reduce_scatter, all_gather=_all_gather, comm_alg=3
+    "switchwing",
+    reduce_scatter=_reduce_scatter,
+    all_gather=_all_gather,
+    all_to_all=_all_to_all,
+    comm_alg=3,
 )

@@ -22,10 +22,11 @@ _modules_beside: list[str] = []
 
 
 def parse_op(text: str, known: Collection[str]) -> str:
-    """Read an operator's name, in either case and with dashes or underscores."""
-    if (op := text.lower().replace("-", "_")) not in known:
+    """Read an operator's name, in either case and with dashes, underscores or neither."""
+    names = {name.replace("_", ""): name for name in known}
+    if (letters := re.sub("[-_]", "", text.lower())) not in names:
         raise ValueError(f"OP must be one of {', '.join(known)}, got {text!r}")
-    return op
+    return names[letters]
 
 
 def writable(name: str | None, flag: str, *suffixes: str) -> Path | None:
@@ -51,13 +52,13 @@ def split_lists(given: Iterable[str] | None) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def parse_counts(text: str | None, name: str) -> list[int] | None:
+def parse_counts(text: str | None, name: str, least: int = 1) -> list[int] | None:
     """Read 1,32,8192."""
     if text is None:
         return None
-    if not (counts := _numbers(re.split(r"\s*,\s*|\s+", text.strip(" ,")))) or not all(counts):
+    if not (counts := _numbers(re.split(r"\s*,\s*|\s+", text.strip(" ,")))) or min(counts) < least:
         flag = name.replace("_", "-")
-        raise ValueError(f"--{flag} must be numbers from 1 such as 1,32,8192, got {text!r}")
+        raise ValueError(f"--{flag} must be numbers from {least} such as 1,32,8192, got {text!r}")
     return counts
 
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mc2emu._arguments import check_bool
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm, block_count, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.algorithms._contracts import Contract
-from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, plain_dtype
+from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, as_array, plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import byte_count, whole
 
@@ -140,10 +140,27 @@ def collective(
         return Collective(contract, ranks, shape, payload, scale_rule, algorithm, *sum_fields)
     if not isinstance(payload, Format) and payload.hasobject:
         raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
-    unchanged, lengths = (payload, payload, payload, False), shape[:1] * ranks
+    own = _lengths(shape[0], len(contract.holdings(0, ranks)[0]), given.get("send_counts"))
+    unchanged, lengths = (payload, payload, payload, False), own * ranks
     return Collective(
         contract, ranks, shape[1:], payload, scale_rule, algorithm, *unchanged, lengths
     )
+
+
+def _lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:
+    """Cut axis 0 into a rank's blocks: by its counts, or else as np.array_split does."""
+    if counts is None:
+        return tuple(rows // blocks + (block < rows % blocks) for block in range(blocks))
+    if (array := as_array(counts)).shape != (blocks,):
+        raise ValueError(
+            f"send_counts must have one count for each of {blocks} ranks, got {counts}"
+        )
+    lengths = tuple(whole_number(count, "each of send_counts", 0) for count in array.tolist())
+    if sum(lengths) != rows:
+        raise ValueError(
+            f"send_counts add up to {sum(lengths)}, but x has {rows} rows along axis 0"
+        )
+    return lengths
 
 
 def _sum_fields(

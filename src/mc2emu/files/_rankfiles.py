@@ -102,6 +102,7 @@ def write_all(name: str, tensors: Sequence[Tensor], file: BinaryIO) -> None:
     if suffix_of(path) in CONTAINERS:
         encode(path, dict(zip(_names(len(tensors)), tensors, strict=True)), file)
     else:
+        check_holds(name, quantized=False, uneven=len({x.shape for x in tensors}) > 1)
         encode(path, np.array(tensors), file)
 
 

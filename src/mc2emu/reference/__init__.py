@@ -7,6 +7,7 @@ one for each rank, or one array for all. None uses a kernel, a built-in schedule
 The training operators are float64 formulas, with no rounding and none of the NPU's limits.
 """
 
+from mc2emu.reference._all_to_all import all_to_all
 from mc2emu.reference._attention import laser_attention, laser_attention_grad
 from mc2emu.reference._collectives import all_gather, all_reduce, reduce_scatter
 from mc2emu.reference._fixpipe import fixpipe
@@ -32,6 +33,7 @@ __all__ = [
     "all_gather",
     "all_gather_matmul",
     "all_reduce",
+    "all_to_all",
     "dequant_sum",
     "dequantize",
     "fast_softmax",

@@ -26,7 +26,7 @@ def reduce_scatter(
     deterministic: bool = False,
 ) -> list[Array]:
     """State what Communicator.reduce_scatter returns on each rank."""
-    inputs = _alike(inputs, first_axis=0)
+    inputs = alike(inputs, first_axis=0)
     job = _Reduction(inputs, stated(algorithm), out_dtype, partial_format, None, deterministic)
     shape, size = inputs[0].shape, len(inputs)
     if not shape:
@@ -55,7 +55,7 @@ def all_reduce(
     gather_format: EncodingLike | None = None,
 ) -> list[Array]:
     """State what Communicator.all_reduce returns on each rank."""
-    inputs, algorithm = _alike(inputs, first_axis=0), stated(algorithm)
+    inputs, algorithm = alike(inputs, first_axis=0), stated(algorithm)
     job = _Reduction(inputs, algorithm, out_dtype, partial_format, gather_format, deterministic)
     blocks = len({block for block, _ in algorithm.check("all_reduce", len(inputs))[0]})
     sums = job.sums("all_reduce", np.array_split(np.arange(job.rows * job.row_units), blocks))
@@ -75,23 +75,25 @@ def all_gather(
     inputs: Sequence[Tensor], *, algorithm: str | OwnAlgorithm | None = None
 ) -> Sequence[Tensor]:
     """State what Communicator.all_gather returns on each rank; no algorithm changes it."""
-    inputs = _alike(inputs, first_axis=1)
+    inputs = alike(inputs, first_axis=1)
     stated(algorithm).check("all_gather", len(inputs))
-    quantized = [x for x in inputs if isinstance(x, QuantizedTensor)]
+    return [joined(inputs) for _ in inputs]
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Join tensors of one kind along axis 0."""
+    quantized = [x for x in parts if isinstance(x, QuantizedTensor)]
     if not quantized:
-        return [np.concatenate([np.asarray(x) for x in inputs]) for _ in inputs]
+        return np.concatenate([np.asarray(x) for x in parts])
     first = quantized[0]
     shape = (sum(q.shape[0] for q in quantized), *first.shape[1:])
     lengths = [q.shape[0] for q in quantized if q.shape[0]]
     if len(shape) == 1 and any(length % first.format.group for length in lengths[:-1]):
         raise ValueError(f"1-D {first.format} tensors join only between groups, got {lengths}")
-    data, scales = [q.data for q in quantized], [q.scales for q in quantized]
-    return [
-        QuantizedTensor(
-            np.concatenate(data), np.concatenate(scales), first.format, shape, first.scale_rule
-        )
-        for _ in inputs
-    ]
+    data, scales = (
+        np.concatenate(x) for x in zip(*((q.data, q.scales) for q in quantized), strict=True)
+    )
+    return QuantizedTensor(data, scales, first.format, shape, first.scale_rule)
 
 
 class _Reduction:
@@ -192,7 +194,8 @@ def _given(spec: EncodingLike | None, argument: str, default: Encoding) -> Encod
     return default if spec is None else parse_encoding(spec, argument)
 
 
-def _alike(inputs: Sequence[Tensor], first_axis: int) -> list[Tensor]:
+def alike(inputs: Sequence[Tensor], first_axis: int) -> list[Tensor]:
+    """Return the ranks' inputs, which must be of one kind, and of one shape from an axis on."""
     inputs = list(map(as_tensor, inputs))
     if len(inputs) == 0:
         raise ValueError("inputs must hold one tensor for each rank, got none")

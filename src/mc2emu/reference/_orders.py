@@ -5,6 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+_PHASED = "reduce_scatter", "all_reduce", "all_gather"
+_OFFERED = {
+    "fullmesh": (*_PHASED, "all_to_all"),
+    "doublering": _PHASED,
+    "switchwing": (*_PHASED, "all_to_all"),
+    "oneshot": ("all_reduce",),
+}
+
 
 class Tree(Protocol):
     """A sum of ranks' contributions and earlier sums, from left to right."""
@@ -61,9 +69,10 @@ class _Stated(NamedTuple):
         def walk(first: int, way: int) -> list[int]:
             return [(first + way * step) % size for step in range(size)]
 
+        if op not in _OFFERED[self.name]:
+            offered = ", ".join(_OFFERED[self.name])
+            raise ValueError(f"algorithm {self.name} offers {offered}, not {op}")
         if self.name == "oneshot":
-            if op != "all_reduce":
-                raise ValueError(f"algorithm oneshot offers all_reduce, not {op}")
             return [{(0, 0): _StatedSum(walk(rank, +1))} for rank in range(size)]
 
         blocks: list[dict[tuple[int, int], int | Tree]] = []
@@ -92,9 +101,8 @@ def stated(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
         return _Stated("fullmesh")
     if not isinstance(algorithm, str):
         return algorithm
-    names = "fullmesh", "doublering", "switchwing", "oneshot"
-    if algorithm.lower() not in names:
-        raise ValueError(f"algorithm must be one of {', '.join(names)}, got {algorithm!r}")
+    if algorithm.lower() not in _OFFERED:
+        raise ValueError(f"algorithm must be one of {', '.join(_OFFERED)}, got {algorithm!r}")
     return _Stated(algorithm.lower())
 
 

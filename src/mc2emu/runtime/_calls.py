@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mc2emu._memory import LARGE
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._tensor import Tensor
@@ -12,7 +14,9 @@ from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Device, Operands
 from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, fields_of, refusing_together, signature_of
+from mc2emu.runtime._control import exchange_records
 from mc2emu.runtime._executor import Executor
+from mc2emu.runtime._links import Links
 from mc2emu.runtime._overlap import run_jobs
 
 # The tensors that all ranks or none must give; bias and x3 are up to each.
@@ -25,7 +29,7 @@ def run_collective(executor: Executor, call: Collective, x: Tensor) -> tuple[Col
     unsettled = True
     if not call.contract.reduces:
         executor.routine(call.shapeless())
-        call = replace(call, lengths=agree(links, signature, call.lengths[0]))
+        call = replace(call, lengths=_share_lengths(links, call, signature))
         # Only now is the size of the result known. If that could fail a rank, all agree again.
         unsettled = call.result_bytes * links.size >= LARGE
     if unsettled:
@@ -37,6 +41,16 @@ def run_collective(executor: Executor, call: Collective, x: Tensor) -> tuple[Col
     executor.note(call)
     with links.phase(), links.timed("comm", call.op):
         return call, executor.run(call, x)
+
+
+def _share_lengths(links: Links, call: Collective, signature: Signature) -> tuple[int, ...]:
+    """Agree, and learn the length of every block, as a schedule may route any through any rank."""
+    own = call.lengths[: call.blocks // call.ranks]
+    firsts = agree(links, signature, own[0])
+    if len(own) == 1:
+        return firsts
+    records = exchange_records(links, [np.array(own, np.int64).tobytes()] * links.size)
+    return tuple(np.frombuffer(b"".join(records), np.int64).tolist())
 
 
 def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fused, Any]:

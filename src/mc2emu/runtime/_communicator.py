@@ -10,8 +10,9 @@ from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from mc2emu._arguments import check_bool
 from mc2emu._operators import FUSED, bind_collective, bind_fused, operator_named
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
@@ -145,7 +146,9 @@ class Communicator:
         2-D; a 1-D tensor is dealt by groups and stays 1-D. The options are those of all_reduce.
         """
         options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
-        return cast(Array, self._run("reduce_scatter", x, **options, deterministic=deterministic))
+        return cast(
+            Array, self._run("reduce_scatter", x, **options, deterministic=deterministic)[1]
+        )
 
     @_collective
     def all_reduce(
@@ -171,7 +174,7 @@ class Communicator:
         """
         options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
         options |= {"gather_format": gather_format}
-        return cast(Array, self._run("all_reduce", x, **options, deterministic=deterministic))
+        return cast(Array, self._run("all_reduce", x, **options, deterministic=deterministic)[1])
 
     @_collective
     def all_gather(self, x: _Gathered, *, algorithm: str | Algorithm | None = None) -> _Gathered:
@@ -179,7 +182,29 @@ class Communicator:
 
         `x` is an array of any dtype, or a QuantizedTensor, which stays quantized.
         """
-        return cast(_Gathered, self._run("all_gather", x, algorithm=algorithm))
+        return cast(_Gathered, self._run("all_gather", x, algorithm=algorithm)[1])
+
+    @_collective
+    def all_to_all(
+        self,
+        x: Tensor,
+        *,
+        send_counts: ArrayLike | None = None,
+        algorithm: str | Algorithm | None = None,
+        return_counts: bool = False,
+    ) -> Any:
+        """Send each rank its rows of axis 0, and join what ranks 0, 1, ... have sent to this one.
+
+        Args:
+            x: An array of any dtype, or a QuantizedTensor, which stays quantized.
+            send_counts: How many rows go to each rank; by default as np.array_split cuts them.
+            algorithm: "fullmesh", "switchwing" (HCCL's pairwise) or an Algorithm.
+            return_counts: Return (result, a list of how many rows came from each rank).
+        """
+        check_bool(return_counts, "return_counts")
+        call, result = self._run("all_to_all", x, send_counts=send_counts, algorithm=algorithm)
+        counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
+        return (result, counts) if return_counts else result
 
     @_collective
     def matmul_all_reduce(self, a: Tensor, b: Tensor, **options: Unpack[AllReduceOptions]) -> Array:
@@ -271,10 +296,10 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
 
-    def _run(self, op: str, x: Tensor, **options: Any) -> Tensor:
+    def _run(self, op: str, x: Tensor, **options: Any) -> tuple[Collective, Tensor]:
         x, payload, scale_rule = payload_of(x)
         call = bind_collective(op, self.size, x.shape, payload, scale_rule, options)
-        return run_collective(self._executor, call, x)[1]
+        return run_collective(self._executor, call, x)
 
     def _run_fused(
         self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array

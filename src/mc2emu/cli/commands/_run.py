@@ -44,6 +44,9 @@ def run(
     deterministic: Annotated[
         bool | None, option("Numerics", "Add in one order for every block.", "--deterministic")
     ] = None,
+    send_counts: Annotated[
+        str | None, option("Data", "The rows that every rank sends to rank 0, 1, ..., as in 5,0,3.")
+    ] = None,
     input: Annotated[
         str | None,
         option(

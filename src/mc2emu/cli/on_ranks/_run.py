@@ -8,7 +8,7 @@ from typing import Any
 
 from mc2emu._operators import FUSED, OPERATORS, SUMS
 from mc2emu.algorithms import BUILTIN
-from mc2emu.cli._flags import Reader, load_algorithm, parse_op, parse_shape
+from mc2emu.cli._flags import Reader, load_algorithm, parse_counts, parse_op, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
@@ -64,6 +64,8 @@ def _experiment(flags: Flags, read: Reader) -> Experiment[Any]:
     options = {flag: given[flag] for flag in given.keys() & _OPTIONS[name]}
     if "algorithm" in options:
         options["algorithm"] = load_algorithm(options["algorithm"], read)
+    if "send_counts" in options:
+        options["send_counts"] = parse_counts(options["send_counts"], "send_counts", least=0)
     format = parse_encoding(given["format"], "--format") if "format" in given else None
     machine = given.get("machine", "ascend-950" if vendors else "atlas-a2")
     names = flags["output"], flags["trace"], machine

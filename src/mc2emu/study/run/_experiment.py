@@ -137,23 +137,23 @@ class Experiment(ABC, Generic[Call]):
             suffix_of(path_of(self.output, rank))
             check_writable(path_of(self.output, rank))
         if rank == 0:
-            written, read = self._own_files(ranks)
-            if self.output is not None:
-                written += {path_of(self.output, other) for other in range(ranks)}
-            if self.trace is not None:
-                written.append(path_of(self.trace, 0))
-                check_writable(written[-1])
-            for source in self.sources.values():
-                read.extend(source.files(ranks))
-            check_apart(written, [*read, machine_file(self.machine)])
+            check_apart(self._outputs(ranks), self._inputs(ranks))
         return bound
 
     def _tidy(self) -> None:
         """Remove what the files that were just written have made obsolete."""
 
-    def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
-        """Check any further files that rank 0 will write and read, and list them."""
-        return [], []
+    def _outputs(self, ranks: int) -> list[Path]:
+        """List the files that the run will write, having checked those of rank 0."""
+        traces = [] if self.trace is None else [path_of(self.trace, 0)]
+        for path in traces:
+            check_writable(path)
+        return [*{path_of(self.output, rank) for rank in range(ranks) if self.output}, *traces]
+
+    def _inputs(self, ranks: int) -> list[Path]:
+        """List the files that it reads."""
+        read = (path for source in self.sources.values() for path in source.files(ranks))
+        return [*read, machine_file(self.machine)]
 
     def _writers(
         self, call: Call, rank: int, result: Tensor, outcomes: Sequence[Outcome]

@@ -78,15 +78,19 @@ class SumExperiment(CollectiveExperiment):
         usual = OPERATORS[self.op].vendor_algorithm and isinstance(original, np.ndarray)
         return USUAL_FORMAT if usual and self.format is None else self.format
 
-    def _own_files(self, ranks: int) -> tuple[list[Path], list[Path]]:
-        if self.save_case is not None:
-            check_saveable(self.save_case, ranks)
+    def _outputs(self, ranks: int) -> list[Path]:
+        if self.save_case is None:
+            return super()._outputs(ranks)
+        check_saveable(self.save_case, ranks)
+        return super()._outputs(ranks) + case_files(self.save_case, ranks)
+
+    def _inputs(self, ranks: int) -> list[Path]:
         compared = range(ranks) if self.expect_rank is None else [self.expect_rank]
         dumps = [path_of(self.expect, rank) for rank in compared] if self.expect else []
         for path in dumps:
             suffix_of(path)
             file_size(path)
-        return case_files(self.save_case, ranks) if self.save_case is not None else [], dumps
+        return super()._inputs(ranks) + dumps
 
     def _writers(
         self, call: Collective, rank: int, result: Tensor, outcomes: Sequence[Outcome]

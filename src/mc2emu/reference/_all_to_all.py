@@ -1,0 +1,59 @@
+"""All-to-all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array, as_array
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.reference._collectives import alike, joined
+from mc2emu.reference._elements import values
+from mc2emu.reference._orders import OwnAlgorithm, stated
+
+
+def all_to_all(
+    inputs: Sequence[Tensor],
+    *,
+    send_counts: Any = None,
+    algorithm: str | OwnAlgorithm | None = None,
+    return_counts: bool = False,
+) -> list[Any]:
+    """State what Communicator.all_to_all returns on each rank; no algorithm changes it.
+
+    `send_counts` has each rank's counts or None, or is one list of counts for all ranks.
+    """
+    inputs, size = alike(inputs, first_axis=1), len(inputs)
+    stated(algorithm).check("all_to_all", size)
+    if send_counts is None or all(x is not None and not np.shape(x) for x in send_counts):
+        send_counts = [send_counts] * size
+    sent = [_parts(x, counts, size) for x, counts in zip(inputs, send_counts, strict=True)]
+    results = []
+    for parts in zip(*sent, strict=True):
+        result = joined(parts)
+        results.append((result, [part.shape[0] for part in parts]) if return_counts else result)
+    return results
+
+
+def _parts(x: Tensor, given: Any, size: int) -> list[Tensor]:
+    rows = x.shape[0]
+    even = [len(part) for part in np.array_split(np.arange(rows), size)]
+    counts: Array = as_array(even if given is None else given)
+    if counts.shape != (size,) or counts.min() < 0 or counts.sum() != rows:
+        raise ValueError(f"send_counts must be {size} counts that add up to {rows}, got {given}")
+    edges = np.cumsum(counts)[:-1]
+    if not isinstance(x, QuantizedTensor):
+        return list(np.split(x, edges))
+    data_edges = scale_edges = edges
+    if len(x.shape) == 1:
+        group, packed = x.format.group, len(values(x.format.element)) == 16
+        if np.any((edges % group > 0) & (edges < rows)):
+            raise ValueError(f"a 1-D {x.format} tensor parts only between groups, got {counts}")
+        data_edges, scale_edges = -(-edges // 2) if packed else edges, -(-edges // group)
+    planes = zip(np.split(x.data, data_edges), np.split(x.scales, scale_edges), counts, strict=True)
+    return [
+        QuantizedTensor(data, scales, x.format, (count, *x.shape[1:]), x.scale_rule)
+        for data, scales, count in planes
+    ]
