@@ -9,6 +9,7 @@ from mc2emu import quantize, reference, spawn
 from support import assert_same
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.torch
 
 VALUES = torch.linspace(-3, 3, 8 * 64).reshape(8, 64)
 
@@ -32,6 +33,12 @@ def test_tensors(dtype, tmp_path):
     wanted = reference.matmul_all_reduce([array] * 2, [array.T] * 2, **options)
     assert_same(spawn(lambda comm: comm.matmul_all_reduce(x, x.T, **options), 2), wanted)
     assert_same(reference.matmul_all_reduce([x] * 2, [x.T] * 2, **options), wanted)
+
+
+def test_out():
+    x, array = both("bfloat16")
+    assert spawn(lambda comm: comm.all_gather(array * 2, out=x), 1)[0] is x
+    assert torch.equal(x, 2 * both("bfloat16")[0])
 
 
 def test_dtypes():

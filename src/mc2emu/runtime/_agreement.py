@@ -20,7 +20,7 @@ from mc2emu.runtime._control import exchange_records, share_object
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
 
-_RECORD = struct.Struct("<16sq")
+_RECORD = struct.Struct("<16sq?")
 _REFUSAL = bytes(16)
 # By default these follow from another field.
 _FOLLOWERS = {
@@ -57,12 +57,14 @@ def fields_of(call: Collective) -> dict[str, object]:
     return {"collective": call.op, **call.describe(), "schedule": schedule}
 
 
-def agree(links: Links, signature: Signature, length: int = 0) -> tuple[int, ...]:
-    """Raise unless all ranks have this signature, and return each rank's `length`."""
-    records = exchange_records(links, [_RECORD.pack(signature.digest, length)] * links.size)
-    digests, lengths = zip(*map(_RECORD.unpack, records), strict=True)
+def agree(
+    links: Links, signature: Signature, length: int = 0, flag: bool = False
+) -> tuple[tuple[int, ...], bool]:
+    """Raise unless all ranks have this signature. Return their lengths, and if any set its flag."""
+    records = exchange_records(links, [_RECORD.pack(signature.digest, length, flag)] * links.size)
+    digests, lengths, flags = zip(*map(_RECORD.unpack, records), strict=True)
     if len(set(digests)) == 1:
-        return lengths
+        return lengths, any(flags)
     answers = share_object(links, signature.fields)
     for refusal in answers:
         if isinstance(refusal, _Refusal):
@@ -73,7 +75,7 @@ def agree(links: Links, signature: Signature, length: int = 0) -> tuple[int, ...
 
 def refuse(links: Links, error: Exception) -> None:
     """Take part in the agreement as a rank whose arguments raised `error`."""
-    records = exchange_records(links, [_RECORD.pack(_REFUSAL, 0)] * links.size)
+    records = exchange_records(links, [_RECORD.pack(_REFUSAL, 0, False)] * links.size)
     if len(set(records)) > 1:
         kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), None)
         share_object(links, _Refusal(kind or RuntimeError, str(error) if kind else repr(error)))

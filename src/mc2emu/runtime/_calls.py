@@ -9,6 +9,7 @@ import numpy as np
 
 from mc2emu._memory import LARGE
 from mc2emu.collectives._collective import Collective
+from mc2emu.formats._out import checked_out
 from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Device, Operands
@@ -23,34 +24,43 @@ from mc2emu.runtime._overlap import run_jobs
 _SCALES = "dequant_scale", "pertoken_scale", "antiquant_offset"
 
 
-def run_collective(executor: Executor, call: Collective, x: Tensor) -> tuple[Collective, Tensor]:
+def run_collective(
+    executor: Executor, call: Collective, x: Tensor, out: Any = None
+) -> tuple[Collective, Tensor]:
     """Return the call as the ranks have agreed on it, and this rank's result."""
     links, signature = executor.links, signature_of(call)
-    unsettled = True
+    undecided, target = True, None
     if not call.contract.reduces:
         executor.routine(call.shapeless())
-        call = replace(call, lengths=_share_lengths(links, call, signature))
-        # Only now is the size of the result known. If that could fail a rank, all agree again.
-        unsettled = call.result_bytes * links.size >= LARGE
-    if unsettled:
+        lengths, any_out = _share_lengths(links, call, signature, out is not None)
+        call = replace(call, lengths=lengths)
+        # Only now is the result's shape known. If that could fail one rank, all agree again.
+        undecided = any_out or call.result_bytes * links.size >= LARGE
+    if undecided:
         with refusing_together(links):
-            executor.neighbours.require_room(call.result_bytes)
-            executor.prepare(call)
+            if out is None:
+                executor.neighbours.require_room(call.result_bytes)
+            shape = executor.prepare(call).result_shape
+            if out is not None:
+                target = checked_out(out, shape, call.out, call.scale_rule)
             agree(links, signature)
     executor.prepare(call)
     executor.note(call)
     with links.phase(), links.timed("comm", call.op):
-        return call, executor.run(call, x)
+        result = executor.run(call, x, target)
+    return call, result if out is None else out
 
 
-def _share_lengths(links: Links, call: Collective, signature: Signature) -> tuple[int, ...]:
+def _share_lengths(
+    links: Links, call: Collective, signature: Signature, flag: bool
+) -> tuple[tuple[int, ...], bool]:
     """Agree, and learn the length of every block, as a schedule may route any through any rank."""
     own = call.lengths[: call.blocks // call.ranks]
-    firsts = agree(links, signature, own[0])
-    if len(own) == 1:
-        return firsts
-    records = exchange_records(links, [np.array(own, np.int64).tobytes()] * links.size)
-    return tuple(np.frombuffer(b"".join(records), np.int64).tolist())
+    lengths, any_flag = agree(links, signature, own[0], flag)
+    if len(own) > 1:
+        records = exchange_records(links, [np.array(own, np.int64).tobytes()] * links.size)
+        lengths = tuple(np.frombuffer(b"".join(records), np.int64).tolist())
+    return lengths, any_flag
 
 
 def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fused, Any]:

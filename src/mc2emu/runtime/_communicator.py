@@ -139,6 +139,7 @@ class Communicator:
         out_dtype: DTypeLike | None = None,
         partial_format: EncodingLike | None = None,
         deterministic: bool = False,
+        out: Array | None = None,
     ) -> Array:
         """Sum `x` over the ranks, and return this rank's share of the rows.
 
@@ -147,7 +148,7 @@ class Communicator:
         """
         options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
         return cast(
-            Array, self._run("reduce_scatter", x, **options, deterministic=deterministic)[1]
+            Array, self._run("reduce_scatter", x, out, **options, deterministic=deterministic)[1]
         )
 
     @_collective
@@ -160,6 +161,7 @@ class Communicator:
         partial_format: EncodingLike | None = None,
         deterministic: bool = False,
         gather_format: EncodingLike | None = None,
+        out: Array | None = None,
     ) -> Array:
         """Sum `x` over the ranks. All get the same bits, except under oneshot.
 
@@ -171,18 +173,28 @@ class Communicator:
                 one rounds after each addition, a quantized one when the sum crosses a link.
             deterministic: Add in one order for every block and rank; fullmesh and oneshot only.
             gather_format: What the finished sums travel in; by default `out_dtype`.
+            out: Is filled and returned. It must be just what the result would be, and may be `x`.
         """
         options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
         options |= {"gather_format": gather_format}
-        return cast(Array, self._run("all_reduce", x, **options, deterministic=deterministic)[1])
+        return cast(
+            Array, self._run("all_reduce", x, out, **options, deterministic=deterministic)[1]
+        )
 
     @_collective
-    def all_gather(self, x: _Gathered, *, algorithm: str | Algorithm | None = None) -> _Gathered:
+    def all_gather(
+        self,
+        x: _Gathered,
+        *,
+        algorithm: str | Algorithm | None = None,
+        out: _Gathered | None = None,
+    ) -> _Gathered:
         """Join the ranks' tensors along axis 0, whose length may differ by rank.
 
-        `x` is an array of any dtype, or a QuantizedTensor, which stays quantized.
+        `x` is an array of any dtype, or a QuantizedTensor, which stays quantized. `out` is as for
+        all_reduce, and `x` may be a part of it.
         """
-        return cast(_Gathered, self._run("all_gather", x, algorithm=algorithm)[1])
+        return cast(_Gathered, self._run("all_gather", x, out, algorithm=algorithm)[1])
 
     @_collective
     def all_to_all(
@@ -192,6 +204,7 @@ class Communicator:
         send_counts: ArrayLike | None = None,
         algorithm: str | Algorithm | None = None,
         return_counts: bool = False,
+        out: Tensor | None = None,
     ) -> Any:
         """Send each rank its rows of axis 0, and join what ranks 0, 1, ... have sent to this one.
 
@@ -200,9 +213,10 @@ class Communicator:
             send_counts: How many rows go to each rank; by default as np.array_split cuts them.
             algorithm: "fullmesh", "switchwing" (HCCL's pairwise) or an Algorithm.
             return_counts: Return (result, a list of how many rows came from each rank).
+            out: As for all_reduce.
         """
         check_bool(return_counts, "return_counts")
-        call, result = self._run("all_to_all", x, send_counts=send_counts, algorithm=algorithm)
+        call, result = self._run("all_to_all", x, out, send_counts=send_counts, algorithm=algorithm)
         counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
         return (result, counts) if return_counts else result
 
@@ -296,10 +310,12 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
 
-    def _run(self, op: str, x: Tensor, **options: Any) -> tuple[Collective, Tensor]:
+    def _run(
+        self, op: str, x: Tensor, out: Tensor | None, **options: Any
+    ) -> tuple[Collective, Tensor]:
         x, payload, scale_rule = payload_of(x)
         call = bind_collective(op, self.size, x.shape, payload, scale_rule, options)
-        return run_collective(self._executor, call, x)
+        return run_collective(self._executor, call, x, out)
 
     def _run_fused(
         self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array

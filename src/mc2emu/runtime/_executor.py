@@ -21,6 +21,7 @@ from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
+from mc2emu.formats._out import apart_from, is_in_place
 from mc2emu.formats._tensor import Tensor, empty, stored
 from mc2emu.fused._call import Fused
 from mc2emu.runtime._links import CONTROL, Links
@@ -79,7 +80,9 @@ class _Executable:
         count = ceil_div(ownership.largest_piece(), min(_WINDOW_ELEMENTS, affordable))
         self._windows = [self._bind(window, count) for window in range(count)]
 
-    def run(self, links: Links, source: Stored, result: Stored, scratch: Bytes) -> None:
+    def run(
+        self, links: Links, source: Stored, result: Stored, scratch: Bytes, in_place: bool
+    ) -> None:
         """Move and sum. `scratch` must hold `scratch_bytes`."""
         for cuts in self._kept:
             for own, plane, there, here in zip(source.planes, result.planes, *cuts, strict=True):
@@ -92,6 +95,9 @@ class _Executable:
                 Stored(slot.encoding, [plane[cut] for plane, cut in zip(home, cuts, strict=False)])
                 for slot, home, cuts in zip(slots, planes, window.cuts, strict=True)
             ]
+            for index, slot in enumerate(slots) if in_place else ():
+                if slot.home is Home.INPUT:  # a window overwrites its own part of the input alone
+                    buffers[index] = Stored(slot.encoding, [buffers[index].planes[0].copy()])
             self._run_window(links, buffers, window.spans)
 
     def _run_window(self, links: Links, buffers: list[Stored], spans: list[Span]) -> None:
@@ -153,11 +159,15 @@ class Executor:
         for journal in self.journals:
             journal(call)
 
-    def run(self, call: Collective, x: Tensor) -> Tensor:
+    def run(self, call: Collective, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Take this rank's part with a contiguous tensor, within a phase, and return its result."""
         executable = self.prepare(call)
-        result = empty(executable.result_shape, call.out, call.scale_rule)
+        in_place = out is not None and call.contract.regathers and is_in_place(out, x)
+        if out is None:
+            out = empty(executable.result_shape, call.out, call.scale_rule)
+        elif not in_place:
+            x = apart_from(out, x)
         if self._scratch.size < executable.scratch_bytes:
             self._scratch = np.empty(executable.scratch_bytes, np.uint8)
-        executable.run(self.links, stored(x), stored(result), self._scratch)
-        return result
+        executable.run(self.links, stored(x), stored(out), self._scratch, in_place)
+        return out
