@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import struct
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
@@ -12,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from mc2emu._arguments import check_bool
+from mc2emu._arguments import check_bool, whole_number
 from mc2emu._operators import FUSED, bind_collective, bind_fused, operator_named
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
@@ -36,6 +37,7 @@ from mc2emu.runtime.transports._mpi_transport import MpiTransport
 from mc2emu.runtime.transports._transport import Transport
 
 _TIMEOUT = 300
+_CHOICE = struct.Struct("<qq")  # a color and a key
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -104,6 +106,7 @@ class Communicator:
             links.close()
             raise
         transport = connect(timeout)
+        self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s)
         self._links = links = Links(transport, timeout, link_gb_per_s)
         agree(links, Signature({"collective": "Communicator"}))
         self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
@@ -291,6 +294,28 @@ class Communicator:
         op, given = "matmul_all_reduce_add_rms_norm", {**options, "epsilon": epsilon}
         y, norm = self._run_fused(op, a, b, given, residual=residual, gamma=gamma)
         return y, norm
+
+    @_collective
+    def split(self, color: int | None, key: int | None = None) -> Communicator | None:
+        """Return a new communicator of the ranks with this `color`, as MPI_Comm_split does.
+
+        They are numbered by `key`, and then by their rank here. All ranks must call; one whose
+        `color` is None joins no group, and gets None.
+        """
+        own = (
+            -1 if color is None else whole_number(color, "color", 0, 2**63 - 1),
+            self.rank if key is None else whole_number(key, "key", -(2**63), 2**63 - 1),
+        )
+        agree(self._links, Signature({"collective": "split"}))
+        records = exchange_records(self._links, [_CHOICE.pack(*own)] * self.size)
+        if color is None:
+            return None
+        choices = sorted((*_CHOICE.unpack(record), rank) for rank, record in enumerate(records))
+        members = [rank for other, _, rank in choices if other == own[0]]
+        name = f"{self.name}/{self._links.phases}/{own[0]}"
+        comm = from_transport(partial(self._subgroup, members, name), *self._settings)
+        comm._executor.neighbours = self._executor.neighbours  # which still share the host
+        return comm
 
     def close(self) -> None:
         """Release the communicator, without waiting. A rank that still needs this one raises."""

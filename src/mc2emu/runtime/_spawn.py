@@ -53,14 +53,17 @@ def spawn(
         started.wait()  # so that no rank takes the room that a later thread needs to start
         if transports[rank].closed:
             return
+        failure = None
         try:
             with from_transport(lambda _: transports[rank], timeout, link_gb_per_s) as comm:
                 results[rank] = fn(comm)
         except BaseException as error:
-            exited_well = isinstance(error, SystemExit) and not error.code
-            ended.put((rank, None if exited_well else error))
-        else:
-            ended.put((rank, None))
+            failure = None if isinstance(error, SystemExit) and not error.code else error
+        for transport in list(transports[rank].family):
+            transport.close(
+                f"rank {rank} of the job " + (f"raised {failure!r}" if failure else "ended")
+            )
+        ended.put((rank, failure))
 
     # A rank that is stuck in the user's code cannot be stopped, and must not keep Python alive.
     threads = [
@@ -75,7 +78,7 @@ def spawn(
             started.set()
             _await_ranks(ended, ranks)
     finally:
-        for transport in transports:
+        for transport in (member for first in transports for member in list(first.family)):
             transport.close("the job was ended")
         started.set()
     for thread in threads:

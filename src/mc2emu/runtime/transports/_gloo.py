@@ -44,7 +44,7 @@ class GlooTransport(Transport[_GlooRequest]):
 
         super().__init__(rank, rank_count(size, "the number of ranks"))
         _transports[:] = [t for t in _transports if not t._deserted()]
-        self._tensor = torch.from_numpy
+        self._tensor, self._store = torch.from_numpy, store
         self._gloo = self._connect(store, timedelta(seconds=min(timeout, _FOREVER.total_seconds())))
         self._waiter = futures.ThreadPoolExecutor(1, f"mc2emu gloo {rank}")
         self._lost: set[int] = set()
@@ -79,6 +79,12 @@ class GlooTransport(Transport[_GlooRequest]):
         if peer in self._lost:
             return Farewell(0, f"the connection to rank {peer} was lost", timed_out=False)
         return None
+
+    def subgroup(self, members: Sequence[int], name: str, timeout: float) -> GlooTransport:
+        from torch import distributed
+
+        store = distributed.PrefixStore(name, self._store)
+        return GlooTransport(store, members.index(self.rank), len(members), timeout)
 
     def _connect(self, store: Any, timeout: timedelta) -> Any:
         from torch import distributed

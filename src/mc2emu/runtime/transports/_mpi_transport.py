@@ -1,4 +1,4 @@
-"""The transport between MPI processes. No call blocks in MPI, where it could not be timed out."""
+"""The transport between MPI processes. It polls, as a blocking call could not be timed out."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
-from mc2emu.runtime.transports._mpi import MpiComm, abort, wait_for_every_rank_to_start_mpi
+from mc2emu.runtime.transports._mpi import (
+    MpiComm,
+    abort,
+    exiting_after,
+    wait_for_every_rank_to_start_mpi,
+)
 from mc2emu.runtime.transports._transport import FAREWELL_BYTES, TAGS, Farewell, Transport
 
 if TYPE_CHECKING:
@@ -23,6 +28,7 @@ _SPIN = 0.02
 _NAP = 0.0005
 _FAREWELL_TAG = TAGS
 _ROLL_CALL_TAG = TAGS + 1
+_SUBGROUP_TAG = TAGS + 2
 # How long an exiting rank waits for ranks that it has already timed out on.
 _LAST_CHANCE = 10.0
 
@@ -73,6 +79,16 @@ class MpiTransport(Transport["MPI.Request"]):
 
     def farewell(self, peer: int) -> Farewell | None:
         return Farewell.from_bytes(self._notes[peer]) if self._heard[peer].Test() else None
+
+    def subgroup(self, members: Sequence[int], name: str, timeout: float) -> MpiTransport:
+        # MPI has no such call that does not block, but all these ranks have just answered.
+        group = (everyone := self._comm.Get_group()).Incl(members)
+        with exiting_after(timeout):
+            parent = self._comm.Create_group(group, _SUBGROUP_TAG)
+        transport = MpiTransport(parent, timeout)
+        for handle in everyone, group, parent:
+            handle.Free()
+        return transport
 
     def _poll(self, requests: Sequence[MPI.Request], seconds: float) -> list[int]:
         # A blocking wait spins, and starves the ranks with work when ranks outnumber cores. So

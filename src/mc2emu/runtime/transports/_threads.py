@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime.transports._transport import Farewell, Transport
+
+# By name. The ranks of one keep it alive until all of them have found it.
+_subworlds: WeakValueDictionary[str, ThreadWorld] = WeakValueDictionary()
+_finding = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -42,6 +48,7 @@ class ThreadTransport(Transport[_ThreadRequest]):
 
     def __init__(self, world: ThreadWorld, rank: int) -> None:
         super().__init__(rank, len(world.bells))
+        self.family = WeakSet([self])  # this thread's transports, which end with it
         self._world = world
         self._posted: dict[tuple[int, int, int], int] = {}
         self._farewells_seen = 0
@@ -68,6 +75,14 @@ class ThreadTransport(Transport[_ThreadRequest]):
 
     def farewell(self, peer: int) -> Farewell | None:
         return self._world.farewells.get(peer)
+
+    def subgroup(self, members: Sequence[int], name: str, timeout: float) -> ThreadTransport:
+        with _finding:
+            world = _subworlds.setdefault(name, ThreadWorld(len(members)))
+        transport = ThreadTransport(world, members.index(self.rank))
+        transport.family = self.family
+        self.family.add(transport)
+        return transport
 
     def _someone_left(self) -> bool:
         seen, self._farewells_seen = self._farewells_seen, len(self._world.farewells)

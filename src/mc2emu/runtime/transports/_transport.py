@@ -65,6 +65,10 @@ class Transport(ABC, Generic[Request]):
     def farewell(self, peer: int) -> Farewell | None:
         """Return a peer's farewell, if it has left."""
 
+    @abstractmethod
+    def subgroup(self, members: Sequence[int], name: str, timeout: float) -> Transport[Request]:
+        """Connect some ranks anew, numbered in this order. All of them call, with one new name."""
+
     def close(self, cause: str, timed_out: bool = False, abandoned: Sequence[Request] = ()) -> None:
         """Say farewell, once, without waiting for anyone."""
         if not self.closed:
