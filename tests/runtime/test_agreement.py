@@ -49,6 +49,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("call", "kind", "message"), BAD, ids=[case[2] for case in BAD])
+@pytest.mark.every_transport
 def test_bad_arguments(world, call, kind, message):
     last = world.size - 1
     everywhere = errors(world, call)
@@ -134,6 +135,7 @@ def test_none_is_the_default(op):
     assert predict_collective(op, **call, **nones) == predict_collective(op, **call)
 
 
+@pytest.mark.every_transport
 def test_identity(world):
     def job(comm):
         return comm.rank, comm.size, comm.name

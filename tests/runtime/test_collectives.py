@@ -67,6 +67,7 @@ def test_random_options(world, op, algorithm):
 
 
 @pytest.mark.parametrize(("op", "algorithm"), REDUCTIONS)
+@pytest.mark.every_transport
 def test_windows_change_no_bit(world, op, algorithm, monkeypatch):
     monkeypatch.setattr(_executor, "_WINDOW_ELEMENTS", 50)
     check(world, op, list(random_cases(world.size, op, algorithm, 4)))
@@ -99,6 +100,7 @@ def doubling(rank, size):
 
 
 @pytest.mark.parametrize("name", ["ring", "two_level", "doubling"])
+@pytest.mark.every_transport
 def test_a_users_algorithm(world, name):
     algorithm = {
         "ring": example("ring"),
@@ -167,6 +169,7 @@ def test_signs_of_zero(world, algorithm):
 
 
 @pytest.mark.parametrize("op", ["reduce_scatter", "all_reduce", "all_gather"])
+@pytest.mark.every_transport
 def test_views_act_as_copies_and_stay_unchanged(world, op):
     inputs = payloads(world.size, (10, 12), "float32")
     for x in inputs:
@@ -198,6 +201,7 @@ def test_a_scalar(world):
 
 
 @pytest.mark.parametrize("algorithm", GATHERING)
+@pytest.mark.every_transport
 def test_all_gather_of_any_dtype_and_length(world, algorithm, monkeypatch):
     monkeypatch.setattr(_executor, "_WINDOW_ELEMENTS", 50)
     ranks = range(world.size)
@@ -210,6 +214,7 @@ def test_all_gather_of_any_dtype_and_length(world, algorithm, monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.every_transport
 def test_delays_change_no_bit(world, algorithm, monkeypatch):
     add = _executor._kernel.add
 
@@ -223,6 +228,7 @@ def test_delays_change_no_bit(world, algorithm, monkeypatch):
     check(world, "all_reduce", cases)
 
 
+@pytest.mark.every_transport
 def test_a_tensor_of_several_real_windows(world):
     inputs = payloads(world.size, (1, 2_300_001), "float32")
     wanted = reference.reduce_scatter(inputs, algorithm="doublering")

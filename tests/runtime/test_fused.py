@@ -103,6 +103,7 @@ def test_every_comm_format(world, op, algorithm):
     check(world, op, [(a, b, options | common) for options in cases])
 
 
+@pytest.mark.every_transport
 def test_oneshot_deterministic_and_a_users_algorithm(world):
     a, b = operands(world.size, AR)
     cases = [
@@ -152,6 +153,7 @@ def test_operand_kinds(world, op):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.every_transport
 def test_transposed_b_leading_axes_and_views(world, op):
     a, b = operands(world.size, op, rows=12, dtype="float32")
     stored = [np.ascontiguousarray(x.T) for x in b]
@@ -193,6 +195,7 @@ def test_every_rank_adds_its_own_bias(world):
 
 @pytest.mark.parametrize("algorithm", GATHERING)
 @pytest.mark.parametrize("out_dtype", PLAIN)
+@pytest.mark.every_transport
 def test_static_int8_communication(world, algorithm, out_dtype):
     a, b = operands(world.size, AR, rows=13, dtype="int8")
     first = np.random.default_rng(3).uniform(0.2, 1.5, N).astype(np.float32)  # some saturate
@@ -211,6 +214,7 @@ def test_static_int8_communication(world, algorithm, out_dtype):
 
 
 @pytest.mark.parametrize("algorithm", GATHERING)
+@pytest.mark.every_transport
 def test_the_gathered_rows(world, algorithm):
     options = {"return_gathered": True, "algorithm": algorithm, "tile_m": 4, **EXACT}
     a, b = operands(world.size, AG)

@@ -16,6 +16,7 @@ from mc2emu.runtime.transports._mpi_transport import MpiTransport
 pytestmark = pytest.mark.launches
 
 
+@pytest.mark.soak
 def test_ten_thousand_calls_leak_nothing():
     from support import mpiexec, run
 
@@ -53,8 +54,8 @@ def call(comm, index):
                 x, out_dtype=["float32", "float16", "no such dtype"][index % 2 + comm.rank]
             )
     else:
-        with mc2emu.Communicator(timeout=60) as other:
-            other.all_reduce(x)
+        with mc2emu.Communicator(timeout=60) as other, other.split(0) as part:
+            part.all_to_all(x[comm.rank :])
 
 
 class Census:

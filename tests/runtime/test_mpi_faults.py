@@ -252,6 +252,7 @@ def test_fused_operators_say_what_thread_level_they_need():
     assert (done.returncode, done.stdout.count("MPI_THREAD_SERIALIZED")) == (0, 3)
 
 
+@pytest.mark.soak
 def test_communicators_are_freed_whether_closed_or_dropped():
     script = """
         for index in range(4400):

@@ -24,9 +24,16 @@ PYTEST = [
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_the_collective_suite(ranks):
-    job = run(*mpiexec(ranks), *PYTEST, "tests/runtime", cwd=ROOT, timeout=500)
+    job = run(
+        *mpiexec(ranks),
+        *PYTEST,
+        "tests/runtime",
+        "tests/study/test_recording.py",
+        cwd=ROOT,
+        timeout=500,
+    )
     assert job.returncode == 0, job.stderr + job.stdout
-    assert len(re.findall(r"\d{3} passed in", job.stdout)) == ranks
+    assert len(re.findall(r"\d{3} passed, \d+ deselected in", job.stdout)) == ranks
 
 
 def test_a_failure_on_one_rank_shows_that_test(tmp_path):

@@ -126,6 +126,7 @@ def test_a_rank_that_stalls_in_a_turn_is_named():
 
 
 @pytest.mark.parametrize("own_limit", [6, 2])
+@pytest.mark.every_transport
 def test_ranks_share_the_hosts_blas_threads(world, monkeypatch, own_limit):
     def threads():
         pools = (pool for pool in threadpool_info() if "scipy.libs" not in pool["filepath"])

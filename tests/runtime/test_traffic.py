@@ -39,6 +39,7 @@ def spy(comm):
         ("bfloat16", "int8", "int8"),
     ],
 )
+@pytest.mark.every_transport
 def test_bytes_on_each_link(world, algorithm, payload, partial, gather):
     n = world.size
     x = payloads(1, (2 * n, 128), payload)[0]  # a row for each lane of each block
@@ -67,6 +68,7 @@ def test_bytes_on_each_link(world, algorithm, payload, partial, gather):
     assert predict_collective("all_reduce", **call, **options).wire_bytes == n * wanted.total()
 
 
+@pytest.mark.every_transport
 def test_the_packed_bytes_and_scales_themselves_travel(world):
     inputs = payloads(world.size, (world.size, 65), "mxfp4")
 
@@ -80,6 +82,7 @@ def test_the_packed_bytes_and_scales_themselves_travel(world):
         assert sent == sorted((p, part[p].tobytes()) for p in peers for part in (q.data, q.scales))
 
 
+@pytest.mark.every_transport
 def test_all_gather_counts_a_block_once_per_destination(world):
     def job(comm):
         q = quantize(np.ones((comm.rank, 128)), "int4")
@@ -90,6 +93,7 @@ def test_all_gather_counts_a_block_once_per_destination(world):
     assert world.run(job) == [2 * rank * 68 * (world.size - 1) for rank in range(world.size)]
 
 
+@pytest.mark.every_transport
 def test_a_paced_link_delivers_no_sooner_than_its_rate(world):
     def job(comm):
         start = time.monotonic()

@@ -8,6 +8,7 @@ import mc2emu
 from support import BF16
 
 
+@pytest.mark.every_transport
 def test_a_recording_predicts_what_was_called_and_counts_what_was_sent(world, tmp_path):
     x, w = np.ones((256, 256), BF16), np.ones((256, 128), BF16)
 

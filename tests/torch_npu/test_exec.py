@@ -9,6 +9,8 @@ import pytest
 from support import MC2EMU, python, run, started
 from tensors import npu
 
+pytestmark = pytest.mark.torch
+
 PROGRAM = Path(__file__).with_name("ascend_program.py")
 PUBLIC = """float4_e1m2fn_x2 float4_e2m1fn_x2 float8_e4m3fn float8_e5m2 float8_e8m0fnu hifloat8 int4
 npu_all_gather_base_mm npu_dtype_cast npu_dynamic_block_quant npu_dynamic_mx_quant npu_format_cast

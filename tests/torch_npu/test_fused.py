@@ -7,6 +7,8 @@ from mc2emu.formats._layout import pack_nibbles
 from support import BF16, assert_same
 from tensors import array, npu, on_ranks, tensor, torch
 
+pytestmark = pytest.mark.torch
+
 W, M, K, N = 4, 8, 256, 160
 EXACT = {"accumulate": "float64"}
 E4M3 = "float8_e4m3fn"

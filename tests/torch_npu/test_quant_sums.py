@@ -8,6 +8,8 @@ from tensors import array, npu, on_ranks, tensor, torch
 
 E4M3, E5M2, E8M0 = "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"
 
+pytestmark = pytest.mark.torch
+
 
 def as_on_the_device(inputs):
     x = [q.data for q in inputs]

@@ -9,6 +9,8 @@ from mc2emu.reference._elements import nearest_codes, values
 from support import assert_same, payloads
 from tensors import array, npu, tensor
 
+pytestmark = pytest.mark.torch
+
 MX = {"fp8_e4m3": 292, "fp8_e5m2": 23, "fp4_e2m1": 296, "fp4_e1m2": 297}
 
 

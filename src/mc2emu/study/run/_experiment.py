@@ -31,7 +31,7 @@ from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
 from mc2emu.study.run._report import Report, shared_fields
 
-Call = TypeVar("Call", Collective, Fused)
+Call = TypeVar("Call", bound=Collective | Fused)
 
 
 class Outcome(NamedTuple):
