@@ -19,7 +19,7 @@ from mc2emu.algorithms._contracts import (
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import MKN, Fused, Kinds
 from mc2emu.fused._gather_matmul import GatherMatmul
 from mc2emu.fused._matmul_reduce import MatmulReduce
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
@@ -91,13 +91,7 @@ def bind_collective(
     return collective(row.contract, ranks, shape, payload, scale_rule, given)
 
 
-def bind_fused(
-    op: str,
-    ranks: int,
-    shape: tuple[int, int, int],
-    kinds: tuple[Encoding, Encoding],
-    options: Mapping[str, Any],
-) -> Fused:
+def bind_fused(op: str, ranks: int, shape: MKN, kinds: Kinds, options: Mapping[str, Any]) -> Fused:
     """Return the call in which every rank multiplies (m, k) by (k, n), of these kinds."""
     row = operator_named(op, FUSED, options)
     assert row.family is not None

@@ -9,8 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from mc2emu import _limits, load, plan, quantize, save
 from mc2emu.cli.commands._app import run_command

@@ -2,8 +2,7 @@ import pickle
 
 import ml_dtypes
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from mc2emu import Format, quantize
 

@@ -6,8 +6,7 @@ import gfloat
 import numpy as np
 import pytest
 from gfloat import formats as ocp
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from mc2emu import Format, QuantizedTensor, quantize, reference
 

@@ -3,13 +3,16 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import mc2emu
-from mc2emu import FixpipeParamsArch3510 as Arch3510
-from mc2emu import FixpipeParamsV220 as V220
-from mc2emu import reference, scale_word, to_nz
+from mc2emu import (
+    FixpipeParamsArch3510 as Arch3510,
+    FixpipeParamsV220 as V220,
+    reference,
+    scale_word,
+    to_nz,
+)
 from mc2emu.npu._fixpipe_params import QUANT_MODES
 
 import strategies

@@ -4,12 +4,16 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from mc2emu import FixpipeParamsArch3510 as Arch3510
-from mc2emu import FixpipeParamsV220 as V220
-from mc2emu import _memory, fixpipe, scale_word, to_nz
+from mc2emu import (
+    FixpipeParamsArch3510 as Arch3510,
+    FixpipeParamsV220 as V220,
+    _memory,
+    fixpipe,
+    scale_word,
+    to_nz,
+)
 
 from support import assert_same
 

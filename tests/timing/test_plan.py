@@ -2,8 +2,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from mc2emu import Format, Machine, Mc2Msg, TileInfo, plan, predict_fused
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from mc2emu._limits import STEPS
@@ -84,18 +85,8 @@ def trace(
     contract: Contract, schedules: Sequence[Iterable[Step]], blocks: int, lanes: int
 ) -> Trace:
     """Run one schedule for each rank, and raise ScheduleError unless they keep the contract."""
-    wire, size = _Wire(), len(schedules)
-    # A look-up in this both checks the numbers and makes ints of those from NumPy.
-    pieces = {(block, lane): Piece(block, lane) for block in range(blocks) for lane in range(lanes)}
-    ranks = []
-    for number in range(size):
-        starts, ends = (
-            [pieces[block, lane] for block in side for lane in range(lanes)]
-            for side in contract.holdings(number, size, blocks)
-        )
-        bit = 1 << number
-        held = {piece: Value(piece, bit, number, not contract.reduces) for piece in starts}
-        ranks.append(_Rank(number, size, pieces, held, ends, wire))
+    wire = _Wire(len(schedules), blocks, lanes)
+    ranks = [_Rank(contract, rank, wire) for rank in range(wire.size)]
     running = {rank: rank.run(schedule) for rank, schedule in zip(ranks, schedules, strict=True)}
     while running:
         posts = wire.posts
@@ -116,8 +107,10 @@ class _Message:
 class _Wire:
     """Pairs the sends and the receives of a piece between two ranks, in order."""
 
-    def __init__(self) -> None:
-        self.posts = 0
+    def __init__(self, size: int, blocks: int, lanes: int) -> None:
+        self.size, self.blocks, self.lanes, self.posts = size, blocks, lanes, 0
+        # A look-up in this both checks the numbers and makes ints of those from NumPy.
+        self.pieces = {key: Piece(*key) for key in product(range(blocks), range(lanes))}
         self._open: dict[tuple[int, int, Piece], list[_Message]] = {}
 
     def post(self, route: tuple[int, int, Piece], value: Value | None) -> _Message:
@@ -135,19 +128,16 @@ class _Wire:
 
 
 class _Rank:
-    def __init__(
-        self,
-        rank: int,
-        size: int,
-        pieces: dict[tuple[int, int], Piece],
-        held: dict[Piece, Value],
-        wanted: list[Piece],
-        wire: _Wire,
-    ) -> None:
+    def __init__(self, contract: Contract, rank: int, wire: _Wire) -> None:
         self.steps: list[TracedStep] = []
-        self._rank, self._size, self._wire = rank, size, wire
-        self._peers = {peer: peer for peer in range(size) if peer != rank}
-        self._pieces, self._held, self._wanted = pieces, held, wanted
+        self._rank, self._size, self._wire, self._pieces = rank, wire.size, wire, wire.pieces
+        self._peers = {peer: peer for peer in range(wire.size) if peer != rank}
+        starts, self._wanted = (
+            [wire.pieces[key] for key in product(blocks, range(wire.lanes))]
+            for blocks in contract.holdings(rank, wire.size, wire.blocks)
+        )
+        bit = 1 << rank
+        self._held = {piece: Value(piece, bit, rank, not contract.reduces) for piece in starts}
         self._inbox: defaultdict[tuple[Piece, int], list[Value]] = defaultdict(list)
 
     def run(self, schedule: Iterable[Step]) -> Iterator[Send | Receive]:

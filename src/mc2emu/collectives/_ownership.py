@@ -43,10 +43,6 @@ class Ownership:
         units = len(self._lane(Piece(sizes.index(max(sizes)), 0)))
         return units * min(self._unit, self._width)
 
-    def result_start(self, rank: int) -> int:
-        """Return where in the whole tensor a rank's part of a sum begins."""
-        return self.block(self._call.holdings(rank)[1].start).start
-
     def result_shape(self, rank: int) -> tuple[int, ...]:
         """Return the shape of what a rank gets."""
         call, shape, ends = self._call, self._call.whole_shape, self._call.holdings(rank)[1]

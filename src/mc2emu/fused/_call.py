@@ -30,6 +30,9 @@ from mc2emu.tiling._turns import (
     write_msg,
 )
 
+MKN = tuple[int, int, int]
+Kinds = tuple[Encoding, Encoding]  # of a and b
+
 _IDLE_ENGINE = {CUBE_ONLY: "comm", COMMUNICATION_ONLY: "cube"}
 
 
@@ -61,8 +64,8 @@ class Fused(ABC):
         op: str,
         contract: Contract,
         ranks: int,
-        shape: tuple[int, int, int],
-        kinds: tuple[Encoding, Encoding],
+        shape: MKN,
+        kinds: Kinds,
         options: Mapping[str, Any],
     ) -> Self:
         """Check the values of the options, but for their tensors, for (m, k, n) = `shape`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -63,17 +63,9 @@ def all_reduce(
     return [in_rows(total, job.width).copy().reshape(inputs[0].shape) for total in grouped]
 
 
-@overload
-def all_gather(
-    inputs: Sequence[QuantizedTensor], *, algorithm: str | OwnAlgorithm | None = ...
-) -> list[QuantizedTensor]: ...
-@overload
-def all_gather(
-    inputs: Sequence[Array], *, algorithm: str | OwnAlgorithm | None = ...
-) -> list[Array]: ...
 def all_gather(
     inputs: Sequence[Tensor], *, algorithm: str | OwnAlgorithm | None = None
-) -> Sequence[Tensor]:
+) -> list[Any]:
     """State what Communicator.all_gather returns on each rank; no algorithm changes it."""
     inputs = alike(inputs, first_axis=1)
     stated(algorithm).check("all_gather", len(inputs))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._format import distinct_name
-from mc2emu.runtime._control import exchange_records, share_object
+from mc2emu.runtime._control import share_object, share_record
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
 
@@ -61,7 +61,7 @@ def agree(
     links: Links, signature: Signature, length: int = 0, flag: bool = False
 ) -> tuple[tuple[int, ...], bool]:
     """Raise unless all ranks have this signature. Return their lengths, and if any set its flag."""
-    records = exchange_records(links, [_RECORD.pack(signature.digest, length, flag)] * links.size)
+    records = share_record(links, _RECORD.pack(signature.digest, length, flag))
     digests, lengths, flags = zip(*map(_RECORD.unpack, records), strict=True)
     if len(set(digests)) == 1:
         return lengths, any(flags)
@@ -75,7 +75,7 @@ def agree(
 
 def refuse(links: Links, error: Exception) -> None:
     """Take part in the agreement as a rank whose arguments raised `error`."""
-    records = exchange_records(links, [_RECORD.pack(_REFUSAL, 0, False)] * links.size)
+    records = share_record(links, _RECORD.pack(_REFUSAL, 0, False))
     if len(set(records)) > 1:
         kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), None)
         share_object(links, _Refusal(kind or RuntimeError, str(error) if kind else repr(error)))

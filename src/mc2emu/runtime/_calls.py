@@ -15,7 +15,7 @@ from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Device, Operands
 from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, fields_of, refusing_together, signature_of
-from mc2emu.runtime._control import exchange_records
+from mc2emu.runtime._control import share_record
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._overlap import run_jobs
@@ -45,7 +45,7 @@ def run_collective(
                 target = checked_out(out, shape, call.out, call.scale_rule)
             agree(links, signature)
     executor.prepare(call)
-    executor.note(call)
+    links.note(call)
     with links.phase(), links.timed("comm", call.op):
         result = executor.run(call, x, target)
     return call, result if out is None else out
@@ -58,7 +58,7 @@ def _share_lengths(
     own = call.lengths[: call.blocks // call.ranks]
     lengths, any_flag = agree(links, signature, own[0], flag)
     if len(own) > 1:
-        records = exchange_records(links, [np.array(own, np.int64).tobytes()] * links.size)
+        records = share_record(links, np.array(own, np.int64).tobytes())
         lengths = tuple(np.frombuffer(b"".join(records), np.int64).tolist())
     return lengths, any_flag
 
@@ -73,26 +73,24 @@ def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fuse
     jobs = call.jobs(links.rank)
     for turn in {job.call for job in jobs if job.call}:
         executor.prepare(turn)
-    fields = (
-        fields_of(call.turn)
-        | {
-            "collective": call.op,
-            "format": None,  # which is out_dtype or comm_format
-            "shape": f"{(*matmul.leading, call.problem.k)} @ {matmul.shape[1:]}",
-            "operands": call.operands,
-            "out_dtype": call.out,
-            "comm_format": call.turn.payload if call.converts else None,
-            "turns": call.cut,
-            "debug_mode": call.debug_mode,
-            "scale_rule of a": getattr(matmul.a, "scale_rule", None),
-            "antiquant_group_size": options.get("antiquant_group_size") or 0,
-            "return_gathered": call.keeps_gathered,
-            "accumulate": matmul.cube.accumulate,
-            **{name: None if options.get(name) is None else "given" for name in _SCALES},
-        }
-    )
+    fields = {
+        **fields_of(call.turn),
+        "collective": call.op,
+        "format": None,  # which is out_dtype or comm_format
+        "shape": f"{(*matmul.leading, call.problem.k)} @ {matmul.shape[1:]}",
+        "operands": call.operands,
+        "out_dtype": call.out,
+        "comm_format": call.turn.payload if call.converts else None,
+        "turns": call.cut,
+        "debug_mode": call.debug_mode,
+        "scale_rule of a": getattr(matmul.a, "scale_rule", None),
+        "antiquant_group_size": options.get("antiquant_group_size") or 0,
+        "return_gathered": call.keeps_gathered,
+        "accumulate": matmul.cube.accumulate,
+        **{name: None if options.get(name) is None else "given" for name in _SCALES},
+    }
     agree(links, Signature(fields | work.shared))
-    executor.note(call)
+    links.note(call)
     with links.phase(), _blas.shared_among(executor.neighbours.on_cores):
         run_jobs(jobs, work.do, links)
     return call, work.result()

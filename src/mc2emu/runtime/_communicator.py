@@ -7,14 +7,13 @@ import struct
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import check_bool, whole_number
-from mc2emu._operators import FUSED, bind_collective, bind_fused, operator_named
+from mc2emu._operators import COLLECTIVES, FUSED, bind_collective, bind_fused, operator_named
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
@@ -28,7 +27,7 @@ from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
 from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together
 from mc2emu.runtime._calls import run_collective, run_fused
-from mc2emu.runtime._control import exchange_records
+from mc2emu.runtime._control import share_record
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._links import Links, Stats, check_settings
 from mc2emu.runtime._neighbours import meet_neighbours
@@ -42,7 +41,7 @@ _CHOICE = struct.Struct("<qq")  # a color and a key
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
-
+Connect = Callable[[float], Transport[Any]]  # is given the timeout
 
 # By name and, where ranks are threads, by the rank's thread.
 _named: WeakValueDictionary[tuple[str, int | None], Communicator] = WeakValueDictionary()
@@ -92,12 +91,7 @@ class Communicator:
 
         return from_transport(partial(transport_on, group), timeout, link_gb_per_s)
 
-    def _open(
-        self,
-        connect: Callable[[float], Transport[Any]],
-        timeout: float,
-        link_gb_per_s: float | None,
-    ) -> None:
+    def _open(self, connect: Connect, timeout: float, link_gb_per_s: float | None) -> None:
         try:
             check_settings(timeout, link_gb_per_s)
         except (TypeError, ValueError) as error:
@@ -109,7 +103,7 @@ class Communicator:
         self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s)
         self._links = links = Links(transport, timeout, link_gb_per_s)
         agree(links, Signature({"collective": "Communicator"}))
-        self._name = "mc2emu_" + exchange_records(links, [os.urandom(8)] * links.size)[0].hex()
+        self._name = "mc2emu_" + share_record(links, os.urandom(8))[0].hex()
         self._executor = Executor(links, meet_neighbours(links))
         _named[self._name, threading.get_ident() if transport.shares_process else None] = self
 
@@ -149,10 +143,7 @@ class Communicator:
         Leading axes are flattened to rows, which are dealt as by np.array_split, so the result is
         2-D; a 1-D tensor is dealt by groups and stays 1-D. The options are those of all_reduce.
         """
-        options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
-        return cast(
-            Array, self._run("reduce_scatter", x, out, **options, deterministic=deterministic)[1]
-        )
+        return cast(Array, self._run("reduce_scatter", locals())[1])
 
     @_collective
     def all_reduce(
@@ -178,11 +169,7 @@ class Communicator:
             gather_format: What the finished sums travel in; by default `out_dtype`.
             out: Is filled and returned. It must be just what the result would be, and may be `x`.
         """
-        options = {"algorithm": algorithm, "out_dtype": out_dtype, "partial_format": partial_format}
-        options |= {"gather_format": gather_format}
-        return cast(
-            Array, self._run("all_reduce", x, out, **options, deterministic=deterministic)[1]
-        )
+        return cast(Array, self._run("all_reduce", locals())[1])
 
     @_collective
     def all_gather(
@@ -197,7 +184,7 @@ class Communicator:
         `x` is an array of any dtype, or a QuantizedTensor, which stays quantized. `out` is as for
         all_reduce, and `x` may be a part of it.
         """
-        return cast(_Gathered, self._run("all_gather", x, out, algorithm=algorithm)[1])
+        return cast(_Gathered, self._run("all_gather", locals())[1])
 
     @_collective
     def all_to_all(
@@ -219,7 +206,7 @@ class Communicator:
             out: As for all_reduce.
         """
         check_bool(return_counts, "return_counts")
-        call, result = self._run("all_to_all", x, out, send_counts=send_counts, algorithm=algorithm)
+        call, result = self._run("all_to_all", locals())
         counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
         return (result, counts) if return_counts else result
 
@@ -307,7 +294,7 @@ class Communicator:
             self.rank if key is None else whole_number(key, "key", -(2**63), 2**63 - 1),
         )
         agree(self._links, Signature({"collective": "split"}))
-        records = exchange_records(self._links, [_CHOICE.pack(*own)] * self.size)
+        records = share_record(self._links, _CHOICE.pack(*own))
         if color is None:
             return None
         choices = sorted((*_CHOICE.unpack(record), rank) for rank, record in enumerate(records))
@@ -324,23 +311,17 @@ class Communicator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._links.close(error)
 
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
 
-    def _run(
-        self, op: str, x: Tensor, out: Tensor | None, **options: Any
-    ) -> tuple[Collective, Tensor]:
-        x, payload, scale_rule = payload_of(x)
+    def _run(self, op: str, arguments: Mapping[str, Any]) -> tuple[Collective, Tensor]:
+        x, payload, scale_rule = payload_of(arguments["x"])
+        options = {name: arguments[name] for name in COLLECTIVES[op].options}
         call = bind_collective(op, self.size, x.shape, payload, scale_rule, options)
-        return run_collective(self._executor, call, x, out)
+        return run_collective(self._executor, call, x, arguments["out"])
 
     def _run_fused(
         self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array
@@ -351,10 +332,8 @@ class Communicator:
         return run_fused(self._executor, call, Operands(matmul, {**options, **tensors}))[1]
 
 
-def from_transport(
-    connect: Callable[[float], Transport[Any]], timeout: float, link_gb_per_s: float | None
-) -> Communicator:
-    """Make a communicator on the transport that `connect(timeout)` returns."""
+def from_transport(connect: Connect, timeout: float, link_gb_per_s: float | None) -> Communicator:
+    """Make a communicator on any transport."""
     comm = Communicator.__new__(Communicator)
     comm._open(connect, timeout, link_gb_per_s)
     return comm
@@ -371,11 +350,6 @@ def perform(comm: Communicator, call: Collective | Fused, operands: Any) -> tupl
 def links_of(comm: Communicator) -> Links:
     """Return a communicator's links, for control messages."""
     return comm._links
-
-
-def journals_of(comm: Communicator) -> list[Callable[[Collective | Fused], None]]:
-    """Return the list of those who are told of a communicator's calls."""
-    return comm._executor.journals
 
 
 def named(name: str) -> Communicator | None:

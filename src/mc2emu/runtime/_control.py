@@ -17,10 +17,9 @@ _LENGTH = struct.Struct("<q")
 _LARGEST_MESSAGE = 1 << 30
 
 
-def exchange_records(links: Links, outgoing: Sequence[bytes]) -> list[bytes]:
-    """Give each rank its record, and return each rank's for this one; all have one size."""
-    incoming = _exchange(links, outgoing, [len(outgoing[links.rank])] * links.size)
-    return [bytes(record) for record in incoming]
+def share_record(links: Links, record: bytes) -> list[bytes]:
+    """Return every rank's record; all have one size."""
+    return list(map(bytes, _exchange(links, [record] * links.size, [len(record)] * links.size)))
 
 
 def exchange_objects(links: Links, outgoing: Mapping[int, object]) -> dict[int, Any]:
@@ -29,7 +28,7 @@ def exchange_objects(links: Links, outgoing: Mapping[int, object]) -> dict[int, 
         pickle.dumps(outgoing[rank]) if rank in outgoing and rank != links.rank else b""
         for rank in range(links.size)
     ]
-    lengths = exchange_records(links, [_LENGTH.pack(len(data)) for data in pickles])
+    lengths = _exchange(links, [_LENGTH.pack(len(x)) for x in pickles], [_LENGTH.size] * links.size)
     sizes = [_LENGTH.unpack(length)[0] for length in lengths]
     require_memory(2 * sum(sizes), f"what rank {links.rank} receives, pickled and loaded,")
     incoming = _exchange(links, pickles, sizes)

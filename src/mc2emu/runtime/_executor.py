@@ -7,8 +7,7 @@ no bit. They bound the scratch memory and keep it in cache.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,6 @@ from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._out import apart_from, is_in_place
 from mc2emu.formats._tensor import Tensor, empty, stored
-from mc2emu.fused._call import Fused
 from mc2emu.runtime._links import CONTROL, Links
 from mc2emu.runtime._neighbours import Neighbours
 
@@ -60,7 +58,7 @@ class _Executable:
     """A routine bound to the byte ranges of one shape, ready to run any number of times."""
 
     def __init__(self, call: Collective, rank: int, routine: _Routine) -> None:
-        self._ownership = ownership = Ownership(call)
+        ownership = Ownership(call)
         self.result_shape, self.scratch_bytes = ownership.result_shape(rank), 0
         self._program, self._steps, self._tags = routine.program, routine.steps, routine.tags
         self._scale_rule = call.scale_rule
@@ -78,7 +76,7 @@ class _Executable:
         # Every rank must cut alike, so this rests on the most values that any of them holds.
         affordable = _SCRATCH_BYTES // (4 * max(call.trace().most_values, 1))
         count = ceil_div(ownership.largest_piece(), min(_WINDOW_ELEMENTS, affordable))
-        self._windows = [self._bind(window, count) for window in range(count)]
+        self._windows = [self._bind(ownership, window, count) for window in range(count)]
 
     def run(
         self, links: Links, source: Stored, result: Stored, scratch: Bytes, in_place: bool
@@ -119,10 +117,10 @@ class _Executable:
                     scale_rule=self._scale_rule,
                 )
 
-    def _bind(self, index: int, count: int) -> _Window:
+    def _bind(self, ownership: Ownership, index: int, count: int) -> _Window:
         window, used = _Window([], []), 0
         for piece, encoding, home in self._program.slots:
-            span, cuts = self._ownership.piece(piece, index, count), []
+            span, cuts = ownership.piece(piece, index, count), []
             if home is Home.SCRATCH:
                 for start, stop in byte_ranges(encoding, span):
                     cuts.append(slice(used, used + stop - start))
@@ -145,19 +143,11 @@ class Executor:
     def __init__(self, links: Links, neighbours: Neighbours) -> None:
         self.links = links
         self.neighbours = neighbours
-        self.routine = routine = lru_cache(maxsize=64)(
-            partial(_Routine, rank=(rank := links.rank), paced=links.paced)
+        self.routine = routine = lru_cache(64)(lambda call: _Routine(call, links.rank, links.paced))
+        self.prepare = lru_cache(64)(
+            lambda call: _Executable(call, links.rank, routine(call.shapeless()))
         )
-        self.prepare = lru_cache(maxsize=64)(
-            lambda call: _Executable(call, rank, routine(call.shapeless()))
-        )
-        self.journals: list[Callable[[Collective | Fused], None]] = []
         self._scratch: Bytes = np.empty(0, np.uint8)
-
-    def note(self, call: Collective | Fused) -> None:
-        """Tell those who record of a call that the ranks have agreed on."""
-        for journal in self.journals:
-            journal(call)
 
     def run(self, call: Collective, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Take this rank's part with a contiguous tensor, within a phase, and return its result."""

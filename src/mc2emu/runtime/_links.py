@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +54,7 @@ class Links:
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
+        self.journals: list[Callable[[Any], None]] = []  # are told of each call that is agreed on
         self.timeline: HostTimeline | None = None
         self._interrupted, self._interruption = threading.Event(), ""
         self._caller = threading.RLock()
@@ -94,6 +95,11 @@ class Links:
             self.close(error)
             raise
         self._transport.phases += 1
+
+    def note(self, call: object) -> None:
+        """Tell those who record calls."""
+        for journal in self.journals:
+            journal(call)
 
     def send(self, buffer: Bytes, to: int, tag: int) -> None:
         """Start a send, which a later wait() completes."""

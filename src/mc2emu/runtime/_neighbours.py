@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mc2emu._memory import LARGE, require_memory
 from mc2emu.runtime._blas import cores
-from mc2emu.runtime._control import exchange_records
+from mc2emu.runtime._control import share_record
 from mc2emu.runtime._links import Links
 
 
@@ -28,7 +28,7 @@ class Neighbours(NamedTuple):
 def meet_neighbours(links: Links) -> Neighbours:
     """Find them. All ranks must call this."""
     host, place = _digest(socket.gethostname()), _digest(cores())
-    records = exchange_records(links, [host + place] * links.size)
+    records = share_record(links, host + place)
     return Neighbours(
         sum(record.startswith(host) for record in records), records.count(host + place)
     )

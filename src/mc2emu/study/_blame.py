@@ -61,6 +61,11 @@ def on_all_ranks(comm: Communicator, action: Callable[[], _T]) -> _T:
     return result
 
 
+def on_rank_0(comm: Communicator, action: Callable[[], _T]) -> _T | None:
+    """The same, with rank 0 acting for all."""
+    return on_all_ranks(comm, lambda: None if comm.rank else action())
+
+
 def check_scale_rule(rule: str | None, format: Encoding | None) -> None:
     """Raise if --scale-rule asks for what --format would ignore."""
     if rule not in (None, "floor") and not isinstance(format, Format):

@@ -12,9 +12,10 @@ import numpy as np
 from mc2emu._limits import read_small
 from mc2emu.files import _rankfiles
 from mc2emu.files._rankfiles import Shape
+from mc2emu.formats._dtypes import kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
-from mc2emu.formats._tensor import Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu._operands import is_integer
 from mc2emu.tiling._structs import Mc2Msg
 
@@ -134,3 +135,9 @@ class MessageFile(Source):
 
     def __str__(self) -> str:
         return self.name
+
+
+def as_operand(x: Tensor) -> Tensor:
+    """Take NumPy's default float64 as float32."""
+    wide = not isinstance(x, QuantizedTensor) and x.dtype == np.float64
+    return kernel_input(x, "an operand") if wide else x

@@ -13,7 +13,7 @@ from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
 from mc2emu.fused._call import Fused
 from mc2emu.machines._files import MachineLike, parse_machine
-from mc2emu.runtime._communicator import Communicator, journals_of
+from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.timing._predict import predict
 from mc2emu.timing._prediction import Prediction, one_after_another
 
@@ -63,7 +63,7 @@ def record(comm: Communicator) -> Iterator[Recording]:
     """
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm must be a Communicator, got {type(comm).__name__}")
-    recording, journals = Recording(comm.size), journals_of(comm)
+    recording, journals = Recording(comm.size), links_of(comm).journals
     journals.append(note := recording._calls.append)
     try:
         yield recording

@@ -19,7 +19,7 @@ from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.machines._files import parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects, share_object
-from mc2emu.study._blame import on_all_ranks
+from mc2emu.study._blame import on_rank_0
 from mc2emu.study._inputs import Generated
 from mc2emu.study._measures import CHECKED_BYTES, count_mismatches
 from mc2emu.timing._predict import collective_of, predict
@@ -65,16 +65,14 @@ class Sweep:
 
     def run(self, comm: Communicator) -> list[Row]:
         """Take this rank's part. Rank 0 gets the rows, and the others none."""
-        on_all_ranks(comm, lambda: None if comm.rank else self.check(comm.size))
+        on_rank_0(comm, lambda: self.check(comm.size))
         rows = []
         for size in self.sizes:
             call = self._call(size, comm.size)
             source = Generated(call.largest_shapes[0], self.dtype, seed=0)
             seconds, result = self._time(comm, source.read(comm.rank, comm.size)[comm.rank])
-            outcomes = exchange_objects(
-                links_of(comm), {0: (seconds, result if self.checks else None)}
-            )
-            if outcomes:
+            own = seconds, result if self.checks else None
+            if outcomes := exchange_objects(links_of(comm), {0: own}):
                 times, results = zip(*outcomes.values(), strict=True)
                 with within_free_memory():
                     wrong = self._wrong(call, source, results) if self.checks else None
@@ -88,7 +86,7 @@ class Sweep:
         # Rows that the NPU's quantized operators take, where the size allows.
         rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
         shape = rows * (1 if contract.regathers else len(contract.holdings(0, ranks)[0])), width
-        return collective_of(self.op, shape, self.format, ranks, "floor", dict(self.options))
+        return collective_of(self.op, shape, self.format, ranks, **self.options)
 
     def _time(self, comm: Communicator, x: Any) -> tuple[float, Tensor]:
         def once() -> Tensor:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu._operators import COLLECTIVES, bind_collective, operator_named
+from mc2emu._operators import bind_collective
 from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType, plain_dtype
@@ -55,7 +55,7 @@ def predict_collective(
     >>> quantized.time_us < plain.time_us, quantized.bound, quantized.refusals
     (True, 'links', ('atlas-a2 has no quant_reduce_scatter',))
     """
-    call = collective_of(op, shape, format, ranks, parse_scale_rule(scale_rule), options)
+    call = collective_of(op, shape, format, ranks, scale_rule=scale_rule, **options)
     source = None if dtype is None else plain_dtype(dtype, "dtype")
     return predict(call, parse_machine(machine), source)
 
@@ -72,15 +72,10 @@ def predict_fused(plan: Plan) -> Prediction:
 
 
 def collective_of(
-    op: str,
-    shape: Sequence[int] | int,
-    format: EncodingLike,
-    ranks: int,
-    scale_rule: str,
-    options: dict[str, Any],
+    op: str, shape: Sequence[int] | int, format: EncodingLike, ranks: int, /, **options: Any
 ) -> Collective:
     """Check the arguments of a collective in which all ranks have one shape."""
-    operator_named(op, COLLECTIVES, options)
+    scale_rule = parse_scale_rule(options.pop("scale_rule", None))
     shape = tuple(whole_number(length, "a length of shape", 0) for length in as_shape(shape))
     payload, ranks = parse_encoding(format, "format"), rank_count(ranks)
     check_size(*shape)

@@ -102,7 +102,7 @@ def _measurement(cells: Cells, numbers: Numbers) -> Measurement:
             shape = len(contract.holdings(0, ranks)[0]), ceil_div(elements, ranks)
             if plain_dtype(options.pop("out_dtype", dtype), "out_dtype") != dtype:
                 raise ValueError(f"{op} gives the dtype that it takes")
-        call = collective_of(op, shape, cells.get("format") or dtype, ranks, "floor", options)
+        call = collective_of(op, shape, cells.get("format") or dtype, ranks, **options)
         call.trace()
         return Measurement(op, call, time_us, source=dtype)
 

@@ -4,49 +4,40 @@ import itertools
 import statistics
 from dataclasses import fields
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli.commands import _plots
-from mc2emu.cli.commands._options import JsonFlag, option
+from mc2emu.cli.commands._options import JSON, panels
 from mc2emu.study._blame import blaming_input
 from mc2emu.train import AttentionSchedule, attention_schedule, check_schedule
 from mc2emu.train._schedule import BLOCK
 from mc2emu.train._schedulers import SCHEDULERS
 
-_SCORES, _CORES = "The scores", "The schedule"
+_scores, _cores = panels("The scores", "The schedule")
 _LONGEST_PLOT = 1024 * BLOCK
 
 
 def attention(
-    seq: Annotated[int, option(_SCORES, "Tokens: a multiple of 256.", min=0)] = 4096,
-    kv_seq: Annotated[int | None, option(_SCORES, "Keys, if not as many.", min=0)] = None,
-    heads: Annotated[int, option(_SCORES, "Heads of the query.", min=0)] = 8,
-    batch: Annotated[int, option(_SCORES, "Sequences.", min=0)] = 1,
-    causal: Annotated[bool, option(_SCORES, "Hide later keys.", "--causal")] = False,
-    window: Annotated[
-        int | None, option(_SCORES, "Also hide keys further back than this.", min=0)
-    ] = None,
-    scheduler: Annotated[str, option(_CORES, f"{', '.join(SCHEDULERS)}.")] = "backward",
-    cores: Annotated[int, option(_CORES, "Cube cores.", min=0)] = 24,
-    plot: Annotated[str | None, option(_CORES, "Draw the first head: .png, .svg or .pdf.")] = None,
-    as_json: JsonFlag = False,
+    seq: int = _scores(4096, "Tokens: a multiple of 256.", min=0),
+    kv_seq: int | None = _scores(None, "Keys, if not as many.", min=0),
+    heads: int = _scores(8, "Heads of the query.", min=0),
+    batch: int = _scores(1, "Sequences.", min=0),
+    causal: bool = _scores(False, "Hide later keys.", "--causal"),
+    window: int | None = _scores(None, "Also hide keys further back than this.", min=0),
+    scheduler: str = _cores("backward", f"{', '.join(SCHEDULERS)}."),
+    cores: int = _cores(24, "Cube cores.", min=0),
+    plot: str | None = _cores(None, "Draw the first head: .png, .svg or .pdf."),
+    as_json: bool = JSON,
 ) -> None:
     """Deal the blocks of attention's score matrices to an NPU's cube cores, and check the deal."""
     with blaming_input():
         figure = _plots.target(plot)
         if figure and (longest := max(seq, kv_seq or 0)) > _LONGEST_PLOT:
             raise ValueError(f"--plot draws up to {_LONGEST_PLOT} tokens, got {longest}")
-        schedule = attention_schedule(
-            scheduler.lower().replace("-", "_"),
-            seq=seq,
-            kv_seq=kv_seq,
-            heads=heads,
-            batch=batch,
-            causal=causal,
-            window=window,
-            cores=cores,
-        )
+        sizes: dict[str, Any] = {"seq": seq, "kv_seq": kv_seq, "heads": heads, "batch": batch}
+        name = scheduler.lower().replace("-", "_")
+        schedule = attention_schedule(name, **sizes, causal=causal, window=window, cores=cores)
     check_schedule(schedule)
     lines = _lines(schedule)
     if figure:

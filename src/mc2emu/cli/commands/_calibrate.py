@@ -8,7 +8,7 @@ import typer
 
 from mc2emu.cli._flags import check_apart, writable
 from mc2emu.cli._output import emit, print_json, print_table, progress
-from mc2emu.cli.commands._options import JsonFlag, MachineFlag
+from mc2emu.cli.commands._options import JSON, MACHINE, flag
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
@@ -28,9 +28,9 @@ def calibrate(
             help="Columns: op, ranks, algorithm, dtype, out_dtype, bytes, m, k, n, time_us.",
         ),
     ],
-    machine: MachineFlag = "atlas-a2",
-    output: Annotated[str | None, typer.Option(help="Write the fitted machine, as .toml.")] = None,
-    as_json: JsonFlag = False,
+    machine: str = MACHINE,
+    output: str | None = flag(None, "Write the fitted machine, as .toml."),
+    as_json: bool = JSON,
 ) -> None:
     """Fit a machine to times measured on hardware, starting from --machine."""
     with blaming_input():

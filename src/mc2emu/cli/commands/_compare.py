@@ -21,58 +21,45 @@ from mc2emu.cli._flags import (
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, visible
 from mc2emu.cli.commands import _plots
-from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
+from mc2emu.cli.commands._options import JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.study._blame import blaming_input
 from mc2emu.study.compare._compare import Comparison, Row, problem_of
 from mc2emu.study.compare._grid import FORMATS
 
-_SIZES, _CHOICES, _DATA, _OUTPUT = "Problems: each a number or a list", "Choices", "Data", "Output"
+_sizes, _choices, _data, _output = panels(
+    "Problems: each a number or a list", "Choices", "Data", "Output"
+)
 
 
 def compare(
+    context: typer.Context,
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(METHODS))],
-    m: Annotated[
-        str | None, option(_SIZES, "One rank's rows (4096), as in 1,32,8192.", "--m")
-    ] = None,
-    k: Annotated[
-        str | None, option(_SIZES, "Columns of a fused operator's a (1024).", "--k")
-    ] = None,
-    n: Annotated[
-        str | None, option(_SIZES, "Columns of the tensor, or of b (4096).", "--n")
-    ] = None,
-    ranks: Annotated[
-        str | None, option(_SIZES, "By default as many as the data has, or 8.")
-    ] = None,
-    shape: Annotated[str | None, option(_SIZES, "One shape, in place of --m and --n.")] = None,
-    machine: MachineFlag = "atlas-a2",
-    algorithms: Annotated[
-        list[str] | None,
-        option(_CHOICES, "Names or file.py:name; by default all.", "--algorithms", "--algorithm"),
-    ] = None,
-    formats: Annotated[
-        list[str] | None,
-        option(_CHOICES, f"By default --dtype, {', '.join(FORMATS)}.", "--formats", "--format"),
-    ] = None,
-    tile_m: Annotated[str | None, option(_CHOICES, "More tilings, as in 256,1024.")] = None,
-    partial_format: Annotated[str | None, option(_CHOICES, "Of the quantized formats.")] = None,
-    gather_format: Annotated[
-        str | None, option(_CHOICES, "Likewise; `same` is each one's own.")
-    ] = None,
-    scale_rule: Annotated[str, option(_CHOICES, "For MX scales: floor or ceil.")] = "floor",
-    dtype: Annotated[str | None, option(_DATA, "Of the tensor or the operands (bfloat16).")] = None,
-    input: Annotated[
-        str | None, option(_DATA, "What each rank sends, in a file as for `run`.")
-    ] = None,
-    a: Annotated[str | None, option(_DATA, "Each rank's a, likewise.", "--a")] = None,
-    b: Annotated[str | None, option(_DATA, "Each rank's b.", "--b")] = None,
-    error_rows: Annotated[int, option(_DATA, "Rows to measure the error on.", min=1)] = 256,
-    seed: Annotated[int, option(_DATA, "Of generated data, and of the sample.", min=0)] = 0,
-    csv: Annotated[str | None, option(_OUTPUT, "Write CSV; with no file, print it.")] = None,
-    plot: Annotated[
-        str | None, option(_OUTPUT, "Draw error against time: .png, .svg or .pdf.")
-    ] = None,
-    as_json: JsonFlag = False,
+    m: str | None = _sizes(None, "One rank's rows (4096), as in 1,32,8192."),
+    k: str | None = _sizes(None, "Columns of a fused operator's a (1024)."),
+    n: str | None = _sizes(None, "Columns of the tensor, or of b (4096)."),
+    ranks: str | None = _sizes(None, "By default as many as the data has, or 8."),
+    shape: str | None = _sizes(None, "One shape, in place of --m and --n."),
+    machine: str = MACHINE,
+    algorithms: list[str] | None = _choices(
+        None, "Names or file.py:name; by default all.", "--algorithms", "--algorithm"
+    ),
+    formats: list[str] | None = _choices(
+        None, f"By default --dtype, {', '.join(FORMATS)}.", "--formats", "--format"
+    ),
+    tile_m: str | None = _choices(None, "More tilings, as in 256,1024."),
+    partial_format: str | None = _choices(None, "Of the quantized formats."),
+    gather_format: str | None = _choices(None, "Likewise; `same` is each one's own."),
+    scale_rule: str = _choices("floor", "For MX scales: floor or ceil."),
+    dtype: str | None = _data(None, "Of the tensor or the operands (bfloat16)."),
+    input: str | None = _data(None, "What each rank sends, in a file as for `run`."),
+    a: str | None = _data(None, "Each rank's a, likewise."),
+    b: str | None = _data(None, "Each rank's b."),
+    error_rows: int = _data(256, "Rows to measure the error on.", min=1),
+    seed: int = _data(0, "Of generated data, and of the sample.", min=0),
+    csv: str | None = _output(None, "Write CSV; with no file, print it."),
+    plot: str | None = _output(None, "Draw error against time: .png, .svg or .pdf."),
+    as_json: bool = JSON,
 ) -> None:
     """Compare algorithms and formats: measured error, wire bytes and predicted time.
 
@@ -83,25 +70,14 @@ def compare(
             raise ValueError("--csv and --json cannot both be printed; give --csv a file")
         table = writable(None if csv == "-" else csv, "--csv", ".csv")
         figure = _plots.target(plot)
-        lists = {"m": m, "k": k, "n": n, "ranks": ranks, "tile_m": tile_m}
-        given: dict[str, Any] = {name: parse_counts(text, name) for name, text in lists.items()}
-        comparison = Comparison(
-            parse_op(op, METHODS),
-            **given,
-            shape=None if shape is None else parse_shape(shape),
-            algorithms=[load_algorithm(x, read_small) for x in split_lists(algorithms)] or None,
-            formats=split_lists(formats) or None,
-            machine=machine,
-            dtype=dtype,
-            input=input,
-            a=a,
-            b=b,
-            partial_format=partial_format,
-            gather_format=gather_format,
-            scale_rule=scale_rule,
-            error_rows=error_rows,
-            seed=seed,
-        )
+        given: dict[str, Any] = {**context.params, "op": parse_op(op, METHODS)}
+        given |= {x: parse_counts(given[x], x) for x in ("m", "k", "n", "ranks", "tile_m")}
+        given["shape"] = None if shape is None else parse_shape(shape)
+        given["algorithms"] = [
+            load_algorithm(x, read_small) for x in split_lists(algorithms)
+        ] or None
+        given["formats"] = split_lists(formats) or None
+        comparison = Comparison(**given)
         check_apart([table, figure], machine, input, a, b)
         with progress("Comparing", len(comparison.grid.all)) as tick:
             rows = comparison.rows(tick)

@@ -11,6 +11,7 @@ import typer
 import mc2emu
 from mc2emu._extras import require_extra
 from mc2emu.cli._output import print_json
+from mc2emu.cli.commands._options import flag
 from mc2emu.machines._files import BUILTIN_MACHINES
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting
 from mc2emu.study._blame import blaming_input
@@ -22,16 +23,14 @@ def exec_(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: python their_test.py")
     ],
-    machine: Annotated[
-        str | None,
-        typer.Option(
-            help=f"Whose rules hold: {', '.join(BUILTIN_MACHINES)}, a .toml file, {ANY} built-in "
-            f"machine (the default), or {RELAXED}."
-        ),
-    ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the command and its variables, and do not run it.")
-    ] = False,
+    machine: str | None = flag(
+        None,
+        f"Whose rules hold: {', '.join(BUILTIN_MACHINES)}, a .toml file, {ANY} built-in "
+        f"machine (the default), or {RELAXED}.",
+    ),
+    as_json: bool = flag(
+        False, "Print the command and its variables, and do not run it.", "--json"
+    ),
 ) -> int:
     """Run a program written for torch_npu, with a stand-in for it. The status is the program's."""
     with blaming_input():

@@ -8,7 +8,7 @@ from importlib import metadata
 import mc2emu
 from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._output import print_fields, print_json
-from mc2emu.cli.commands._options import JsonFlag
+from mc2emu.cli.commands._options import JSON
 from mc2emu.cli.launch._mpiexec import find_mpiexec
 from mc2emu.formats._format import FORMAT_NAMES
 from mc2emu.formats._kernel import kernel_path
@@ -16,7 +16,7 @@ from mc2emu.machines._files import BUILTIN_MACHINES
 from mc2emu.runtime.transports._mpi import MpiSetupError, library
 
 
-def info(as_json: JsonFlag = False) -> None:
+def info(as_json: bool = JSON) -> None:
     """Show versions, the MPI library, the kernel path in use, formats, algorithms and machines."""
     versions = {"mc2emu": mc2emu.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "mpi4py")}

@@ -13,7 +13,7 @@ from mc2emu.cli._notes import verdict_lines
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
 from mc2emu.cli.commands import _plots
-from mc2emu.cli.commands._options import JsonFlag, MachineFlag, option
+from mc2emu.cli.commands._options import JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
 from mc2emu.study._blame import blaming_input
@@ -24,38 +24,30 @@ from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._predict import predict_fused
 from mc2emu.timing._prediction import Prediction
 
-_CALL, _OUTPUT = "The call", "Output"
+_call, _output = panels("The call", "Output")
 _COUNTS = "turn_num", "tail_num", "send_cnt", "recv_cnt", "tail_send_cnt", "tail_recv_cnt"
 
 
 def plan(
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(FUSED))],
-    m: Annotated[int, option(_CALL, "Rows of one rank's a.", "--m", min=0)] = 4096,
-    k: Annotated[int, option(_CALL, "Columns of a.", "--k", min=0)] = 1024,
-    n: Annotated[int, option(_CALL, "Columns of b.", "--n", min=0)] = 4096,
-    ranks: Annotated[int, option(_CALL, "How many NPUs.", min=1)] = 8,
-    dtype: Annotated[str, option(_CALL, "Of a.")] = "bfloat16",
-    b_dtype: Annotated[str | None, option(_CALL, "Of b, if it differs.")] = None,
-    out_dtype: Annotated[str | None, option(_CALL, "By default a's, or bfloat16.")] = None,
-    algorithm: Annotated[str | None, option(_CALL, "fullmesh by default, or file.py:name.")] = None,
-    format: Annotated[
-        str | None, option(_CALL, "What travels, such as mxfp8.", "--format", "--comm-format")
-    ] = None,
-    partial_format: Annotated[str | None, option(_CALL, "What partial sums round to.")] = None,
-    gather_format: Annotated[str | None, option(_CALL, "What finished sums travel in.")] = None,
-    tile_m: Annotated[
-        int | None, option(_CALL, "Rows in a turn, in place of a search.", min=1)
-    ] = None,
-    msg: Annotated[str | None, option(_CALL, "An Mc2Msg to predict, likewise.")] = None,
-    machine: MachineFlag = "atlas-a2",
-    msg_out: Annotated[
-        str | None, option(_OUTPUT, "Write the Mc2Msg: JSON to a .json, else its 128 bytes.")
-    ] = None,
-    trace: Annotated[
-        str | None, option(_OUTPUT, "Write the predicted timeline, as JSON for Perfetto.")
-    ] = None,
-    plot: Annotated[str | None, option(_OUTPUT, "Draw it: .png, .svg or .pdf.")] = None,
-    as_json: JsonFlag = False,
+    m: int = _call(4096, "Rows of one rank's a.", min=0),
+    k: int = _call(1024, "Columns of a.", min=0),
+    n: int = _call(4096, "Columns of b.", min=0),
+    ranks: int = _call(8, "How many NPUs.", min=1),
+    dtype: str = _call("bfloat16", "Of a."),
+    b_dtype: str | None = _call(None, "Of b, if it differs."),
+    out_dtype: str | None = _call(None, "By default a's, or bfloat16."),
+    algorithm: str | None = _call(None, "fullmesh by default, or file.py:name."),
+    format: str | None = _call(None, "What travels, such as mxfp8.", "--format", "--comm-format"),
+    partial_format: str | None = _call(None, "What partial sums round to."),
+    gather_format: str | None = _call(None, "What finished sums travel in."),
+    tile_m: int | None = _call(None, "Rows in a turn, in place of a search.", min=1),
+    msg: str | None = _call(None, "An Mc2Msg to predict, likewise."),
+    machine: str = MACHINE,
+    msg_out: str | None = _output(None, "Write the Mc2Msg: JSON to a .json, else its 128 bytes."),
+    trace: str | None = _output(None, "Write the predicted timeline, as JSON for Perfetto."),
+    plot: str | None = _output(None, "Draw it: .png, .svg or .pdf."),
+    as_json: bool = JSON,
 ) -> None:
     """Choose the tiling of a fused operator, and predict its time on an NPU."""
     with blaming_input():
@@ -70,9 +62,8 @@ def plan(
             "msg": None if msg is None else MessageFile(msg).read(0, 1)[0],
         }
         options = {name: value for name, value in given.items() if value is not None}
-        problem: dict[str, Any] = {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
-        name = parse_op(op, FUSED)
-        planned = _plan.plan(name, ranks=ranks, machine=machine, **problem, **options)
+        options |= {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
+        planned = _plan.plan(parse_op(op, FUSED), ranks=ranks, machine=machine, **options)
         prediction = predict_fused(planned)
         check_apart(targets, machine, msg)
         lines = _lines(planned, prediction)

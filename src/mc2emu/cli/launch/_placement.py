@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
@@ -42,12 +42,9 @@ class Workload(Protocol):
         """Take this rank's part. Rank 0 gets outcomes, and the others none."""
 
 
-_Workload = TypeVar("_Workload", bound=Workload)
-
-
 def run_on_ranks(
-    prepare: Callable[[Reader], _Workload],
-    conclude: Callable[[_Workload, list[Any]], int],
+    prepare: Callable[[Reader], Workload],
+    conclude: Callable[[list[Any]], int],
     flags: Flags,
     module: str,
 ) -> int:
@@ -70,7 +67,7 @@ def run_on_ranks(
                 raise InputError(f"--ranks is {ranks}, but the launcher started {comm.size}")
             workload = on_all_ranks(comm, partial(prepare, partial(_read_on_rank_0, comm)))
             outcomes = workload.run(comm)
-        return conclude(workload, outcomes) if outcomes else 0
+        return conclude(outcomes) if outcomes else 0
     restore_signals()
 
     with blaming_input():
@@ -80,7 +77,7 @@ def run_on_ranks(
             require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes", in_this_process=False)
         workload.check(ranks)
     if transport == "threads":
-        return conclude(workload, spawn(workload.run, ranks, timeout, link_gb_per_s)[0])
+        return conclude(spawn(workload.run, ranks, timeout, link_gb_per_s)[0])
     return run_as_job(ranks, module, flags)
 
 

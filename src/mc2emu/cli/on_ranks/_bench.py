@@ -40,13 +40,13 @@ def main(flags: Flags) -> int:
                 )
             emit(_line(row, "sum" if COLLECTIVES[op].contract.reduces else "none", notes))
 
-    def conclude(sweep: Sweep, rows: list[Row]) -> int:
+    def conclude(rows: list[Row]) -> int:
         wrong = sum(row["wrong"] or 0 for row in rows)
         if flags["as_json"]:
             about = {name: flags[name] for name in ("algorithm", "machine", "transport")}
-            print_json({"op": sweep.op, **about, "rows": rows})
+            print_json({"op": op, **about, "rows": rows})
         else:
-            verdict = f"{wrong} {'FAILED' if wrong else 'OK'}" if sweep.checks else "not checked"
+            verdict = f"{wrong} {'FAILED' if wrong else 'OK'}" if flags["check"] else "not checked"
             host, predicted = (
                 sum(row[clock]["busbw_gb_per_s"] for row in rows) / len(rows)
                 for clock in ("host", "predicted")

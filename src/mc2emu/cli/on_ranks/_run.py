@@ -19,33 +19,24 @@ from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, Source
 from mc2emu.study.goldens._case_folder import open_case
 from mc2emu.study.goldens._patterns import PATTERNS
-from mc2emu.study.run._collective import CollectiveExperiment
+from mc2emu.study.run._collective import USUAL_FORMAT, CollectiveExperiment
 from mc2emu.study.run._experiment import Experiment
 from mc2emu.study.run._fused import FusedExperiment
 from mc2emu.study.run._report import Report
-from mc2emu.study.run._sum import USUAL_FORMAT, SumExperiment
+from mc2emu.study.run._sum import SumExperiment
 
 # The flags that are an operator's own keyword options.
 _OPTIONS = {name: row.options - {"msg"} for name, row in OPERATORS.items()}
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
 _GOLDENS = {"save_case", "case", "expect", "expect_rank"}
-_COMMON = {
-    "op",
-    "as_json",
-    "format",
-    "scale_rule",
-    "dtype",
-    "seed",
-    "output",
-    "trace",
-    "machine",
-}
+_COMMON = {"op", "format", "scale_rule", "dtype", "seed", "machine"} | PLACEMENT
+_OUTPUTS = {"as_json", "output", "trace"}
 
 
 def main(flags: Flags) -> int:
     """Run the experiment, and return the exit status."""
 
-    def conclude(experiment: Experiment[Any], reports: list[Report]) -> int:
+    def conclude(reports: list[Report]) -> int:
         [report] = reports
         if flags["as_json"]:
             print_json(as_fields(report, flags["transport"]))
@@ -100,14 +91,8 @@ def _check_flags(op: str, given: Set[str]) -> None:
         return f"--{min(flags).replace('_', '-')}"
 
     data = {"a", "b", "m", "k", "n", "msg"} if op in FUSED else {"input", *_GENERATING}
-    if (
-        stray := given
-        - _COMMON
-        - PLACEMENT
-        - data
-        - _OPTIONS[op]
-        - (_GOLDENS if op in SUMS else set())
-    ):
+    known = _COMMON | _OUTPUTS | data | _OPTIONS[op] | (_GOLDENS if op in SUMS else set())
+    if stray := given - known:
         raise ValueError(f"{spelt(stray)} does not apply to {op}")
     if (stray := given & {"seed", "pattern"}) and given & {"input", "a", "b"}:
         raise ValueError(f"{spelt(stray)} is for generated data, so it cannot go with input files")

@@ -15,7 +15,7 @@ from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import PLAIN_DTYPES
-from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
 from mc2emu.study.compare._user_data import read_user_data
@@ -69,18 +69,17 @@ class Grid:
     def call(self, point: GridPoint) -> Collective | Fused:
         """Return the call of a point; a fused one has the default turns."""
         ranks, m, k, n, algorithm, format = point
-        kind, rule = self.data.kind, parse_scale_rule(self._given["scale_rule"])
+        op, kind = self.operator.name, self.data.kind
         traced(
             algorithm, self.operator.contract, ranks, None
         )  # raises if it is not offered, or wrong
-        options = {"algorithm": algorithm, **self._quantized_options(point)}
+        options = {"algorithm": algorithm, "scale_rule": self._given["scale_rule"]}
+        options |= self._quantized_options(point)
         if k is None:
             shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
-            return collective_of(
-                self.operator.name, shape, kind if format is None else format, ranks, rule, options
-            )
-        options |= {"comm_format": format, "scale_rule": rule}
-        call = bind_fused(self.operator.name, ranks, (m, k, n), (kind, kind), options)
+            return collective_of(op, shape, kind if format is None else format, ranks, **options)
+        options["comm_format"] = format
+        call = bind_fused(op, ranks, (m, k, n), (kind, kind), options)
         check_predictable(call)
         return call
 
@@ -88,10 +87,8 @@ class Grid:
         if not isinstance(point.format, Format):
             return {}
         gather = self._given["gather_format"] if point.algorithm.gathers else None
-        options = {
-            "partial_format": self._given["partial_format"],
-            "gather_format": point.format if str(gather) == "same" else gather,
-        }
+        gather = point.format if str(gather) == "same" else gather
+        options = {"partial_format": self._given["partial_format"], "gather_format": gather}
         return {name: value for name, value in options.items() if value is not None}
 
     def _ranks(self) -> list[int]:

@@ -7,16 +7,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mc2emu._operators import Operator
 from mc2emu.files._rankfiles import path_of
-from mc2emu.formats._dtypes import BFLOAT16, as_array, kernel_input, plain_dtype
+from mc2emu.formats._dtypes import BFLOAT16, kernel_input, plain_dtype
 from mc2emu.formats._format import Encoding, distinct_name
 from mc2emu.formats._layout import as_shape
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.npu._operands import operand_kind
-from mc2emu.study._inputs import Files
+from mc2emu.study._inputs import Files, as_operand
 
 
 class UserData(NamedTuple):
@@ -86,9 +84,6 @@ def _tensors(role: str, arguments: Mapping[str, Any]) -> Sequence[Tensor]:
 
 
 def _usable(role: str, x: Tensor) -> Tensor:
-    if isinstance(x, QuantizedTensor):
-        if role == "input":
-            raise ValueError(f"input is {x.format} already; to compare formats, give plain values")
-        return x
-    x = as_array(x)
-    return kernel_input(x, role) if role == "input" or x.dtype == np.float64 else x
+    if role == "input" and isinstance(x, QuantizedTensor):
+        raise ValueError(f"input is {x.format} already; to compare formats, give plain values")
+    return kernel_input(x, role) if role == "input" else as_operand(as_tensor(x))

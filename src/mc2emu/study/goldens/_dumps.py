@@ -123,7 +123,7 @@ def _like(golden: Array, dump: Array, rank: int) -> Array:
 def _first(
     call: Collective, terms: Contributions, rank: int, at: int, got: Array, wanted: Array
 ) -> First:
-    place = at + Ownership(call).result_start(rank)
+    place = at + Ownership(call).block(call.holdings(rank)[1].start).start
     input_row, column = divmod(place, terms.width)
     return First(
         rank,

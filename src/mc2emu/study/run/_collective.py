@@ -23,6 +23,8 @@ from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study.run._experiment import Experiment, Outcome
 from mc2emu.study.run._report import Report
 
+USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)  # of the vendor's sums
+
 
 @dataclass(frozen=True)
 class CollectiveExperiment(Experiment[Collective]):
@@ -52,25 +54,19 @@ class CollectiveExperiment(Experiment[Collective]):
         wanted = getattr(reference, call.op)(payloads, **self.options)
         mismatches = sum(map(count_mismatches, (outcome.result for outcome in outcomes), wanted))
         results = [_decoded(outcome.result) for outcome in outcomes]
+        error = measure(results, self._exact(call, originals, results))
         return self._report(
-            call,
-            outcomes,
-            input=str(self.sources["x"]),
-            shape=operands.shape,
-            matches_reference=mismatches == 0,
-            mismatches=mismatches,
-            error=measure(results, self._exact(call, originals, results)),
+            call, outcomes, matches_reference=mismatches == 0, mismatches=mismatches, error=error
         )
 
-    def _format_for(self, original: Tensor) -> Encoding | None:
-        return self.format
-
     def _payload(self, original: Tensor, quantizer: Callable[..., QuantizedTensor]) -> Tensor:
-        format = self._format_for(original)
+        format = self.format
         if isinstance(original, QuantizedTensor):
             if format is not None and format != original.format:
                 raise ValueError(f"the input is already {original.format}; leave out --format")
             return replace(original, scale_rule=self.scale_rule or original.scale_rule)
+        if format is None and OPERATORS[self.op].vendor_algorithm:
+            format = USUAL_FORMAT
         values = kernel_input(original, f"a rank's tensor in {self.sources['x']}")
         if isinstance(format, Format):
             return quantizer(values, format, self.scale_rule or "floor")

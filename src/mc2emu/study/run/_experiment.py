@@ -26,10 +26,11 @@ from mc2emu.machines._files import machine_file, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of, perform
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._timeline import HostTimeline
-from mc2emu.study._blame import InputError, on_all_ranks
+from mc2emu.study._blame import InputError, on_all_ranks, on_rank_0
 from mc2emu.study._inputs import Source
 from mc2emu.study._measures import CHECKED_BYTES
-from mc2emu.study.run._report import Report, shared_fields
+from mc2emu.study.run._report import Report, bfloat16_bytes
+from mc2emu.timing._predict import predict
 
 Call = TypeVar("Call", bound=Collective | Fused)
 
@@ -82,7 +83,7 @@ class Experiment(ABC, Generic[Call]):
     def run(self, comm: Communicator) -> list[Report]:
         """Take this rank's part. Rank 0 gets the report, and the others none."""
         links, inputs = links_of(comm), {}
-        on_all_ranks(comm, lambda: None if comm.rank else self._foresee(comm.size))
+        on_rank_0(comm, partial(self._foresee, comm.size))
         for name, source in self.sources.items():
             provided = on_all_ranks(comm, partial(source.read, comm.rank, comm.size))
             [inputs[name]] = exchange_objects(links, provided).values()
@@ -102,21 +103,32 @@ class Experiment(ABC, Generic[Call]):
         own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, timeline)
         outcomes = list(exchange_objects(links, {0: own}).values())
         with links.without_timeout() if comm.rank else within_free_memory():
-            reports = on_all_ranks(
-                comm, lambda: [self.judge(call, operands, outcomes)] if outcomes else []
-            )
+            report = on_rank_0(comm, partial(self.judge, call, operands, outcomes))
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
             files = self._writers(call, comm.rank, result, outcomes)
             on_all_ranks(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
             on_all_ranks(comm, drafts.close)
-        on_all_ranks(comm, lambda: None if comm.rank else self._tidy())
-        return reports
+        on_rank_0(comm, self._tidy)
+        return [report] if report else []
 
     def _report(self, call: Call, outcomes: Sequence[Outcome], **fields: Any) -> Report:
-        sent, seconds = zip(*((x.bytes_sent, x.host_seconds) for x in outcomes), strict=True)
-        shared = shared_fields(call, self.machine, sent, seconds)
-        return Report(op=self.op, output=self.output, **shared, **fields)
+        turn, machine = call.turn if isinstance(call, Fused) else call, parse_machine(self.machine)
+        return Report(
+            op=self.op,
+            input=" and ".join(dict.fromkeys(map(str, self.sources.values()))),
+            shape=next(iter(outcomes[0].inputs.values())).shape,
+            ranks=turn.ranks,
+            **call.describe(),
+            rounds_partial_sums=turn.rounds_partial_sums,
+            wire_bytes=sum(outcome.bytes_sent for outcome in outcomes),
+            wire_bytes_bfloat16=bfloat16_bytes(call),
+            host_time_ms=1000 * max(outcome.host_seconds for outcome in outcomes),
+            output=self.output,
+            machine=machine,
+            predicted=predict(call, machine),
+            **fields,
+        )
 
     def _foresee(self, ranks: int) -> None:
         shapes = {name: source.foreseen() for name, source in self.sources.items()}

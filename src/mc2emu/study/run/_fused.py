@@ -11,12 +11,12 @@ import numpy as np
 
 from mc2emu._operators import FUSED, bind_fused
 from mc2emu.files._rankfiles import Shape
-from mc2emu.formats._dtypes import FLOAT32, Array, kernel_input
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Operands
 from mc2emu.npu._matmul import Matmul
 from mc2emu.reference._fused import STATEMENTS, Statement
+from mc2emu.study._inputs import as_operand
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study.run._experiment import Experiment, Outcome
 from mc2emu.study.run._report import MatmulReport, Report
@@ -31,7 +31,7 @@ class FusedExperiment(Experiment[Fused]):
 
     def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Fused, Operands]:
         options = {**self.options, "msg": inputs.get("msg")}
-        matmul = Matmul(_operand(inputs["a"]), _operand(inputs["b"]), options)
+        matmul = Matmul(as_operand(inputs["a"]), as_operand(inputs["b"]), options)
         try:
             call = bind_fused(self.op, ranks, matmul.shape, matmul.kinds, options)
         except ValueError as error:
@@ -52,7 +52,7 @@ class FusedExperiment(Experiment[Fused]):
         return ranks * ((rows + n) * k + family.results * rows * n)
 
     def judge(self, call: Fused, operands: Operands, outcomes: Sequence[Outcome]) -> Report:
-        a, b = ([_operand(outcome.inputs[name]) for outcome in outcomes] for name in "ab")
+        a, b = ([as_operand(outcome.inputs[name]) for outcome in outcomes] for name in "ab")
         statement = STATEMENTS[self.op](a, b, operands.options)
 
         # Float32 sums along K have no fixed bits. So the products must be near the ideal ones, and
@@ -62,35 +62,17 @@ class FusedExperiment(Experiment[Fused]):
             verdicts = [_adopt(products[r], o, statement, r) for r, o in enumerate(outcomes)]
             near = all(verdicts)
         results = [np.asarray(outcome.result) for outcome in outcomes]
-        mismatches = sum(
-            map(count_mismatches, results, map(np.asarray, statement.results(products)))
-        )
-
-        problem = call.problem
+        wanted = map(np.asarray, statement.results(products))
+        mismatches = sum(map(count_mismatches, results, wanted))
+        sizes = call.problem.m, call.problem.k, call.problem.n
         return self._report(
             call,
             outcomes,
-            input=" and ".join(dict.fromkeys(map(str, self.sources.values()))),
-            shape=a[0].shape,
-            matmul=MatmulReport(
-                m=problem.m,
-                k=problem.k,
-                n=problem.n,
-                operands=call.operands,
-                turns=call.cut,
-                debug_mode=call.debug_mode,
-                products_within_float32_error=near,
-            ),
+            matmul=MatmulReport(*sizes, call.operands, call.cut, call.debug_mode, near),
             matches_reference=mismatches == 0 and near is not False,
             mismatches=mismatches,
             error=measure(results, statement.exact()),
         )
-
-
-def _operand(x: Tensor) -> Tensor:
-    """Take NumPy's default float64 as float32."""
-    wide = not isinstance(x, QuantizedTensor) and x.dtype == np.float64
-    return kernel_input(x, "an operand") if wide else x
 
 
 @np.errstate(all="ignore")

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.fused._call import Fused
-from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.study._measures import Errors
 from mc2emu.study.goldens._dumps import Verdict
 from mc2emu.tiling._turns import Cut
-from mc2emu.timing._predict import predict
 from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._traffic import bytes_sent
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MatmulReport:
     """What the report of a fused operator adds."""
 
@@ -64,25 +60,9 @@ class Report:
     expect: Verdict | None = None
 
 
-def shared_fields(
-    call: Collective | Fused, machine: str, sent: Iterable[int], seconds: Iterable[float]
-) -> dict[str, Any]:
-    """Return the fields that every operator fills alike, given each rank's bytes and host time."""
-    turn, parsed = call.turn if isinstance(call, Fused) else call, parse_machine(machine)
+def bfloat16_bytes(call: Collective | Fused) -> int:
+    """Count what all ranks would send if all of a call travelled in plain bfloat16."""
     calls = [job.call for job in call.jobs() if job.call] if isinstance(call, Fused) else [call]
-    return call.describe() | {
-        "ranks": turn.ranks,
-        "rounds_partial_sums": turn.rounds_partial_sums,
-        "wire_bytes": sum(sent),
-        "wire_bytes_bfloat16": _bfloat16_bytes(calls),
-        "host_time_ms": 1000 * max(seconds),
-        "machine": parsed,
-        "predicted": predict(call, parsed),
-    }
-
-
-def _bfloat16_bytes(calls: Iterable[Collective]) -> int:
-    """Count what all ranks would send if the calls were in plain bfloat16."""
     plain = (
         replace(c, payload=BFLOAT16, partial=BFLOAT16, gather=BFLOAT16, out=BFLOAT16) for c in calls
     )

@@ -17,7 +17,7 @@ from mc2emu.files._atomic import Writer
 from mc2emu.files._rankfiles import path_of
 from mc2emu.files._tensors import load, suffix_of
 from mc2emu.formats._dtypes import Array
-from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._format import Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import parse_machine
@@ -33,8 +33,6 @@ from mc2emu.study.goldens._dumps import judge_dumps
 from mc2emu.study.run._collective import CollectiveExperiment
 from mc2emu.study.run._experiment import Outcome
 from mc2emu.study.run._report import Report
-
-USUAL_FORMAT = Format("fp8_e4m3", "e8m0", 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,25 +56,18 @@ class SumExperiment(CollectiveExperiment):
 
     def judge(self, call: Collective, operands: Tensor, outcomes: Sequence[Outcome]) -> Report:
         report = replace(super().judge(call, operands, outcomes), saved_case=self.save_case)
-        source = self.sources["x"]
-        if self.expect is None and not isinstance(source, CaseFolder):
-            return report
-        payloads, goldens = self._tensors(outcomes)
-        name = self.expect
+        source, name = self.sources["x"], self.expect
         if name is None and isinstance(source, CaseFolder) and not (name := source.goldens(call)):
             return replace(report, input=f"{source}, which has no goldens for these options")
         if name is None:
             return report
+        payloads, goldens = self._tensors(outcomes)
         verdict = judge_dumps(call, payloads, goldens, self._dumps(name, goldens))
         return replace(report, expect=verdict)
 
     def _tidy(self) -> None:
         if self.save_case is not None:
             remove_leftovers(self.save_case)
-
-    def _format_for(self, original: Tensor) -> Encoding | None:
-        usual = OPERATORS[self.op].vendor_algorithm and isinstance(original, np.ndarray)
-        return USUAL_FORMAT if usual and self.format is None else self.format
 
     def _outputs(self, ranks: int) -> list[Path]:
         if self.save_case is None:
