@@ -175,6 +175,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "scripts" / "studies").glob("*.py")), ids=lambda p: p.stem
 )
+@pytest.mark.soak
 def test_a_study_draws_its_figure(script, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "figure.png")])
     figure = runpy.run_path(str(script))["figure"]

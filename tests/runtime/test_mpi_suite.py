@@ -22,7 +22,7 @@ PYTEST = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(8, marks=pytest.mark.soak)])
 def test_the_collective_suite(ranks):
     job = run(
         *mpiexec(ranks),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from mc2emu._arguments import check_bool, whole_number
@@ -85,7 +86,7 @@ class Collective:
         """The larger of those, by which nccl-tests and hccl_test give a call's size."""
         return max(self.largest_shapes, key=math.prod)
 
-    @property
+    @cached_property
     def result_bytes(self) -> int:
         """The size of a rank's result, on average."""
         share = len(self.holdings(0)[1])
@@ -104,8 +105,9 @@ class Collective:
         """Return the checked steps of all ranks."""
         return traced(self.algorithm, self.contract, self.ranks, self.order)
 
+    @cached_property
     def shapeless(self) -> Collective:
-        """Return what all calls that differ from this one only in their shapes have in common."""
+        """What all calls that differ from this one only in their shapes have in common."""
         return replace(self, shape=(), lengths=(), lanes_by_rows=False)
 
     def describe(self) -> dict[str, Any]:
@@ -120,6 +122,10 @@ class Collective:
             "out_dtype": str(self.out) if sums else None,
             "deterministic": self.deterministic,
         }
+
+
+# A program repeats its calls, and a call keeps what has been worked out for it.
+_known = lru_cache(maxsize=64)(Collective)
 
 
 def collective(
@@ -137,14 +143,12 @@ def collective(
     algorithm = parse_algorithm(given.get("algorithm"))
     if contract.reduces:
         sum_fields = _sum_fields(payload, algorithm, given)
-        return Collective(contract, ranks, shape, payload, scale_rule, algorithm, *sum_fields)
+        return _known(contract, ranks, shape, payload, scale_rule, algorithm, *sum_fields)
     if not isinstance(payload, Format) and payload.hasobject:
         raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
     own = _lengths(shape[0], len(contract.holdings(0, ranks)[0]), given.get("send_counts"))
     unchanged, lengths = (payload, payload, payload, False), own * ranks
-    return Collective(
-        contract, ranks, shape[1:], payload, scale_rule, algorithm, *unchanged, lengths
-    )
+    return _known(contract, ranks, shape[1:], payload, scale_rule, algorithm, *unchanged, lengths)
 
 
 def _lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:

@@ -84,14 +84,15 @@ def refuse(links: Links, error: Exception) -> None:
 @contextmanager
 def refusing_together(links: Links) -> Iterator[None]:
     """Let the other ranks know of whatever a call raises before they have agreed on it."""
-    with links.one_caller():
-        phases = links.phases
-        try:
-            yield
-        except Exception as error:
-            if links.phases == phases and not links.closed:
-                refuse(links, error)
-            raise
+    lock, phases = links.claim(), links.phases
+    try:
+        yield
+    except Exception as error:
+        if links.phases == phases and not links.closed:
+            refuse(links, error)
+        raise
+    finally:
+        lock.release()
 
 
 def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -29,38 +30,42 @@ def run_collective(
 ) -> tuple[Collective, Tensor]:
     """Return the call as the ranks have agreed on it, and this rank's result."""
     links, signature = executor.links, signature_of(call)
-    undecided, target = True, None
-    if not call.contract.reduces:
-        executor.routine(call.shapeless())
-        lengths, any_out = _share_lengths(links, call, signature, out is not None)
-        call = replace(call, lengths=lengths)
+    if call.contract.reduces:
+        target = _prepare(executor, call, out)
+        agree(links, signature)
+    else:
+        executor.routine(call.shapeless)
+        call, any_out = _share_lengths(links, call, signature, out is not None)
         # Only now is the result's shape known. If that could fail one rank, all agree again.
-        undecided = any_out or call.result_bytes * links.size >= LARGE
-    if undecided:
-        with refusing_together(links):
-            if out is None:
-                executor.neighbours.require_room(call.result_bytes)
-            shape = executor.prepare(call).result_shape
-            if out is not None:
-                target = checked_out(out, shape, call.out, call.scale_rule)
-            agree(links, signature)
-    executor.prepare(call)
+        again = any_out or call.result_bytes * links.size >= LARGE
+        with refusing_together(links) if again else nullcontext():
+            target = _prepare(executor, call, out)
+            if again:
+                agree(links, signature)
     links.note(call)
     with links.phase(), links.timed("comm", call.op):
         result = executor.run(call, x, target)
     return call, result if out is None else out
 
 
+def _prepare(executor: Executor, call: Collective, out: Any) -> Tensor | None:
+    """Do all that may fail before a byte moves, and return `out` as a tensor."""
+    if out is None:
+        executor.neighbours.require_room(call.result_bytes)
+    shape = executor.prepare(call).result_shape
+    return None if out is None else checked_out(out, shape, call.out, call.scale_rule)
+
+
 def _share_lengths(
     links: Links, call: Collective, signature: Signature, flag: bool
-) -> tuple[tuple[int, ...], bool]:
+) -> tuple[Collective, bool]:
     """Agree, and learn the length of every block, as a schedule may route any through any rank."""
     own = call.lengths[: call.blocks // call.ranks]
     lengths, any_flag = agree(links, signature, own[0], flag)
     if len(own) > 1:
         records = share_record(links, np.array(own, np.int64).tobytes())
         lengths = tuple(np.frombuffer(b"".join(records), np.int64).tolist())
-    return lengths, any_flag
+    return call if lengths == call.lengths else replace(call, lengths=lengths), any_flag
 
 
 def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fused, Any]:

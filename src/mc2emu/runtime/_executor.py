@@ -145,7 +145,7 @@ class Executor:
         self.neighbours = neighbours
         self.routine = routine = lru_cache(64)(lambda call: _Routine(call, links.rank, links.paced))
         self.prepare = lru_cache(64)(
-            lambda call: _Executable(call, links.rank, routine(call.shapeless()))
+            lambda call: _Executable(call, links.rank, routine(call.shapeless))
         )
         self._scratch: Bytes = np.empty(0, np.uint8)
 

@@ -140,16 +140,15 @@ class Links:
         finally:
             self._timeout = timeout
 
-    @contextmanager
-    def one_caller(self) -> Iterator[None]:
-        """Bracket a call. If two threads overlap both fail, as ranks may order them differently."""
+    def claim(self) -> threading.RLock:
+        """Begin a call, and return the lock to release at its end.
+
+        If two threads overlap both fail, as the ranks may have ordered them differently.
+        """
         if not self._caller.acquire(blocking=False):
             self.interrupt(_TWO_CALLERS)
             raise RuntimeError(_TWO_CALLERS)
-        try:
-            yield
-        finally:
-            self._caller.release()
+        return self._caller
 
     def interrupt(self, cause: str) -> None:
         """From another thread, make the wait that is under way raise, and any later one."""

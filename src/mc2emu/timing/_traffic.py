@@ -93,7 +93,7 @@ class Load(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _sizes(call: Collective) -> tuple[Array, Array]:
-    traffic, ownership = _traffic(call.shapeless()), Ownership(call)
+    traffic, ownership = _traffic(call.shapeless), Ownership(call)
     spans = [ownership.piece(piece) for piece in traffic.pieces]
     sizes = [byte_count(encoding, span) for encoding in traffic.encodings for span in spans]
     return np.array([span.stop - span.start for span in spans]), np.array(sizes, np.int64)
@@ -101,7 +101,7 @@ def _sizes(call: Collective) -> tuple[Array, Array]:
 
 def load_of(call: Collective) -> Load:
     """Return what a collective moves and adds."""
-    return Load(_traffic(call.shapeless()), *_sizes(call))
+    return Load(_traffic(call.shapeless), *_sizes(call))
 
 
 def bytes_sent(call: Collective) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, partial
 from typing import Annotated
 
 import typer
@@ -46,6 +47,9 @@ def _root(
     """
 
 
+_parser = cache(partial(typer.main.get_command, _app))
+
+
 def run_command(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     arguments = list(arguments) or ["--help"]
@@ -54,11 +58,10 @@ def run_command(arguments: Sequence[str]) -> int:
         after = arguments.index("--csv") + 1
         if after == len(arguments) or arguments[after].startswith("--"):
             arguments.insert(after, "-")
-    command = typer.main.get_command(_app)
 
     def parse_and_run() -> int:
         try:
-            return command.main(arguments, "mc2emu", standalone_mode=False) or 0
+            return _parser().main(arguments, "mc2emu", standalone_mode=False) or 0
         except typer.TyperException as error:
             if arguments[0] in ("run", "bench") and "threads" not in " ".join(arguments):
                 with suppress(MpiSetupError):
