@@ -89,9 +89,7 @@ class _GatherWork(Work):
         if job.call is None:
             self._result[rows] = self._product(self._operand(job), rows, self._call.out)
         elif job.kind == "scales" and scales is not None:
-            put_rows(
-                scales, slice(None), self._device.communicate(job.call, scales[self._own_rows])
-            )
+            scales[:] = self._device.communicate(job.call, scales[self._own_rows])
         else:
             self._gather(job, self._device.communicate(job.call, take_rows(self._own, rows)))
 
@@ -105,12 +103,9 @@ class _GatherWork(Work):
     def _gather(self, job: Job, got: Tensor) -> None:
         problem, height = self._call.problem, sum(map(len, job.rows))
         if self._kept is not None:
-            put_rows(
-                self._kept, index_of(in_slices(job.rows, range(problem.ranks), problem.m)), got
-            )
+            rows = in_slices(job.rows, range(problem.ranks), problem.m)
+            put_rows(self._kept, index_of(rows), got)
         if self._call.debug_mode != COMMUNICATION_ONLY and problem.ranks > 1:
-            before, after = (
-                range(self._device.rank * height),
-                range((self._device.rank + 1) * height, got.shape[0]),
-            )
-            self._in_flight[job.turn] = take_rows(got, index_of((before, after)))
+            own = self._device.rank * height
+            others = range(own), range(own + height, got.shape[0])
+            self._in_flight[job.turn] = take_rows(got, index_of(others))

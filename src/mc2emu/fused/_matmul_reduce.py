@@ -91,17 +91,13 @@ class ReduceWork(Work):
     """Each turn's product goes to the links, and its sum to the result."""
 
     def __init__(self, call: Fused, operands: Operands, device: Device) -> None:
-        super().__init__(
-            operands.matmul, device, (call.problem.slice_rows, call.problem.n), call.out
-        )
-        self._call, self._static = call, None
+        problem, self._call, self._static = call.problem, call, None
+        super().__init__(operands.matmul, device, (problem.slice_rows, problem.n), call.out)
         self.shared["comm_quant scales"] = "None"
         if call.static_int8:
             first, second = (operands.options[name] for name in _SCALES)
             self._static = StaticInt8(first, second, call.problem.n, call.out)
-            digest = hashlib.blake2b(
-                b"".join(s.tobytes() for s in self._static.scales), digest_size=4
-            )
+            digest = hashlib.blake2b(np.concatenate(self._static.scales).tobytes(), digest_size=4)
             self.shared["comm_quant scales"] = f"#{digest.hexdigest()}"
 
     def do(self, job: Job) -> None:
