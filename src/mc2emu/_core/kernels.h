@@ -167,6 +167,10 @@ struct ScaledKernels {
           run[i] = E::encode(smaller(bits & kMagnitude, limit), bits);
         }
         Path::pack(E{}, run, codes);
+      } else if (Scaling::kZeroKeepsSigns && Scaling::value(scale) == 0) {
+        int32_t run[kRun];
+        for (size_t i = 0; i < kRun; ++i) run[i] = E::encode(0, bits_of(tile[at + i]));
+        Path::pack(E{}, run, codes);
       } else {  // the scale is 0 or NaN
         std::memset(codes, 0, kRun * E::kBits / 8);
       }

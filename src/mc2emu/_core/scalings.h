@@ -10,6 +10,7 @@ namespace {
 // KG: a float32 scale.
 struct FloatScaling {
   using Code = float;
+  static constexpr bool kZeroKeepsSigns = false;
 
   static float value(Code code) { return code; }
 
@@ -23,6 +24,8 @@ struct FloatScaling {
 // MX: a power of two.
 struct ExponentScaling {
   using Code = uint8_t;
+  // Under code 0 every element becomes a zero of its own sign.
+  static constexpr bool kZeroKeepsSigns = true;
 
   // The NPU shifts the code into an exponent field, so code 0 is +0.0 where OCP has 2^-127.
   static float value(Code code) { return float_of(code << 23 | (code + 1) >> 8 << 22); }

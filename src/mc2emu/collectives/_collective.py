@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm, block_count, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.algorithms._contracts import Contract
+from mc2emu.collectives._byte_cuts import BYTE_CUTS, ByteCut
 from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, as_array, plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import byte_count, whole
+
+
+class ChipSum(NamedTuple):
+    """How a chip makes a sum, where no option says it."""
+
+    order: str | None = None  # one of FIXED_ORDERS
+    from_zero: bool = False  # whether it begins at +0.0, as any sum of quantized tensors does
+    byte_cut: ByteCut | None = None  # in place of near-equal blocks and lanes
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Collective:
     deterministic: bool = False
     lengths: tuple[int, ...] = ()  # of each block along axis 0, unless they are summed
     lanes_by_rows: bool = False  # if not, a block's lanes may part a row
+    chip_sum: ChipSum = field(default_factory=ChipSum)
 
     @property
     def op(self) -> str:
@@ -58,9 +68,21 @@ class Collective:
     @property
     def order(self) -> str | None:
         """The fixed order of addition, if one was asked for."""
-        if not self.deterministic:
-            return None
+        if self.chip_sum.order or not self.deterministic:
+            return self.chip_sum.order
         return "ascending" if isinstance(self.payload, Format) else "halving"
+
+    @property
+    def byte_cut(self) -> ByteCut | None:
+        """The chip's, unless the lanes part between rows."""
+        return None if self.lanes_by_rows else self.chip_sum.byte_cut
+
+    def cut_by(self, rule: str, window: int) -> Collective:
+        """Return it with one of BYTE_CUTS, which are for sums in which nothing is quantized."""
+        if not self.contract.reduces or isinstance(self.payload, Format) or self.unit > 1:
+            return self
+        cut = BYTE_CUTS[rule](window, self.payload.itemsize)
+        return replace(self, chip_sum=self.chip_sum._replace(byte_cut=cut))
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -108,7 +130,8 @@ class Collective:
     @cached_property
     def shapeless(self) -> Collective:
         """What all calls that differ from this one only in their shapes have in common."""
-        return replace(self, shape=(), lengths=(), lanes_by_rows=False)
+        chip_sum = self.chip_sum._replace(byte_cut=None)
+        return replace(self, shape=(), lengths=(), lanes_by_rows=False, chip_sum=chip_sum)
 
     def describe(self) -> dict[str, Any]:
         """Turn its options back into text, by their names. One that does not apply is None."""

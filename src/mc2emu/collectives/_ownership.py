@@ -28,17 +28,25 @@ class Ownership:
         self._row_units = ceil_div(self._width, self._unit)
         self._units = range(count // self._width * self._row_units)
         self._bounds = self._cut() if call.contract.reduces else self._joined()
+        # What a chip's cut takes through its window, a part at a time.
+        self._loop, self.loops = 0, 1
+        if call.byte_cut and count:
+            looped = len(self._block(0)) if call.contract.scatters else count
+            self._loop = call.byte_cut.loop_length(looped, call.ranks, call.contract.scatters)
+            self.loops = ceil_div(looped, self._loop)
 
     def block(self, block: int) -> Span:
         """Return the elements of a block."""
         return self._span(self._block(block))
 
-    def piece(self, piece: Piece, window: int = 0, windows: int = 1) -> Span:
-        """Return the elements of a piece, or one of `windows` near-equal parts of them."""
-        return self._span(share(self._lane(piece), windows, window))
+    def piece(self, piece: Piece, loop: int = 0, window: int = 0, windows: int = 1) -> Span:
+        """Return the elements of a piece in a loop, or one of some near-equal parts of them."""
+        return self._span(share(self._lane(piece, loop), windows, window))
 
     def largest_piece(self) -> int:
-        """Bound the elements of a piece."""
+        """Bound the elements of a piece in a loop."""
+        if self._call.byte_cut:
+            return max(len(self._lane(Piece(block, 0))) for block in range(self._call.blocks))
         sizes = list(map(operator.sub, self._bounds[1:], self._bounds))
         units = len(self._lane(Piece(sizes.index(max(sizes)), 0)))
         return units * min(self._unit, self._width)
@@ -67,9 +75,16 @@ class Ownership:
     def _block(self, block: int) -> range:
         return self._units[self._bounds[block] : self._bounds[block + 1]]
 
-    def _lane(self, piece: Piece) -> range:
-        step = self._row_units if self._call.lanes_by_rows else 1
-        starts = share(self._block(piece.block)[::step], self._call.algorithm.lanes, piece.lane)
+    def _lane(self, piece: Piece, loop: int = 0) -> range:
+        call, block = self._call, self._block(piece.block)
+        if cut := call.byte_cut:
+            part = slice(loop * self._loop, (loop + 1) * self._loop)
+            block = block[part]
+            if call.contract.regathers:
+                block = cut.slices(self._units[part], len(self._units), call.ranks)[piece.block]
+            return cut.lanes(block, call.ranks)[piece.lane]
+        step = self._row_units if call.lanes_by_rows else 1
+        starts = share(block[::step], call.algorithm.lanes, piece.lane)
         return range(starts.start, starts.stop)
 
     def _cut(self) -> list[int]:

@@ -105,7 +105,9 @@ class Program:
         terms = tuple(self._slot(self._to_add, term) for term in value.terms)
         # Only an addition of bare contributions begins a sum; any other carries one on.
         begins = all(isinstance(term.origin, int) for term in value.terms[:2])
-        from_zero = begins and isinstance(self._call.payload, Format)
+        from_zero = begins and (
+            isinstance(self._call.payload, Format) or self._call.chip_sum.from_zero
+        )
         wire = self._on_wire(value)
         kept = FLOAT32 if isinstance(wire, Format) and value in self._added else wire
         slot = self._place(value, kept)

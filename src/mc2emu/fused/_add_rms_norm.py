@@ -49,7 +49,8 @@ class _NormWork(ReduceWork):
     def do(self, job: Job) -> None:
         if job.kind == "norm":
             rows = index_of(job.rows)
-            self._result[rows], self._normed[rows] = self._norm.apply(self._result[rows], rows)
+            both = self._norm.apply(self._result[rows], rows, self._call.vector_cores)
+            self._result[rows], self._normed[rows] = both
         else:
             super().do(job)
 

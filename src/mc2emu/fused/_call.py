@@ -13,6 +13,7 @@ from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._contracts import Contract
+from mc2emu.collectives._byte_cuts import DEFAULT_WINDOW
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType, plain_dtype
 from mc2emu.formats._format import Encoding, Format, distinct_name, parse_encoding, parse_scale_rule
@@ -33,6 +34,8 @@ from mc2emu.tiling._turns import (
 MKN = tuple[int, int, int]
 Kinds = tuple[Encoding, Encoding]  # of a and b
 
+VENDOR = "vendor"  # the tile_m that asks for the vendor's own cut
+COMM_MODES = "ai_cpu", "aiv", "ccu"
 _IDLE_ENGINE = {CUBE_ONLY: "comm", COMMUNICATION_ONLY: "cube"}
 
 
@@ -57,6 +60,8 @@ class Fused(ABC):
     per_token: bool  # whether pertoken_scale was
     keeps_gathered: bool
     transposed: bool  # whether b is (n, k)
+    comm_mode: str | None
+    vector_cores: int | None = None  # of the machine whose choice of vector kernel holds
 
     @classmethod
     def bind(
@@ -82,7 +87,14 @@ class Fused(ABC):
             )
         if msg is not None and tile_m is not None:
             raise ValueError("msg decides the turns, so it cannot go with tile_m")
+        if isinstance(tile_m, str):
+            raise TypeError(
+                f"tile_m must be a whole number, or {VENDOR!r} where a machine is given; "
+                f"got {tile_m!r}"
+            )
         tile_m = None if tile_m is None else whole_number(tile_m, "tile_m", 1)
+        if (comm_mode := given.get("comm_mode")) not in (None, *COMM_MODES):
+            raise ValueError(f"comm_mode must be one of {', '.join(COMM_MODES)}, got {comm_mode!r}")
         algorithm = _algorithm(given.get("algorithm"), msg)
         natural = BFLOAT16 if isinstance(a, Format) or a not in PLAIN_DTYPES else a
         out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
@@ -104,13 +116,22 @@ class Fused(ABC):
             per_token="pertoken_scale" in given,
             keeps_gathered=check_bool(given.get("return_gathered", False), "return_gathered"),
             transposed=bool(given.get("transpose_b", isinstance(b, Format))),
+            comm_mode=comm_mode,
         )
         return call.following(msg) if msg else call
 
     def following(self, msg: Mc2Msg) -> Self:
         """Return this call with a message's turns and debug mode."""
         mode = msg.debug_mode if msg.debug_mode in _IDLE_ENGINE else 0
-        return replace(self, cut=read_msg(self.problem, msg), debug_mode=mode)
+        return replace(self.with_cut(*read_msg(self.problem, msg)), debug_mode=mode)
+
+    def with_cut(self, cut: Cut, whole_rings: bool) -> Self:
+        """Return it with other turns. On a double ring they count all rows, or one ring's."""
+        problem = replace(self.problem, whole_rings=whole_rings and self.problem.on_two_rings)
+        turn = replace(self.turn, lanes_by_rows=problem.two_way)
+        if problem.whole_rings and turn.byte_cut is None:
+            turn = turn.cut_by("ring", DEFAULT_WINDOW)
+        return replace(self, problem=problem, turn=turn, cut=cut)
 
     @property
     def operands(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -17,7 +17,8 @@ class MatmulOptions(TypedDict, total=False):
     bias: ArrayLike | None
     out_dtype: DTypeLike | None
     algorithm: str | Algorithm | None
-    tile_m: int | None
+    tile_m: int | Literal["vendor"] | None
+    comm_mode: str | None
     msg: Mc2Msg | None
     comm_format: EncodingLike | None
     scale_rule: str

@@ -10,9 +10,11 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
 from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
+from mc2emu.fused._add_rms_norm import MatmulReduceNorm
 from mc2emu.fused._call import Fused
+from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._scope import PLAIN, CallFacts
+from mc2emu.machines._scope import PLAIN, CallFacts, either_of
 from mc2emu.npu._operands import is_integer
 
 _LONGEST_QUANTIZED = 65535
@@ -32,10 +34,8 @@ def described(call: Collective | Fused) -> CallFacts:
     if isinstance(call, Fused):
         format = "static_int8" if call.static_int8 else travels if _converts(call) else PLAIN
         m, k, n = call.problem.m, call.problem.k, call.problem.n
-        return CallFacts(
-            call.op,
-            facts | {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n},
-        )
+        facts |= {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n}
+        return CallFacts(call.op, facts)
     facts["bytes"] = byte_count(payload, whole(call.size_shape))
     if not isinstance(payload, Format):
         return CallFacts(call.op, facts | {"dtype": travels, "format": PLAIN})
@@ -53,8 +53,13 @@ def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     scope = next((scope for scope in machine.accepts if scope.op == own.op), None)
     if scope is None:
         return (f"{machine.name} has no {own.op}",)
+    if isinstance(call, Fused):
+        travelling = whole((call.problem.multiplied_rows, call.problem.width))
+        own = CallFacts(own.op, {**own.facts, "bytes": byte_count(call.turn.payload, travelling)})
     limits = [f"takes {name} {inside}, not {value}" for name, value, inside in scope.misses(own)]
-    rules = _fused_rules(call) if isinstance(call, Fused) else _collective_rules(call, machine)
+    rules = (
+        _fused_rules(call, machine) if isinstance(call, Fused) else _collective_rules(call, machine)
+    )
     return tuple(f"{own.op} {reason}" for reason in limits or rules)
 
 
@@ -74,11 +79,17 @@ def _converts(call: Fused) -> bool:
     return call.turn.payload != call.problem.elements
 
 
+def _own_partial(call: Collective, machine: Machine) -> bool:
+    """Tell whether partial sums round as the payload does, or as in a chip that has a CCU."""
+    has_ccu = (chip := chip_of(machine)) is not None and chip.ccu_ranks > 0
+    return call.partial == call.payload or (has_ccu and call.partial == FLOAT32 and call.unit == 1)
+
+
 def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
     """The rules that hold on every machine which has the operator."""
     if not call.contract.reduces:
         return
-    if call.partial != call.payload:
+    if not _own_partial(call, machine):
         yield "has no partial_format"
     if call.gather != call.out:
         yield "has no gather_format"
@@ -97,12 +108,12 @@ def _collective_rules(call: Collective, machine: Machine) -> Iterator[str]:
         yield "has no deterministic order"
 
 
-def _fused_rules(call: Fused) -> Iterator[str]:
+def _fused_rules(call: Fused, machine: Machine) -> Iterator[str]:
     turn = call.turn
     if call.static_int8:
         if distinct_name(call.a) != "int8":
             yield "sends static int8 only with int8 operands"
-    elif turn.partial != turn.payload:
+    elif not _own_partial(turn, machine):
         yield "has no partial_format"
     elif turn.contract.regathers and turn.gather != turn.payload:
         yield "gathers in the format that it sums"
@@ -111,6 +122,41 @@ def _fused_rules(call: Fused) -> Iterator[str]:
         if own != (wanted := ELEMENTS[turn.payload.element].dtype_name):
             yield f"sends {turn.payload} only with {wanted} operands"
     yield from _operand_rules(call)
+    if chip := chip_of(machine):
+        yield from _chip_rules(call, chip)
+
+
+def _chip_rules(call: Fused, chip: Chip) -> Iterator[str]:
+    problem, aiv = call.problem, call.comm_mode == "aiv"
+    if call.comm_mode not in (None, *chip.comm_modes):
+        yield f"has no comm_mode {call.comm_mode!r}"
+    elif aiv and call.sends_a and not call.keeps_gathered:
+        yield "always returns the gathered rows under comm_mode 'aiv'"
+    rows = 1 if isinstance(call, MatmulReduceNorm) else problem.m
+    needs_elements = not chip.reduces_empty if problem.contract.regathers else aiv
+    if needs_elements and not rows * problem.k * problem.n:
+        yield "may not be empty in m, k or n"
+
+
+def block_quantizer_refusals(
+    source: str, kind: str, block: tuple[int, int], machine: Machine
+) -> Iterator[str]:
+    """Say why a machine would not quantize blocks of that shape, from one type to another."""
+    if chip := chip_of(machine):
+        for what, value, offered in [
+            ("takes", source, chip.block_inputs),
+            ("gives", kind, chip.block_outputs),
+            ("takes row_block_size", block[0], chip.block_heights),
+            ("takes col_block_size", block[1], chip.block_widths),
+        ]:
+            if value not in offered:
+                yield f"it {what} only {either_of(offered)}, not {value}"
+
+
+def mx_quantizer_refusals(machine: Machine) -> Iterator[str]:
+    """The same for the MX quantizer."""
+    if (chip := chip_of(machine)) and not chip.has_mx:
+        yield f"{machine.name} has no MX quantizer"
 
 
 def _operand_rules(call: Fused) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 # A format is "plain" if nothing is quantized on the way.
 NAMES = ("algorithm", "dtype", "format")
-# h is a row's length in a collective, and bytes the size of its whole tensor.
+# h is a row's length in a collective, and bytes the size of the whole tensor that travels.
 NUMBERS = ("ranks", "m", "k", "n", "h", "bytes")
 PLAIN = "plain"
 
@@ -55,7 +55,7 @@ class Scope:
                 if not allowed.admits(int(value)):
                     yield name, f"{value:,}", str(allowed)
             elif str(value).lower() not in (str(item).lower() for item in allowed):
-                yield name, str(value), _either(allowed)
+                yield name, str(value), either_of(allowed)
 
 
 def scopes_around(calls: Iterable[CallFacts]) -> tuple[Scope, ...]:
@@ -75,6 +75,7 @@ def scopes_around(calls: Iterable[CallFacts]) -> tuple[Scope, ...]:
     )
 
 
-def _either(values: Sequence[object]) -> str:
+def either_of(values: Sequence[object]) -> str:
+    """List some choices in words."""
     *others, last = map(str, values)
     return f"{', '.join(others)} or {last}" if others else last

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+from mc2emu.machines._chips import CHIPS
 from mc2emu.machines._files import BUILTIN_MACHINES, parse_machine
 from mc2emu.machines._machine import Machine
 
@@ -35,11 +36,18 @@ def chosen_machines() -> tuple[Machine, ...]:
     return _machines(os.environ.get(VARIABLE) or ANY, os.environ.get("HCCL_BUFFSIZE"))
 
 
+def candidate_machines(own: Machine | None) -> tuple[Machine, ...]:
+    """Return those whose bits a call may get, in order. `own` is its communicator's machine."""
+    if (os.environ.get(VARIABLE) or ANY).lower() not in (ANY, RELAXED):
+        return chosen_machines()
+    return (own,) if own else _machines(ANY, os.environ.get("HCCL_BUFFSIZE"))
+
+
 @lru_cache(maxsize=8)
 def _machines(setting: str, window_mib: str | None) -> tuple[Machine, ...]:
     setting = as_setting(setting)
-    names = {ANY: list(BUILTIN_MACHINES), RELAXED: []}.get(setting, [setting])
-    machines = sorted(map(parse_machine, names), key=lambda machine: machine.soc)
+    names = {ANY: [chip.machine for chip in CHIPS], RELAXED: []}.get(setting, [setting])
+    machines = list(map(parse_machine, names))
     if not window_mib:
         return tuple(machines)
     if not window_mib.isdecimal() or not int(window_mib):

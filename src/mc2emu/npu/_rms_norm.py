@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from mc2emu._arguments import number_above
 from mc2emu.formats._convert import convert, rounded
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
+from mc2emu.formats._layout import round_up
 from mc2emu.npu._operands import floats
 
 EPSILON = 1e-6
@@ -30,13 +31,27 @@ class AddRmsNorm:
         self._gamma = floats(gamma, "gamma", (n,))
 
     @np.errstate(all="ignore")
-    def apply(self, x: Array, rows: slice | Array) -> tuple[Array, Array]:
-        """Return y and its norm, in the dtype of `x`."""
+    def apply(self, x: Array, rows: slice | Array, cores: int | None) -> tuple[Array, Array]:
+        """Return y and its norm in the dtype of `x`, by the kernel for that many vector cores."""
         wide = convert(x, FLOAT32) + self._residual[rows]
         y = convert(wide, x.dtype)
-        if x.dtype != BFLOAT16:  # for which the NPU goes on with the unrounded sum
-            wide = convert(y, FLOAT32)
+        measured, scaled = (
+            convert(y, FLOAT32) if rounds else wide for rounds in _takes_rounded_y(x, cores)
+        )
         share = np.float32(1) / np.float32(wide.shape[1])
-        factor = 1 / np.sqrt((wide * wide * share).sum(axis=1, keepdims=True) + self.epsilon)
-        unit = rounded(wide * factor, x.dtype)
+        mean = (measured * measured * share).sum(axis=1, keepdims=True)
+        unit = rounded(scaled * (1 / np.sqrt(mean + self.epsilon)), x.dtype)
         return y, convert(unit * self._gamma, x.dtype)
+
+
+def _takes_rounded_y(x: Array, cores: int | None) -> tuple[bool, bool]:
+    """Tell whether the statistics use the rounded y, and whether that is what is scaled."""
+    if x.dtype != BFLOAT16:
+        return True, True
+    if cores is None:  # the general kernel
+        return False, False
+    rows, n = x.shape
+    if n > 12288:
+        return False, True
+    small = rows <= cores or round_up(n, 16) <= 2000
+    return small, small

@@ -3,6 +3,7 @@
 The functions take the arguments of their namesakes; a collective takes a list of each rank's input
 and returns a list of each rank's result. A fused operator's other tensors may each be a list with
 one for each rank, or one array for all. None uses a kernel, a built-in schedule or the planner.
+With `machine=` they state that chip's bits, and take its turns from the vendor's cutter.
 
 The training operators are float64 formulas, with no rounding and none of the NPU's limits.
 """

@@ -9,6 +9,8 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array, as_array
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.machines._chips import parse_device
+from mc2emu.machines._files import MachineLike
 from mc2emu.reference._collectives import alike, joined
 from mc2emu.reference._elements import values
 from mc2emu.reference._orders import OwnAlgorithm, stated
@@ -20,12 +22,14 @@ def all_to_all(
     send_counts: Any = None,
     algorithm: str | OwnAlgorithm | None = None,
     return_counts: bool = False,
+    machine: MachineLike | None = None,
 ) -> list[Any]:
-    """State what Communicator.all_to_all returns on each rank; no algorithm changes it.
+    """State what Communicator.all_to_all returns on each rank; no algorithm or chip changes it.
 
     `send_counts` has each rank's counts or None, or is one list of counts for all ranks.
     """
     inputs, size = alike(inputs, first_axis=1), len(inputs)
+    parse_device(machine)
     stated(algorithm).check("all_to_all", size)
     if send_counts is None or all(x is not None and not np.shape(x) for x in send_counts):
         send_counts = [send_counts] * size

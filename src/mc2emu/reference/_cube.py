@@ -75,13 +75,20 @@ def finish(accumulator: Array, dtype: DType, own: Mapping[str, Any]) -> Array:
     return values
 
 
-def add_rms_norm(x: Array, residual: Array, gamma: Array, epsilon: float) -> tuple[Array, Array]:
-    """Return y and its norm."""
+def add_rms_norm(
+    x: Array, residual: Array, gamma: Array, epsilon: float, few: Array | None
+) -> tuple[Array, Array]:
+    """Return y and its norm. On a machine, `few` marks turns of no more rows than vector cores."""
     exact = x.astype(np.float32) + residual.reshape(x.shape).astype(np.float32)
     y = exact.astype(x.dtype)
     used = exact if x.dtype.name == "bfloat16" else y.astype(np.float32)
+    scaled = used
+    if few is not None:
+        n, stored = x.shape[1], y.astype(np.float32)
+        used = used if n > 12288 else np.where(few[:, None] | (n <= 2000), stored, used)
+        scaled = stored if n > 12288 else used
     mean = np.sum(used * used * (np.float32(1) / np.float32(x.shape[1])), axis=1)
-    unit = (used * (1 / np.sqrt(mean + np.float32(epsilon)))[:, None]).astype(x.dtype)
+    unit = (scaled * (1 / np.sqrt(mean + np.float32(epsilon)))[:, None]).astype(x.dtype)
     norm = (unit.astype(np.float32) * gamma.ravel().astype(np.float32)).astype(x.dtype)
     return y.reshape(residual.shape), norm.reshape(residual.shape)
 

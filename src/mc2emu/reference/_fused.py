@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -21,16 +21,23 @@ from mc2emu.formats._dtypes import (
 )
 from mc2emu.formats._format import Format, parse_encoding
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
+from mc2emu.machines._chips import A3, A950, chip_of, parse_device
+from mc2emu.machines.cutter._cut import vendor_cut
+from mc2emu.machines.cutter._workload import Phase, Workload
 from mc2emu.reference import _cube
-from mc2emu.reference._collectives import all_reduce, reduce_scatter
+from mc2emu.reference._chips import Way, default_algorithm, hccl_way
+from mc2emu.reference._collectives import quantizes
 from mc2emu.reference._orders import stated
 from mc2emu.reference._quantize import quantize
+from mc2emu.reference._reduction import Reduction
 
 _PER_RANK = {"bias", "x3", "dequant_scale", "pertoken_scale", "antiquant_scale", "antiquant_offset"}
 _PER_RANK |= {"comm_quant_scale_1", "comm_quant_scale_2", "residual", "gamma"}
 _OF_THE_SUM = {"partial_format", "gather_format", "deterministic"}
+_FORMATS = "comm_format", "partial_format", "gather_format"
 _OTHERS = {"out_dtype", "algorithm", "tile_m", "msg", "comm_format", "scale_rule", "accumulate"}
 _OTHERS |= {"transpose_b", "antiquant_group_size", "return_gathered", "epsilon"}
+_OTHERS |= {"machine", "comm_mode"}
 _COMM_ALGS = {1: "fullmesh", 2: "doublering", 3: "switchwing"}
 
 
@@ -64,6 +71,9 @@ def matmul_all_reduce_add_rms_norm(
 class Statement(ABC):
     """A fused operator on all ranks. It takes a message at its word; the Communicator checks it."""
 
+    op: ClassVar[str]
+    phase: ClassVar[Phase]
+
     @np.errstate(all="ignore")
     def __init__(
         self, a: Sequence[Tensor], b: Sequence[Tensor], options: Mapping[str, Any]
@@ -78,7 +88,18 @@ class Statement(ABC):
         self._options = given = self.own[0]
         self._msg = given.get("msg")
         self._debug_mode = self._msg.debug_mode if self._msg else 0
-        named = _COMM_ALGS.get(self._msg.comm_alg if self._msg else 0, "fullmesh")
+        self._kinds = [
+            x.format if isinstance(x, QuantizedTensor) else x.dtype for x in (a[0], b[0])
+        ]
+        self._narrow_weights = _is_narrow(b[0])
+        self._machine = machine = parse_device(given.get("machine"))
+        self._on_950 = chip_of(machine) is A950
+        # Before the Ascend 950, an 8-bit scatter has kernels of its own, as "aiv" has.
+        narrow = _is_narrow(a[0]) and self.phase is not Phase.REDUCE and not self._on_950
+        self._hccl = None if narrow or given.get("comm_mode") == "aiv" else machine
+        quantized = quantizes(None, *(given.get(name) for name in _FORMATS))
+        named = default_algorithm(self._hccl, quantized, given.get("deterministic", False))
+        named = _COMM_ALGS.get(self._msg.comm_alg if self._msg else 0, named)
         self._algorithm = stated(given.get("algorithm", named))
         plain = not isinstance(a[0], QuantizedTensor) and a[0].dtype.name in map(str, PLAIN_DTYPES)
         natural = np.asarray(a[0]).dtype if plain else BFLOAT16
@@ -124,11 +145,8 @@ class Statement(ABC):
     def _turns(self, rows: int, n: int) -> list[tuple[int, int]]:
         if not rows * n:
             return [(0, rows)]
-        if msg := self._msg:
-            lead = "send_cnt" if self._debug_mode == 4 and msg.comm_type == 2 else "recv_cnt"
-            counts = [getattr(msg, lead)] * (msg.turn_num - msg.tail_num)
-            counts += [getattr(msg, f"tail_{lead}")] * msg.tail_num
-            edges = [0, *accumulate(count // n for count in counts)]
+        if (heights := self._given_heights(n)) is not None:
+            edges = [0, *accumulate(heights)]
             if edges[-1] != rows:
                 raise ValueError(f"msg covers {edges[-1]} rows, expected {rows}")
         else:
@@ -136,9 +154,55 @@ class Statement(ABC):
             edges = [*range(0, rows, height), rows]
         return list(pairwise(edges))
 
-    def _sum_options(self) -> dict[str, Any]:
+    def _given_heights(self, n: int) -> list[int] | None:
+        """List the rows of each turn, if a message or the vendor's host decides them."""
+        if msg := self._msg:
+            lead = "send_cnt" if self._debug_mode == 4 and msg.comm_type == 2 else "recv_cnt"
+            counts = [getattr(msg, lead)] * (msg.turn_num - msg.tail_num)
+            return [x // n for x in counts + [getattr(msg, f"tail_{lead}")] * msg.tail_num]
+        given, asked = self._options, isinstance(self._options.get("tile_m"), str)
+        if asked and (self._machine is None or given["tile_m"].lower() != "vendor"):
+            raise TypeError("tile_m must be a whole number, or 'vendor' where a machine is given")
+        if self._machine is None or ("tile_m" in given and not asked):
+            return None
+        sent = parse_encoding(given.get("comm_format", self._out), "comm_format")
+        work = Workload(
+            machine=self._machine,
+            op=self.op,
+            phase=self.phase,
+            ranks=self._size,
+            m=len(self.rows[0]),
+            k=len(self.weights[0]),
+            n=n,
+            a=self._kinds[0],
+            b=self._kinds[1],
+            out=self._out,
+            comm_format=None if sent == self._out else sent,
+            static_int8="comm_quant_scale_1" in given,
+            deterministic=given.get("deterministic", False),
+            comm_mode=given.get("comm_mode"),
+        )
+        if not asked and any(work.uncovered()):
+            return None
+        tiles, tile_m, tails, tail_m = vendor_cut(work)
+        return [tile_m] * tiles + [tail_m] * tails
+
+    def _way(self) -> Way:
+        """State how the chip adds the products."""
+        given, size = self._options, self._size
+        ccu, reduces = given.get("comm_mode") == "ccu", self.phase is Phase.REDUCE
+        if self._on_950 and self._hccl and self._algorithm == stated("fullmesh"):
+            if quantizes(None, given.get("comm_format")):
+                return Way(ascending=reduces)
+            deep = len(self.weights[0]) >= 4608 and self._narrow_weights
+            if (size == 4 or (size == 8 and not (ccu and deep))) if reduces else ccu:
+                return Way(ascending=True, in_float32=True, from_zero=True)
+        return hccl_way(self._hccl, self._algorithm, size, ccu)
+
+    def _reduction(self, products: Iterable[Array], way: Way, **defaults: Any) -> Reduction:
         options = {name: value for name, value in self._options.items() if name in _OF_THE_SUM}
-        return options | {"algorithm": self._algorithm, "out_dtype": self._out}
+        parts = list(map(self._converted, products))
+        return Reduction(parts, self._algorithm, way, self._out, **defaults | options)
 
     def _converted(self, x: Array) -> Tensor:
         if "comm_format" not in self._options:
@@ -150,6 +214,8 @@ class Statement(ABC):
 
 
 class _AllReduce(Statement):
+    op, phase = "matmul_all_reduce", Phase.REDUCE
+
     def _communicated(self, products: list[Array]) -> list[Any]:
         sums = products if self._debug_mode == 1 else self._all_reduce(products)
         return [total.reshape(*self._a[0].shape[:-1], total.shape[1]) for total in sums]
@@ -159,17 +225,19 @@ class _AllReduce(Statement):
         if "comm_quant_scale_1" in given:
             scales = given["comm_quant_scale_1"], given["comm_quant_scale_2"]
             return [_cube.static_int8_sum(products, *scales)] * self._size
-        options = self._sum_options()
-        if "comm_format" in given and self._algorithm.gathers:
-            options.setdefault("gather_format", given["comm_format"])
+        gather = given.get("comm_format") if self._algorithm.gathers else None
         turns = [
-            all_reduce([self._converted(p[start:stop]) for p in products], **options)
+            self._reduction(
+                (p[start:stop] for p in products), self._way(), gather_format=gather
+            ).shared()
             for start, stop in self._turns(*products[0].shape)
         ]
         return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
 
 
 class _AllReduceNorm(_AllReduce):
+    op = "matmul_all_reduce_add_rms_norm"
+
     @np.errstate(all="ignore")
     def exact(self) -> list[Array]:
         total, own = super().exact()[0], self._options
@@ -181,13 +249,19 @@ class _AllReduceNorm(_AllReduce):
 
     def _communicated(self, products: list[Array]) -> list[Any]:
         sums = products if self._debug_mode == 1 else self._all_reduce(products)
+        few = None
+        if self._machine:
+            heights = np.diff(self._turns(*products[0].shape)).ravel()
+            few = np.repeat(heights <= 2 * self._machine.cube_cores, heights)
         return [
-            _cube.add_rms_norm(total, own["residual"], own["gamma"], own.get("epsilon", 1e-6))
+            _cube.add_rms_norm(total, own["residual"], own["gamma"], own.get("epsilon", 1e-6), few)
             for total, own in zip(sums, self.own, strict=True)
         ]
 
 
 class _ReduceScatter(Statement):
+    op, phase = "matmul_reduce_scatter", Phase.SCATTER
+
     def exact(self) -> list[Array]:
         return np.split(super().exact()[0], self._size)
 
@@ -199,11 +273,14 @@ class _ReduceScatter(Statement):
         if self._debug_mode == 1:
             return [slices[rank][rank] for rank in range(size)]
 
-        def summed(rows: slice) -> list[Array]:
-            parts = [self._converted(np.concatenate(each[:, rows])) for each in slices]
-            return reduce_scatter(parts, **self._sum_options())
+        way, by_turns = self._way(), self._algorithm.lanes != 2 or self._whole_rings(m // size, n)
+        if self._algorithm.lanes == 2:
+            way = way._replace(ring_window=(way.ring_window or 200 << 20) if by_turns else None)
 
-        if self._algorithm.lanes != 2:
+        def summed(rows: slice) -> list[Array]:
+            return self._reduction((np.concatenate(each[:, rows]) for each in slices), way).dealt()
+
+        if by_turns:
             turns = [summed(slice(start, stop)) for start, stop in self._turns(m // size, n)]
             return [np.concatenate(bands) for bands in zip(*turns, strict=True)]
         # The front half of a slice takes one ring and the rest the other, whatever the turns. An
@@ -211,8 +288,17 @@ class _ReduceScatter(Statement):
         slices = [np.pad(each, [(0, 0), (0, m // size % 2), (0, 0)]) for each in slices]
         return [block[: m // size] for block in summed(slice(None))]
 
+    def _whole_rings(self, rows: int, n: int) -> bool:
+        """Tell whether each turn is a double ring of its own, as on Atlas A3."""
+        if self._msg:
+            return rows > 1 and n > 0 and sum(self._given_heights(n) or ()) == rows
+        on_a3 = chip_of(self._machine) is A3 and self._algorithm == stated("doublering")
+        return on_a3 or isinstance(self._options.get("tile_m"), str)
+
 
 class _AllGather(Statement):
+    op, phase = "all_gather_matmul", Phase.GATHER
+
     @np.errstate(all="ignore")
     def exact(self) -> list[Array]:
         rows = np.concatenate(self._bare_rows).astype(np.float64)
@@ -251,12 +337,11 @@ class _AllGather(Statement):
         return QuantizedTensor(data, scales, first.format, self.rows[rank].shape, first.scale_rule)
 
 
-STATEMENTS: dict[str, type[Statement]] = {
-    "matmul_all_reduce": _AllReduce,
-    "matmul_reduce_scatter": _ReduceScatter,
-    "all_gather_matmul": _AllGather,
-    "matmul_all_reduce_add_rms_norm": _AllReduceNorm,
-}
+STATEMENTS = {kind.op: kind for kind in (_AllReduce, _ReduceScatter, _AllGather, _AllReduceNorm)}
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return isinstance(x, QuantizedTensor) or x.itemsize == 1
 
 
 def _own(options: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:

@@ -106,10 +106,10 @@ def stated(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
     return _Stated(algorithm.lower())
 
 
-def deterministic_order(size: int, quantized: bool) -> Tree:
-    """Return the one order that deterministic=True gives to every block."""
+def deterministic_order(size: int, ascending: bool) -> Tree:
+    """Return the one order for every block: rank by rank, or else the halving tree."""
     slots: list[int | Tree] = list(range(size))
-    if quantized:
+    if ascending:
         return _StatedSum(slots)
     half = 1
     while 2 * half <= size:

@@ -56,7 +56,8 @@ def quantize(x: ArrayLike, format: str | Format, scale_rule: str = "floor") -> Q
         scale = _E8M0[scales]
 
     scale = scale[..., None]
-    scaled = np.where(scale > 0, np.clip(groups / scale, -limit, limit), np.float32(0))
+    zeros = np.where((scale == 0) & (format.scale == "e8m0"), groups * 0, np.float32(0))
+    scaled = np.where(scale > 0, np.clip(groups / scale, -limit, limit), zeros)
     codes = in_rows(nearest_codes(scaled, format.element), x.shape[-1])
     if len(values(format.element)) == 16:
         pairs = in_groups(codes, 2)

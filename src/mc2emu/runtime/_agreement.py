@@ -54,7 +54,8 @@ def signature_of(call: Collective) -> Signature:
 def fields_of(call: Collective) -> dict[str, object]:
     """Return all of a collective but its shape."""
     schedule = f"{call.algorithm.name} #{call.trace().fingerprint:08x}"
-    return {"collective": call.op, **call.describe(), "schedule": schedule}
+    own = {"schedule": schedule, "machine's way to sum": call.chip_sum}
+    return {"collective": call.op, **call.describe(), **own}
 
 
 def agree(

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import check_bool, whole_number
-from mc2emu._operators import COLLECTIVES, FUSED, bind_collective, bind_fused, operator_named
+from mc2emu._operators import COLLECTIVES, FUSED, operator_named
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
@@ -22,6 +22,10 @@ from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
 from mc2emu.fused._call import Fused
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
 from mc2emu.fused._work import Operands
+from mc2emu.machines._chips import parse_device
+from mc2emu.machines._device import collective_on, fused_on
+from mc2emu.machines._files import MachineLike
+from mc2emu.machines._machine import Machine
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
@@ -67,7 +71,8 @@ class Communicator:
     Bad or mismatched arguments raise ValueError or TypeError on every rank and leave it usable.
     After `timeout` seconds without progress a call raises RankTimeoutError, and if a rank that it
     needs has left, RankExitError; so does every later call. `link_gb_per_s` slows each link, in
-    each direction, to that rate.
+    each direction, to that rate. With a `machine`, a name or a TOML file, every default is that
+    chip's own choice: the algorithm, the order and rounding of a sum, the turns and the kernel.
     """
 
     def __init__(
@@ -75,13 +80,17 @@ class Communicator:
         mpi_comm: MpiComm | None = None,
         timeout: float = _TIMEOUT,
         link_gb_per_s: float | None = None,
+        machine: MachineLike | None = None,
     ) -> None:
         _excepthook.install()
-        self._open(partial(MpiTransport, mpi_comm), timeout, link_gb_per_s)
+        self._open(partial(MpiTransport, mpi_comm), timeout, link_gb_per_s, machine)
 
     @staticmethod
     def from_torch(
-        group: Any = None, timeout: float = _TIMEOUT, link_gb_per_s: float | None = None
+        group: Any = None,
+        timeout: float = _TIMEOUT,
+        link_gb_per_s: float | None = None,
+        machine: MachineLike | None = None,
     ) -> Communicator:
         """Make one on a torch.distributed group, by default the world. All its ranks must call.
 
@@ -89,20 +98,28 @@ class Communicator:
         """
         from mc2emu.runtime.transports._gloo import transport_on
 
-        return from_transport(partial(transport_on, group), timeout, link_gb_per_s)
+        return from_transport(partial(transport_on, group), timeout, link_gb_per_s, machine)
 
-    def _open(self, connect: Connect, timeout: float, link_gb_per_s: float | None) -> None:
+    def _open(
+        self,
+        connect: Connect,
+        timeout: float,
+        link_gb_per_s: float | None,
+        spec: MachineLike | None,
+    ) -> None:
         try:
             check_settings(timeout, link_gb_per_s)
-        except (TypeError, ValueError) as error:
+            self._machine = machine = parse_device(spec)
+        except (TypeError, ValueError, OSError) as error:
             links = Links(connect(_TIMEOUT), _TIMEOUT, None)
             refuse(links, error)
             links.close()
             raise
         transport = connect(timeout)
-        self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s)
+        self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s, machine)
         self._links = links = Links(transport, timeout, link_gb_per_s)
-        agree(links, Signature({"collective": "Communicator"}))
+        chip = machine and (machine.soc, machine.cube_cores, machine.l2_mib, machine.window_mib)
+        agree(links, Signature({"collective": "Communicator", "machine": chip}))
         self._name = "mc2emu_" + share_record(links, os.urandom(8))[0].hex()
         self._executor = Executor(links, meet_neighbours(links))
         _named[self._name, threading.get_ident() if transport.shares_process else None] = self
@@ -222,7 +239,9 @@ class Communicator:
             bias: (n,), added in the accumulator; whole numbers are exact with int8 operands.
             x3: Shaped as the product, and added to it once that has been cast.
             out_dtype: By default a's dtype, or bfloat16 for quantized and int8 operands.
-            tile_m: Rows in a turn. By default an eighth of all, rounded up to a multiple of 128.
+            tile_m: Rows in a turn. By default an eighth of all, rounded up to a multiple of 128;
+                with a machine, "vendor": the cut that its host makes.
+            comm_mode: A machine's engine: "ai_cpu", the default, "aiv" or "ccu".
             msg: An Mc2Msg that gives the turns, such as plan(...).msg.
             comm_format: What the float32 product travels in; by default it is cast to `out_dtype`.
             scale_rule: For an MX `comm_format`.
@@ -320,7 +339,7 @@ class Communicator:
     def _run(self, op: str, arguments: Mapping[str, Any]) -> tuple[Collective, Tensor]:
         x, payload, scale_rule = payload_of(arguments["x"])
         options = {name: arguments[name] for name in COLLECTIVES[op].options}
-        call = bind_collective(op, self.size, x.shape, payload, scale_rule, options)
+        call = collective_on(self._machine, op, self.size, x.shape, payload, scale_rule, options)
         return run_collective(self._executor, call, x, arguments["out"])
 
     def _run_fused(
@@ -328,14 +347,19 @@ class Communicator:
     ) -> Any:
         operator_named(op, FUSED, options)  # before a misspelt option can cause another error
         matmul = Matmul(a, b, options)
-        call = bind_fused(op, self.size, matmul.shape, matmul.kinds, options)
+        call = fused_on(self._machine, op, self.size, matmul.shape, matmul.kinds, options)
         return run_fused(self._executor, call, Operands(matmul, {**options, **tensors}))[1]
 
 
-def from_transport(connect: Connect, timeout: float, link_gb_per_s: float | None) -> Communicator:
+def from_transport(
+    connect: Connect,
+    timeout: float,
+    link_gb_per_s: float | None,
+    machine: MachineLike | None = None,
+) -> Communicator:
     """Make a communicator on any transport."""
     comm = Communicator.__new__(Communicator)
-    comm._open(connect, timeout, link_gb_per_s)
+    comm._open(connect, timeout, link_gb_per_s, machine)
     return comm
 
 
@@ -350,6 +374,11 @@ def perform(comm: Communicator, call: Collective | Fused, operands: Any) -> tupl
 def links_of(comm: Communicator) -> Links:
     """Return a communicator's links, for control messages."""
     return comm._links
+
+
+def machine_of(comm: Communicator) -> Machine | None:
+    """Return the machine whose choices are a communicator's defaults."""
+    return comm._machine
 
 
 def named(name: str) -> Communicator | None:

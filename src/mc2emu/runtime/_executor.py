@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +77,8 @@ class _Executable:
         # Every rank must cut alike, so this rests on the most values that any of them holds.
         affordable = _SCRATCH_BYTES // (4 * max(call.trace().most_values, 1))
         count = ceil_div(ownership.largest_piece(), min(_WINDOW_ELEMENTS, affordable))
-        self._windows = [self._bind(ownership, window, count) for window in range(count)]
+        places = product(range(ownership.loops), range(count))
+        self._windows = [self._bind(ownership, *place, count) for place in places]
 
     def run(
         self, links: Links, source: Stored, result: Stored, scratch: Bytes, in_place: bool
@@ -117,10 +119,10 @@ class _Executable:
                     scale_rule=self._scale_rule,
                 )
 
-    def _bind(self, ownership: Ownership, index: int, count: int) -> _Window:
+    def _bind(self, ownership: Ownership, loop: int, index: int, count: int) -> _Window:
         window, used = _Window([], []), 0
         for piece, encoding, home in self._program.slots:
-            span, cuts = ownership.piece(piece, index, count), []
+            span, cuts = ownership.piece(piece, loop, index, count), []
             if home is Home.SCRATCH:
                 for start, stop in byte_ranges(encoding, span):
                     cuts.append(slice(used, used + stop - start))

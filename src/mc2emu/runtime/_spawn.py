@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 from mc2emu._limits import rank_count
 from mc2emu._memory import start_thread
+from mc2emu.machines._chips import parse_device
+from mc2emu.machines._files import MachineLike
 from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, from_transport
 from mc2emu.runtime._errors import RankExitError
@@ -27,11 +29,12 @@ def spawn(
     ranks: int = 8,
     timeout: float = 300,
     link_gb_per_s: float | None = None,
+    machine: MachineLike | None = None,
 ) -> list[_T]:
     """Call `fn(comm)` on one thread for each rank, and return the results in rank order.
 
     No MPI is needed. If a rank raises, the others are woken, and its exception is raised here with
-    a note that names the rank. `timeout` and `link_gb_per_s` are as for Communicator.
+    a note that names the rank. The other arguments are as for Communicator.
 
     >>> import numpy as np
     >>> spawn(lambda comm: comm.all_reduce(np.float32([comm.rank])).item(), ranks=3)
@@ -41,6 +44,7 @@ def spawn(
         raise TypeError(f"fn must be a function of a Communicator, got {fn!r}")
     ranks = rank_count(ranks)
     check_settings(timeout, link_gb_per_s)
+    settings = timeout, link_gb_per_s, parse_device(machine)
 
     world = ThreadWorld(ranks)
     transports = [ThreadTransport(world, rank) for rank in range(ranks)]
@@ -55,7 +59,7 @@ def spawn(
             return
         failure = None
         try:
-            with from_transport(lambda _: transports[rank], timeout, link_gb_per_s) as comm:
+            with from_transport(lambda _: transports[rank], *settings) as comm:
                 results[rank] = fn(comm)
         except BaseException as error:
             failure = None if isinstance(error, SystemExit) and not error.code else error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mc2emu._limits import TURNS
@@ -60,6 +60,7 @@ class Problem:
     n: int
     elements: Encoding  # that the message counts in
     lanes: int  # of the algorithm
+    whole_rings: bool = False  # whether each turn is a whole double ring, as on Atlas A3
 
     @property
     def slices(self) -> int:
@@ -72,9 +73,14 @@ class Problem:
         return self.m // self.slices
 
     @property
+    def on_two_rings(self) -> bool:
+        """Whether a message may count in either way: per ring, or in whole double rings."""
+        return self.lanes == 2 and not self.contract.regathers
+
+    @property
     def two_way(self) -> bool:
         """Whether the message counts per ring: each turn takes rows from the front and the back."""
-        return self.lanes == 2 and not self.contract.regathers
+        return self.on_two_rings and not self.whole_rings
 
     @property
     def rows(self) -> int:
@@ -159,8 +165,8 @@ def write_msg(problem: Problem, cut: Cut, own_fields: Mapping[str, int]) -> Mc2M
     )
 
 
-def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
-    """Return the cut that a message describes, or raise ValueError if it does not fit."""
+def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
+    """Return a message's cut, and whether it is in whole rings; ValueError if it does not fit."""
     _expect(msg, "comm_type", problem.contract.hccl_code, f"for {problem.contract.name}")
     if problem.contract.reduces:
         _expect(msg, "reduce_op", 0, "as the fused operators only sum")
@@ -172,13 +178,16 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
     if msg.stride or (problem.sends_a and msg.turn_num > 1):
         _expect(msg, "stride", problem.stride, "between the rows of two ranks")
     if not problem.m * problem.width:
-        return Cut(1, problem.rows)  # all counts are 0, and no cut would make a difference
+        return Cut(1, problem.rows), problem.whole_rings  # all counts are 0
 
     tiles, tails = msg.turn_num - msg.tail_num, msg.tail_num
     tile_m = _height(problem, msg, "") if tiles else 0
     tail_m = _height(problem, msg, "tail_") if tails else 0
     cut = Cut(tiles, tile_m, tails, tail_m)
-    if (covered := tiles * tile_m + tails * tail_m) != problem.rows:
+    covered, other = tiles * tile_m + tails * tail_m, not problem.whole_rings
+    if covered != problem.rows and covered == replace(problem, whole_rings=other).rows:
+        problem = replace(problem, whole_rings=other)
+    if covered != problem.rows:
         hint = ""
         if tile_m and (left := problem.rows - tails * tail_m) > 0 and left % tile_m == 0:
             hint = f"; these counts need turn_num {left // tile_m + tails}"
@@ -188,7 +197,7 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> Cut:
         )
     if msg.turn_num > TURNS:
         raise ValueError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
-    return cut
+    return cut, problem.whole_rings
 
 
 def _height(problem: Problem, msg: Mc2Msg, prefix: str) -> int:

@@ -35,10 +35,9 @@ def l2_tiling(
 
     tall, wide = group(down, a, BASE_M * k * sizes[0]), group(across, b, BASE_N * k * sizes[1])
     crowded = problem.ranks > 2 and a + b + c >= 192 * mib and max(a, b, c) >= 128 * mib
-    enabled = crowded and machine.cube_cores <= tall * wide < down * across
-    if not enabled:
-        tall, wide = down, across
-    m_groups, n_groups = (ceil_div(down, tall), ceil_div(across, wide)) if enabled else (1, 1)
+    if not (crowded and machine.cube_cores <= tall * wide < down * across):
+        return TileL2Tiling()
+    m_groups, n_groups = ceil_div(down, tall), ceil_div(across, wide)
     return TileL2Tiling(
         m_l2_tile_cnt=m_groups,
         n_l2_tile_cnt=n_groups,
@@ -47,7 +46,7 @@ def l2_tiling(
         m_tail_blocks=down - (m_groups - 1) * tall,
         n_tail_blocks=across - (n_groups - 1) * wide,
         rank_tile_num=_slices(problem),
-        enable_l2_tile=enabled,
+        enable_l2_tile=1,
     )
 
 

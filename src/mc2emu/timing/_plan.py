@@ -7,12 +7,13 @@ from typing import Any
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu._operators import FUSED, bind_fused, operator_named
+from mc2emu._operators import FUSED, operator_named
 from mc2emu.algorithms._algorithm import require_offered
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.fused._call import Fused
+from mc2emu.machines._device import fused_on, wants_vendor_cut
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
@@ -72,7 +73,8 @@ def plan(
 
     `dtype` is a's dtype or format, and `b_dtype` b's if it differs. Of an option that is a tensor,
     only its presence and dtype count. Without `tile_m` or `msg`, the turns are those with the least
-    predicted time, which are not the operator's own default.
+    predicted time, which are not the operator's own default. With `tile_m="vendor"` the turns and
+    every other default are the machine's.
 
     >>> p = plan("matmul_all_reduce", m=1000, k=512, n=256, ranks=8, dtype="bf16", tile_m=384)
     >>> p.msg.turn_num, p.msg.tail_num, p.msg.send_cnt, p.tiling.tail_m
@@ -89,7 +91,8 @@ def plan(
     accumulator_of(a, options)
     if options.get("epsilon") is not None:
         parse_epsilon(options["epsilon"])
-    call = bind_fused(op, ranks, (m, k, n), (a, b), options)
+    device = machine if wants_vendor_cut(options) else None
+    call = fused_on(device, op, ranks, (m, k, n), (a, b), options)
     require_offered(call.turn.algorithm, call.turn.op)
     if options.get("tile_m") is None and options.get("msg") is None:
         check_predictable(call)
@@ -161,7 +164,8 @@ def _rcs_tiling(call: Fused, msg: Mc2Msg, machine: Machine, options: dict[str, A
     keeps = call.keeps_gathered
     dynamic = reduces and str(call.turn.payload) in _DYNAMIC_FP8
     low_bit_row = n if call.static_int8 else 4 * (n + ceil_div(n, 128)) * dynamic
-    bf16_bias = getattr(options.get("bias"), "dtype", None) == BFLOAT16
+    bias = options.get("bias")
+    widens_bias = bias is not None and (gathers or getattr(bias, "dtype", None) == BFLOAT16)
     return RCSTiling(
         rank_dim=ranks,
         commtype=msg.comm_type,
@@ -169,7 +173,7 @@ def _rcs_tiling(call: Fused, msg: Mc2Msg, machine: Machine, options: dict[str, A
         tile_cnt=cut.tiles,
         tail_m=cut.tail_m,
         tail_cnt=cut.tails,
-        bias_len=4 * round_up(n, 256) * bf16_bias,
+        bias_len=4 * round_up(n, 256) * widens_bias,
         is_add=options.get("x3") is not None,
         rank_m=m,
         rank_n=n,

@@ -94,9 +94,13 @@ class Load(NamedTuple):
 @lru_cache(maxsize=4096)
 def _sizes(call: Collective) -> tuple[Array, Array]:
     traffic, ownership = _traffic(call.shapeless), Ownership(call)
-    spans = [ownership.piece(piece) for piece in traffic.pieces]
-    sizes = [byte_count(encoding, span) for encoding in traffic.encodings for span in spans]
-    return np.array([span.stop - span.start for span in spans]), np.array(sizes, np.int64)
+    elements = np.zeros(len(traffic.pieces), np.int64)
+    sizes = np.zeros(len(traffic.encodings) * len(elements), np.int64)
+    for loop in range(ownership.loops):
+        spans = [ownership.piece(piece, loop) for piece in traffic.pieces]
+        elements += [span.stop - span.start for span in spans]
+        sizes += np.array([byte_count(x, span) for x in traffic.encodings for span in spans], int)
+    return elements, sizes
 
 
 def load_of(call: Collective) -> Load:

@@ -1,0 +1,86 @@
+"""How HCCL deals the bytes of a plain sum to ranks and rings, which decides each one's order.
+
+A tensor goes through HCCL's window in loops, and each loop is cut anew.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mc2emu.formats._layout import ceil_div, round_up
+
+DEFAULT_WINDOW = 200 << 20
+
+_ONE_SHOT_BELOW = 102400
+_MESH_STEP, _RING_STEP = 16384, 128
+
+
+@dataclass(frozen=True)
+class ByteCut(ABC):
+    """A rule for a window of some bytes, and elements of some. Ranges are of elements."""
+
+    window: int
+    itemsize: int
+
+    @abstractmethod
+    def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
+        """Return the elements in a loop: of the tensor, or in a reduce-scatter of each block."""
+
+    @abstractmethod
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        """Deal one loop of an all-reduce to its owners."""
+
+    def lanes(self, block: range, ranks: int) -> Sequence[range]:
+        """Cut what a rank owns in one loop into lanes."""
+        return [block]
+
+
+class MeshCut(ByteCut):
+    """Atlas A2's. Rank 0 alone sums a small all-reduce, and a large one goes in units of 16 KiB."""
+
+    def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
+        whole = scatters or self._one_pass(elements, ranks)
+        return elements if whole else ranks * max(self.window // self.itemsize, 1)
+
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        lengths = self._one_pass(elements, ranks) or [len(loop) // ranks] * (ranks - 1)
+        slices = []
+        for length in lengths[: ranks - 1]:
+            slices.append(loop[:length])
+            loop = loop[length:]
+        return [*slices, loop]
+
+    def _one_pass(self, elements: int, ranks: int) -> list[int] | None:
+        """Return the length of each slice, if the all-reduce is cut without loops."""
+        size = elements * self.itemsize
+        if size < _ONE_SHOT_BELOW and ranks % 2 == 0:
+            return [elements] + [0] * (ranks - 1)
+        units, rest = divmod(size, _MESH_STEP)
+        sizes = [(units // ranks + (rank < units % ranks)) * _MESH_STEP for rank in range(ranks)]
+        sizes[-1] += rest
+        fits = size > (ranks - 1) * _MESH_STEP and max(sizes) <= self.window
+        return [size // self.itemsize for size in sizes] if fits else None
+
+
+class RingCut(ByteCut):
+    """Atlas A3's, in units of 128 bytes. Without two or more whole packages there is one ring."""
+
+    def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
+        size = self.window // ranks // _RING_STEP * _RING_STEP if scatters else self.window
+        return max(size, _RING_STEP) // self.itemsize
+
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        length = self._part(loop, ranks)
+        return [loop[rank * length : (rank + 1) * length] for rank in range(ranks)]
+
+    def lanes(self, block: range, ranks: int) -> Sequence[range]:
+        clockwise = self._part(block, 2 if ranks > 2 and ranks % 2 == 0 else 1)
+        return block[:clockwise], block[clockwise:]
+
+    def _part(self, elements: range, parts: int) -> int:
+        return round_up(ceil_div(len(elements) * self.itemsize, parts), _RING_STEP) // self.itemsize
+
+
+BYTE_CUTS: dict[str, type[MeshCut | RingCut]] = {"mesh": MeshCut, "ring": RingCut}

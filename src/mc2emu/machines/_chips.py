@@ -1,0 +1,88 @@
+"""What each chip chooses, offers and refuses, whatever the size of the machine around it.
+
+The limits on ranks, types and shapes are in the machines' files, under `accepts`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.machines._machine import Machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """A family of NPUs that run the same code. The defaults hold before the Ascend 950."""
+
+    soc: str  # how the `soc` of its machines begins
+    machine: str  # the built-in machine that stands for it
+
+    # HCCL
+    algorithm: str = "fullmesh"
+    byte_cut: str | None = None  # how it deals a sum's bytes to the ranks: see BYTE_CUTS
+    always_deterministic: bool = False
+    ccu_ranks: int = 0  # up to how many ranks a CCU adds in float32, and rounds once
+
+    # The fused operators
+    comm_modes: tuple[str, ...] = ("ai_cpu", "aiv")
+    own_sum_ranks: tuple[int, ...] = ()  # on which they add the products themselves
+    reduces_empty: bool = False  # whether matmul + all-reduce takes an empty operand
+    int4_in_int8_along_n: bool = True  # whether that is the only way to hold int4 weights
+
+    # The quantizers
+    has_mx: bool = False  # and with it the quantized sums
+    block_inputs: tuple[str, ...] = ("float16", "bfloat16")
+    block_outputs: tuple[str, ...] = ("int8",)
+    block_heights: tuple[int, ...] = (1,)
+    block_widths: tuple[int, ...] = (128,)
+    block_multiplies: bool = True  # by reciprocals, where the definition divides
+
+
+A2 = Chip(soc="Ascend910B", machine="atlas-a2", byte_cut="mesh")
+A3 = Chip(
+    soc="Ascend910_93",
+    machine="atlas-a3",
+    algorithm="doublering",
+    byte_cut="ring",
+    always_deterministic=True,
+)
+A950 = Chip(
+    soc="Ascend950",
+    machine="ascend-950",
+    always_deterministic=True,
+    ccu_ranks=8,
+    comm_modes=("ai_cpu", "ccu"),
+    own_sum_ranks=(4, 8),
+    reduces_empty=True,
+    int4_in_int8_along_n=False,
+    has_mx=True,
+    block_inputs=("float16", "bfloat16", "float32"),
+    block_outputs=("int8", "hifloat8", "float8_e4m3fn", "float8_e5m2"),
+    block_heights=(1, 128, 256, 512),
+    block_widths=(64, 128, 192, 256),
+    block_multiplies=False,
+)
+CHIPS = A2, A3, A950
+
+
+def chip_of(machine: Machine | None) -> Chip | None:
+    """Return the chip that a machine's `soc` names, if it is one that we know."""
+    soc = machine.soc.lower() if machine else ""
+    return next((chip for chip in CHIPS if soc.startswith(chip.soc.lower())), None)
+
+
+def parse_device(spec: MachineLike | None) -> Machine | None:
+    """Return the machine whose choices are to hold, if one is given."""
+    machine = None if spec is None else parse_machine(spec)
+    return machine if machine and known_chip(machine) else None
+
+
+def known_chip(machine: Machine) -> Chip:
+    """Return a machine's chip, or raise if we do not know it."""
+    if (chip := chip_of(machine)) is None:
+        raise ValueError(
+            f"the choices of {machine.name} are not known: its soc is {machine.soc!r}, and must "
+            f"begin with one of {', '.join(chip.soc for chip in CHIPS)}; give it one, or a base"
+        )
+    return chip

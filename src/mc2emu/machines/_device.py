@@ -1,0 +1,158 @@
+"""Binds a call as a machine would make it: every default becomes that chip's own choice.
+
+A chip's way to sum belongs to its own algorithm. Under another, and for a quantized sum that the
+chip does not have, the defaults stay ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mc2emu._operators import SUMS, bind_collective, bind_fused, vendor_name
+from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
+from mc2emu.collectives._collective import ChipSum, Collective
+from mc2emu.formats._dtypes import FLOAT32
+from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._layout import element_size
+from mc2emu.fused._call import MKN, VENDOR, Fused, Kinds
+from mc2emu.machines._chips import Chip, known_chip
+from mc2emu.machines._machine import Machine
+from mc2emu.machines.cutter._cut import vendor_cut
+from mc2emu.machines.cutter._workload import Phase, Workload
+from mc2emu.tiling._structs import Mc2Msg
+from mc2emu.tiling._turns import Cut, even_cut
+
+_Options = Mapping[str, Any]
+
+
+def collective_on(
+    machine: Machine | None,
+    op: str,
+    ranks: int,
+    shape: tuple[int, ...],
+    payload: Encoding,
+    scale_rule: str,
+    options: _Options,
+) -> Collective:
+    """Bind a collective with a machine's defaults, or with ours if there is none."""
+    call = bind_collective(op, ranks, shape, payload, scale_rule, options)
+    if machine is None:
+        return call
+    chip = known_chip(machine)
+    if options.get("algorithm") is None:
+        name = _algorithm(call, chip)
+        if chip.has_mx and vendor_name(call) != op and options.get("gather_format") is None:
+            name = SUMS[vendor_name(call)].vendor_algorithm
+        call = replace(call, algorithm=parse_algorithm(name))
+    return _summed(call, machine, options, in_float32=ranks <= chip.ccu_ranks)
+
+
+def fused_on(
+    machine: Machine | None, op: str, ranks: int, shape: MKN, kinds: Kinds, options: _Options
+) -> Fused:
+    """The same for a fused operator. Where the vendor's cut is not known, the default is ours."""
+    if machine is None:
+        return bind_fused(op, ranks, shape, kinds, options)
+    chip, msg, asked = known_chip(machine), options.get("msg"), wants_vendor_cut(options)
+    options = {**options, "tile_m": None} if asked else options
+    call = bind_fused(op, ranks, shape, kinds, {**options, "msg": None})
+    # These kernels move the data themselves, in a way that is not published.
+    own_kernel = call.comm_mode == "aiv" or (
+        "aiv" in chip.comm_modes and element_size(call.a) < 2 and not call.turn.contract.regathers
+    )
+    if options.get("algorithm") is None and not own_kernel and not getattr(msg, "comm_alg", 0):
+        options = {**options, "algorithm": _algorithm(call.turn, chip)}
+    call = bind_fused(op, ranks, shape, kinds, _with_true_algorithm(options, call, chip))
+    if not own_kernel:
+        call = replace(call, turn=_fused_sum(call, machine, options))
+    call = replace(call, vector_cores=2 * machine.cube_cores)
+
+    whole_rings = call.turn.algorithm.name == chip.algorithm
+    if msg is not None:
+        return call
+    known = not any(_workload(call, machine).uncovered()) and options.get("tile_m") is None
+    if asked or (known and (whole_rings or not call.problem.on_two_rings)):
+        return with_vendor_cut(call, machine)
+    call = call.with_cut(call.cut, whole_rings)
+    return replace(call, cut=even_cut(call.problem, options.get("tile_m")))
+
+
+def wants_vendor_cut(options: _Options) -> bool:
+    """Tell whether tile_m asks for the vendor's cut."""
+    asked = isinstance(tile_m := options.get("tile_m"), str) and tile_m.lower() == VENDOR
+    if asked and options.get("msg") is not None:
+        raise ValueError("msg decides the turns, so it cannot go with tile_m")
+    return asked
+
+
+def with_vendor_cut(call: Fused, machine: Machine) -> Fused:
+    """Return a call with the turns of the vendor's host, or raise if those are not known."""
+    return call.with_cut(Cut(*vendor_cut(_workload(call, machine))), whole_rings=True)
+
+
+def _algorithm(call: Collective, chip: Chip) -> str | None:
+    """Name the chip's algorithm, if that is not our default and it can serve the call."""
+    own = BUILTIN[chip.algorithm]
+    fits = call.op in own.ops and not (call.contract.reduces and call.unit > 1)
+    return own.name if fits and not call.deterministic and own is not call.algorithm else None
+
+
+def _with_true_algorithm(options: _Options, call: Fused, chip: Chip) -> _Options:
+    """Atlas A3's host writes fullmesh into a message, while it asks HCCL for the double ring."""
+    msg, algorithm = options.get("msg"), call.turn.algorithm
+    if isinstance(msg, Mc2Msg) and msg.comm_alg == 1 and algorithm.name == chip.algorithm:
+        return {**options, "msg": replace(msg, comm_alg=algorithm.comm_alg or 0)}
+    return options
+
+
+def _fused_sum(call: Fused, machine: Machine, options: _Options) -> Collective:
+    """The Ascend 950's kernel may add the products itself. If not, HCCL adds them."""
+    chip, turn, ccu = known_chip(machine), call.turn, call.comm_mode == "ccu"
+    if call.static_int8:  # whose sums are exact
+        return turn
+    if isinstance(turn.payload, Format):
+        ascends = chip.has_mx and turn.contract.regathers and turn.algorithm is BUILTIN["fullmesh"]
+        return replace(turn, chip_sum=ChipSum("ascending")) if ascends else turn
+    if turn.contract.regathers:
+        deep = ccu and turn.ranks == 8 and element_size(call.b) < 2 and call.problem.k >= 4608
+        own = turn.ranks in chip.own_sum_ranks and not deep
+    else:
+        own = ccu and "ccu" in chip.comm_modes
+    return _summed(turn, machine, options, own or (ccu and turn.ranks <= chip.ccu_ranks), own)
+
+
+def _summed(
+    call: Collective, machine: Machine, options: _Options, in_float32: bool, from_zero: bool = False
+) -> Collective:
+    """Give a plain sum the chip's order, rounding and cut."""
+    chip, plain = known_chip(machine), not isinstance(call.payload, Format)
+    if not (call.contract.reduces and plain and call.algorithm is BUILTIN[chip.algorithm]):
+        return call
+    if in_float32:
+        partial = FLOAT32 if options.get("partial_format") is None else call.partial
+        return replace(call, partial=partial, chip_sum=ChipSum("ascending", from_zero))
+    if chip.byte_cut and not call.deterministic:
+        return call.cut_by(chip.byte_cut, int(machine.window_mib * 2**20))
+    return call
+
+
+def _workload(call: Fused, machine: Machine) -> Workload:
+    problem, turn = call.problem, call.turn
+    return Workload(
+        machine=machine,
+        op=call.op,
+        phase=Phase(problem.contract.name),
+        ranks=problem.ranks,
+        m=problem.m,
+        k=problem.k,
+        n=problem.n,
+        a=call.a,
+        b=call.b,
+        out=call.out,
+        comm_format=turn.payload if call.converts and turn.payload != problem.elements else None,
+        static_int8=call.static_int8,
+        deterministic=turn.deterministic,
+        comm_mode=call.comm_mode,
+    )

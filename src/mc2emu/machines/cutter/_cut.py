@@ -1,0 +1,54 @@
+"""From a workload to the turns that the vendor's host would give it."""
+
+from __future__ import annotations
+
+from mc2emu.formats._layout import ceil_div, round_up
+from mc2emu.machines._chips import A950
+from mc2emu.machines.cutter._newer import newer_cut
+from mc2emu.machines.cutter._older import older_cut
+from mc2emu.machines.cutter._tiles import Tiles
+from mc2emu.machines.cutter._workload import Phase, Workload
+
+# The most bytes that the Ascend 950 moves in a turn.
+_TURN_BYTES = 2**28
+_CCU_TURNS = 62
+
+
+def vendor_cut(work: Workload) -> tuple[int, int, int, int]:
+    """Return the count and the height of the main turns, and then those of the tail turns."""
+    if uncovered := list(work.uncovered()):
+        raise ValueError(f"the vendor's cut is not known for {', nor for '.join(uncovered)}")
+    if not work.rows:
+        return 1, 0, 0, 0
+    on_950, gathers = work.chip is A950, work.phase is Phase.GATHER
+    newer = on_950 and (gathers or work.ranks in A950.own_sum_ranks)
+    tiles = newer_cut(work) if newer else older_cut(work)
+    if tiles.short == tiles.long:
+        tiles.split(tiles.long)
+    if on_950 and gathers:
+        _limit_the_gather(tiles)
+
+    # Where the links are slower, a short first turn lets them start early.
+    short_leads = tiles.has_short and not gathers and not tiles.cube_bound
+    width = 2 * work.n if work.phase is Phase.SCATTER else 0
+    width = work.n * work.ranks if work.comm_format is not None else width
+    if on_950 and (tiles.short if short_leads else tiles.long) * width > _TURN_BYTES:
+        tiles.split(ceil_div(work.rows, ceil_div(work.rows * width, _TURN_BYTES)))
+    elif short_leads:
+        return 1, tiles.short, tiles.longs, tiles.long
+    return tiles.longs, tiles.long, int(tiles.has_short), tiles.short
+
+
+def _limit_the_gather(tiles: Tiles) -> None:
+    """The AI CPU takes up to four turns, and the CCU turns of a limited size."""
+    rows, highest = tiles.rows, _TURN_BYTES // tiles.work.row_bytes
+    if not tiles.work.ccu:
+        if tiles.turns > 4:
+            tiles.split(max(tiles.long, round_up(ceil_div(rows, 4), 256)))
+    elif tiles.long > highest >= 256:
+        height = max(x for x in (256, 512, 1024, 2048) if x <= highest)
+        if (
+            rows <= _CCU_TURNS * height
+            or 2048 < (height := round_up(ceil_div(rows, _CCU_TURNS), 256)) <= highest
+        ):
+            tiles.split(height)

@@ -1,0 +1,85 @@
+"""How each chip makes a plain sum, stated element by element."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array
+from mc2emu.machines._chips import A2, A3, A950, known_chip
+from mc2emu.machines._machine import Machine
+from mc2emu.reference._orders import OwnAlgorithm, stated
+
+
+class Way(NamedTuple):
+    """What a chip does that no option says. Without a machine it is none of these."""
+
+    ascending: bool = False
+    in_float32: bool = False
+    from_zero: bool = False
+    mesh_window: int | None = None  # in bytes, if the sum is cut as on Atlas A2
+    ring_window: int | None = None  # likewise for Atlas A3
+
+
+def default_algorithm(machine: Machine | None, quantized: bool, deterministic: bool) -> str:
+    """Name the algorithm of a sum that goes through HCCL."""
+    on_a3 = machine is not None and known_chip(machine) is A3
+    return "doublering" if on_a3 and not quantized and not deterministic else "fullmesh"
+
+
+def hccl_way(machine: Machine | None, algorithm: OwnAlgorithm, size: int, ccu: bool = True) -> Way:
+    """State how HCCL sums a plain tensor, which it does under the chip's own algorithm alone."""
+    if machine is None:
+        return Way()
+    chip, window = known_chip(machine), int(machine.window_mib * 2**20)
+    if algorithm != stated("doublering" if chip is A3 else "fullmesh"):
+        return Way()
+    if chip is A950:
+        return Way(ascending=True, in_float32=True) if ccu and size <= 8 else Way()
+    return Way(mesh_window=window) if chip is A2 else Way(ring_window=window)
+
+
+def mesh_owners(count: int, itemsize: int, size: int, window: int) -> Array:
+    """Return the rank that sums each element of an all-reduce on Atlas A2."""
+    at, total = np.arange(count), count * itemsize
+    if total < 100 * 1024 and size % 2 == 0:
+        return np.zeros(count, int)
+    shares = np.array([len(x) for x in np.array_split(np.arange(total // 16384), size)]) * 16384
+    shares[-1] += total % 16384
+    if total > (size - 1) * 16384 and shares[0] <= window and shares[-1] <= window:
+        return np.searchsorted(np.cumsum(shares), at * itemsize, side="right")
+    place, length = _in_loops(count, size * max(window // itemsize, 1))
+    each = length // size
+    return np.where(each > 0, np.minimum(place // np.maximum(each, 1), size - 1), size - 1)
+
+
+def ring_owners(count: int, itemsize: int, size: int, window: int) -> tuple[Array, Array]:
+    """Return the rank that sums each element of an all-reduce on Atlas A3, and the ring."""
+    place, length = (x * itemsize for x in _in_loops(count, max(window, 128) // itemsize))
+    each = _up_to_128(length / size)
+    owner = place // each
+    return owner, _ring(place % each, np.minimum(each, length - owner * each), size)
+
+
+def ring_lanes(count: int, itemsize: int, size: int, window: int) -> Array:
+    """Return the ring that each element of a reduce-scatter's block takes on Atlas A3."""
+    place, length = _in_loops(count, max(window // (size * 128), 1) * 128 // itemsize)
+    return _ring(place * itemsize, length * itemsize, size)
+
+
+def _in_loops(count: int, most: int) -> tuple[Array, Array]:
+    """Return each element's place in its loop, and the length of that loop."""
+    loop, place = np.divmod(np.arange(count), most)
+    return place, np.minimum(most, count - loop * most)
+
+
+def _ring(byte: Array, length: Array, size: int) -> Array:
+    two_rings = size >= 4 and size % 2 == 0
+    lanes: Array = ((byte >= _up_to_128(length / 2)) & two_rings).astype(int)
+    return lanes
+
+
+def _up_to_128(size: Array) -> Array:
+    rounded: Array = np.ceil(size / 128).astype(int) * 128
+    return rounded

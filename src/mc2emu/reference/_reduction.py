@@ -1,0 +1,165 @@
+"""A sum over ranks: who adds each element, in which order, and where it rounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, plain_dtype
+from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.reference._chips import Way, mesh_owners, ring_lanes, ring_owners
+from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order
+from mc2emu.reference._quantize import dequantize, group_within, in_groups, in_rows, quantize
+
+
+class Reduction:
+    """Every rank's values as an array of (unit, element in it), and how their sums round."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        algorithm: OwnAlgorithm,
+        way: Way,
+        out_dtype: DTypeLike | None = None,
+        partial_format: EncodingLike | None = None,
+        gather_format: EncodingLike | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        if deterministic and not algorithm.reorderable:
+            raise ValueError("deterministic=True cannot choose the order of this algorithm")
+        if gather_format is not None and not algorithm.gathers:
+            raise ValueError("gather_format does not apply: this algorithm has no all-gather phase")
+        first = inputs[0]
+        payload: Encoding
+        if isinstance(first, QuantizedTensor):
+            payload, natural, self._rule = first.format, BFLOAT16, first.scale_rule
+        else:
+            payload = natural = plain_dtype(first.dtype, "a plain input's dtype")
+            self._rule = "floor"
+        self._algorithm, self._deterministic = algorithm, deterministic
+        self._quantized = isinstance(payload, Format)
+        self._out = natural if out_dtype is None else plain_dtype(out_dtype, "out_dtype")
+        self._way, self._shape = way, first.shape
+        wide = way.in_float32 and not self._quantized
+        self._partial = _given(partial_format, "partial_format", FLOAT32 if wide else payload)
+        self._gather = _given(gather_format, "gather_format", self._out)
+
+        named = payload, self._partial, self._gather
+        group = max((f.group for f in named if isinstance(f, Format)), default=1)
+        self.rows, self.width = math.prod(first.shape[:-1]), math.prod(first.shape[-1:])
+        self.unit = group_within(group, self.width)
+        self.row_units = math.ceil(self.width / self.unit)
+        self._values = [self._in_units(x) for x in inputs]
+        # A chip cuts by bytes only where nothing is quantized, so that a unit is an element.
+        self._itemsize = natural.itemsize if group == 1 else 0
+        self._ascending = way.ascending and way.in_float32 != self._quantized
+
+    @np.errstate(all="ignore")
+    def dealt(self) -> list[Array]:
+        """Return each rank's result of a reduce-scatter."""
+        if not self._shape:
+            raise ValueError("reduce_scatter needs an axis to cut, but the inputs are scalars")
+        grid = (self.rows, self.row_units) if len(self._shape) > 1 else (self.row_units,)
+        blocks = np.array_split(np.arange(math.prod(grid)).reshape(grid), len(self._values))
+        sums = self._sums("reduce_scatter", [self._lanes(block.ravel()) for block in blocks])
+        if len(self._shape) == 1:
+            ends = np.cumsum([block.size for block in sums])
+            return np.split(np.concatenate(sums, axis=None)[: self.width], ends[:-1])
+        return [
+            in_rows(total.reshape(*block.shape, self.unit), self.width).copy()
+            for total, block in zip(sums, blocks, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def shared(self) -> list[Array]:
+        """Return each rank's result of an all-reduce."""
+        way, size, count = self._way, len(self._values), self.rows * self.row_units
+        if way.mesh_window is not None and self._itemsize:
+            owners = mesh_owners(count, self._itemsize, size, way.mesh_window)
+            pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
+        elif way.ring_window is not None and self._itemsize:
+            owners, rings = ring_owners(count, self._itemsize, size, way.ring_window)
+            pieces = [
+                [np.flatnonzero((owners == rank) & (rings == ring)) for ring in (0, 1)]
+                for rank in range(size)
+            ]
+        else:
+            blocks = len({block for block, _ in self._algorithm.check("all_reduce", size)[0]})
+            pieces = list(map(self._lanes, np.array_split(np.arange(count), blocks)))
+        shape = self.rows, self.row_units, self.unit
+        grouped = (total.reshape(shape) for total in self._sums("all_reduce", pieces))
+        return [in_rows(total, self.width).copy().reshape(self._shape) for total in grouped]
+
+    def _lanes(self, block: Array) -> list[Array]:
+        if self._way.ring_window is None or not self._itemsize:
+            return np.array_split(block, self._algorithm.lanes)
+        rings = ring_lanes(len(block), self._itemsize, len(self._values), self._way.ring_window)
+        return [block[rings == 0], block[rings == 1]]
+
+    def _sums(self, op: str, pieces: list[list[Array]]) -> list[Array]:
+        """Return the units that each rank ends with, given their numbers by block and lane."""
+        size, fixed = len(self._values), None
+        if self._deterministic or self._ascending:
+            fixed = deterministic_order(size, self._quantized or self._ascending)
+        # Ranks that receive one sum name one tree, which is then worked out once.
+        known: dict[tuple[int, int, int], Array] = {}
+
+        def piece(block: int, lane: int, tree: int | Tree) -> Array:
+            if (key := (block, lane, id(tree))) not in known:
+                total = self._add(tree, pieces[block][lane])
+                known[key] = self._through(self._gather, total).astype(self._out)
+            return known[key]
+
+        results = []
+        for trees in self._algorithm.check(op, size):
+            numbers = np.concatenate([pieces[block][lane] for block, lane in trees])
+            totals = np.concatenate([piece(*name, fixed or tree) for name, tree in trees.items()])
+            results.append(totals[np.argsort(numbers, kind="stable")])
+        return results
+
+    def _add(self, tree: int | Tree, units: Array) -> Array:
+        """Work out a sum in float32, all but the rounding of its last addition."""
+        if isinstance(tree, int):
+            return self._values[tree][units]
+        # A ring nests its first term once for each rank, which is too deep for recursion.
+        nest = [tree]
+        while not isinstance(first := nest[-1].terms[0], int):
+            nest.append(first)
+        total: Array = self._values[first][units]
+        if (self._quantized or self._way.from_zero) and all(
+            isinstance(term, int) for term in nest[-1].terms[:2]
+        ):
+            total = np.float32(0) + total
+        for inner in reversed(nest):
+            for index, term in enumerate(inner.terms[1:]):
+                if index:
+                    total = self._partial_sum(total, sent=False)
+                total = total + self._term(term, units)
+            if inner is not tree:
+                total = self._partial_sum(total, inner.sent)
+        return total
+
+    def _term(self, tree: int | Tree, units: Array) -> Array:
+        total = self._add(tree, units)
+        return total if isinstance(tree, int) else self._partial_sum(total, tree.sent)
+
+    def _partial_sum(self, total: Array, sent: bool) -> Array:
+        rounds = sent or not isinstance(self._partial, Format)
+        return self._through(self._partial, total) if rounds else total
+
+    def _through(self, encoding: Encoding, x: Array) -> Array:
+        if isinstance(encoding, Format):
+            return dequantize(quantize(x, encoding, self._rule))
+        return x.astype(encoding).astype(np.float32)
+
+    def _in_units(self, x: Tensor) -> Array:
+        values = dequantize(x) if isinstance(x, QuantizedTensor) else x.astype(np.float32)
+        return in_groups(values.reshape(self.rows, self.width), self.unit).reshape(-1, self.unit)
+
+
+def _given(spec: EncodingLike | None, argument: str, default: Encoding) -> Encoding:
+    return default if spec is None else parse_encoding(spec, argument)
