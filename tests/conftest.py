@@ -1,4 +1,5 @@
 import json
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,12 +35,12 @@ class Threads:
 class Gloo(Threads):
     """The same, with the threads talking through Gloo's sockets."""
 
-    def run(self, fn, timeout=60, link_gb_per_s=None):
+    def run(self, fn, timeout=60, link_gb_per_s=None, machine=None):
         store = pytest.importorskip("torch.distributed").HashStore()
 
         def rank_main(thread):
             transport = GlooTransport(store, thread.rank, self.size, 60)
-            with from_transport(lambda _: transport, timeout, link_gb_per_s) as comm:
+            with from_transport(lambda _: transport, timeout, link_gb_per_s, machine) as comm:
                 return fn(comm)
 
         return mc2emu.spawn(rank_main, self.size)
@@ -101,6 +102,14 @@ def kernel_path(request):
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the soak tests, and torch's")
+
+
+def pytest_configure(config):
+    """Ranks must not share pytest's temporary folders, which each would clear under the others."""
+    if config.getoption("--only-mpi") and not config.option.basetemp:
+        folder = tempfile.TemporaryDirectory()
+        config.option.basetemp = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 def pytest_generate_tests(metafunc):

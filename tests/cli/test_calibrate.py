@@ -117,6 +117,42 @@ def test_any_cell_can_prove_the_decimal_mark(tmp_path, row, time_us):
     assert (got.time_us, got.call.shape) == (time_us, (83886080 // 4,))
 
 
+@pytest.mark.parametrize(
+    ("rows", "times"),
+    [
+        (["83886080;1.150", "1024;12.345"], [1.15, 12.345]),
+        (["1024.0;12,345", "2048.0;13,3"], [12.345, 13.3]),
+        (["83.886.080;1.150", "1024;12.5"], [1.15, 12.5]),
+        (["8,39E+07;1.150", "1024;12.5"], [1.15, 12.5]),
+        (["1024.0;12,345", "2048.0;13,345"], None),
+        (["512.000\t1.150"], None),
+        (["512;1.150"], None),
+    ],
+)
+def test_a_columns_own_cells_decide_first(tmp_path, rows, times):
+    delimiter = "\t" if "\t" in rows[0] else ";"
+    lines = ["op,ranks,dtype,bytes,time_us".replace(",", delimiter)]
+    lines += ["all_reduce,8,float32,".replace(",", delimiter) + row for row in rows]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    if times is None:
+        with pytest.raises(ValueError, match="could be thousands or a fraction"):
+            read_timings(tmp_path / "t.csv")
+    else:
+        assert [row.time_us for row in read_timings(tmp_path / "t.csv")] == times
+
+
+def test_neither_of_two_constants_is_fitted_where_only_their_sum_shows(cli):
+    true = dataclasses.replace(parse_machine("atlas-a2"), step_us=12)
+    lines = ["op,ranks,dtype,bytes,time_us"]
+    for ranks, size in itertools.product([2, 8], [1 << 14, 1 << 18, 1 << 22, 1 << 26]):
+        call = {"shape": size // 2 // ranks, "format": "bfloat16", "ranks": ranks}
+        time_us = predict_collective("all_gather", machine=true, **call).time_us
+        lines.append(f"all_gather,{ranks},bfloat16,{size},{time_us}")
+    Path("times.csv").write_text("\n".join(lines))
+    got = json.loads(cli("calibrate times.csv --json")[1])
+    assert {"step_us", "collective_launch_us"} <= got["undetermined"].keys()
+
+
 def test_a_few_rows_are_too_few_to_leave_out(cli):
     Path("times.csv").write_text(TABLE)
     status, out, _ = cli("calibrate times.csv --machine atlas-a3")
@@ -159,7 +195,6 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("176.75", "0", "line 2: time_us must be"),
         ("176.75", "176,75", "line 2 has 11 fields"),
         (TABLE, f'{HEADER}\n{ROW},"1,415"', "time_us '1,415' could be thousands or a fraction"),
-        (TABLE, european(f"{HEADER}\n{ROW},") + "1.150", "time_us '1.150' could be thousands"),
         ("1794", "1.794", "line 3: m '1.794' could be thousands"),
         ("1794", "", "line 3: m must be a whole number"),
         ("doublering", "oneshot", "line 2: algorithm oneshot offers all_reduce"),

@@ -10,9 +10,11 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from mc2emu._arguments import as_typed
 from mc2emu.algorithms import Algorithm
 from mc2emu.files import _atomic
 from mc2emu.files._rankfiles import count_files, path_of
+from mc2emu.fused._call import VENDOR
 from mc2emu.machines._files import machine_file
 from mc2emu.study._blame import USER_MODULE
 
@@ -60,6 +62,15 @@ def parse_counts(text: str | None, name: str, least: int = 1) -> list[int] | Non
         flag = name.replace("_", "-")
         raise ValueError(f"--{flag} must be numbers from {least} such as 1,32,8192, got {text!r}")
     return counts
+
+
+def parse_tile_m(text: str | None) -> int | str | None:
+    """Read a turn's rows, or the word that asks for the vendor's cut."""
+    if text is None or text.strip().lower() == VENDOR:
+        return text and VENDOR
+    if not isinstance(rows := as_typed(text), int) or rows < 1:
+        raise ValueError(f"--tile-m must be a number of rows from 1, or {VENDOR}; got {text!r}")
+    return rows
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -39,6 +39,7 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
     """Return the lines of text, by their labels."""
     ranks = f"{report.ranks} {'MPI' if transport == 'mpi' else 'thread'} rank"
     how = report.algorithm + ", deterministic" * report.deterministic
+    how += f", as {report.machine.name}" if report.as_device else ""
     lines = {
         "operator": f"{report.op}, {how}, on {ranks}" + "s" * (report.ranks > 1),
         "input": f"{report.input}, {report.shape} per rank",

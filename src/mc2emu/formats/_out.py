@@ -27,6 +27,8 @@ def checked_out(out: object, shape: tuple[int, ...], encoding: Encoding, scale_r
         raise TypeError(f"out must be {wanted}, got {describe(out)}")
     if found != wanted:
         raise ValueError(f"out must be {wanted}, as the result is, got {found}")
+    if any(getattr(out, name, bool)() for name in ("is_conj", "is_neg")):
+        raise ValueError("out must hold its own values, not be a lazy view of torch's")
     if not all(x.flags.c_contiguous and x.flags.writeable for x in arrays):
         raise ValueError("out must be C-contiguous and writeable")
     return view

@@ -70,9 +70,9 @@ def fused_on(
     call = replace(call, vector_cores=2 * machine.cube_cores)
 
     whole_rings = call.turn.algorithm.name == chip.algorithm
-    if msg is not None:
-        return call
-    known = not any(_workload(call, machine).uncovered()) and options.get("tile_m") is None
+    if msg is not None:  # a single row fits both kinds of double-ring message
+        return call.with_cut(call.cut, whole_rings).following(msg)
+    known = options.get("tile_m") is None and knows_cut(call, machine)
     if asked or (known and (whole_rings or not call.problem.on_two_rings)):
         return with_vendor_cut(call, machine)
     call = call.with_cut(call.cut, whole_rings)
@@ -85,6 +85,11 @@ def wants_vendor_cut(options: _Options) -> bool:
     if asked and options.get("msg") is not None:
         raise ValueError("msg decides the turns, so it cannot go with tile_m")
     return asked
+
+
+def knows_cut(call: Fused, machine: Machine) -> bool:
+    """Tell whether the rules of the vendor's host are known for a call."""
+    return not any(_workload(call, machine).uncovered())
 
 
 def with_vendor_cut(call: Fused, machine: Machine) -> Fused:

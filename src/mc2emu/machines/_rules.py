@@ -153,6 +153,15 @@ def block_quantizer_refusals(
                 yield f"it {what} only {either_of(offered)}, not {value}"
 
 
+def int4_refusals(held_in: str, along_k: bool, machine: Machine) -> Iterator[str]:
+    """The same for int4 weights, two to a byte in a tensor of some dtype."""
+    if (chip := chip_of(machine)) and chip.int4_in_int8_along_n:
+        if held_in != "int8":
+            yield f"int4 weights must be held in int8, not {held_in}"
+        if along_k:
+            yield "int4 weights must be packed along n, so x2 may not be transposed"
+
+
 def mx_quantizer_refusals(machine: Machine) -> Iterator[str]:
     """The same for the MX quantizer."""
     if (chip := chip_of(machine)) and not chip.has_mx:

@@ -29,12 +29,14 @@ def quantize_blocks(
     round_mode: str = "rint",
     least_amax: float = 0.0,
     largest_scale: float = np.inf,
+    by_reciprocals: bool = False,
 ) -> tuple[Array, Array]:
     """Return the packed elements, and one scale for each block of the last two axes.
 
     The block's width is a multiple of 32, and takes the place of the format's group. `round_mode`
     "round" (ties away from zero) and "floor" are for 4-bit floats, and `largest_scale` for float32
     scales. A block's largest magnitude counts as at least `least_amax`, unless it is 0.
+    `by_reciprocals` multiplies where the definition of a float32 scale divides.
     """
     *batch, rows, width = x.shape
     height, length = block
@@ -46,10 +48,14 @@ def quantize_blocks(
     amax = np.where(amax > 0, np.maximum(amax, np.float32(least_amax)), amax)
 
     limit, cap = np.float32(format.limit), np.float32(largest_scale)
-    capped = np.isfinite(amax) & (amax / limit > cap)
-    if capped.any():  # the kernel is to find the scale 1 there
-        runs = np.where(capped, (runs / cap).clip(-limit, limit), runs)
-        amax = np.where(capped, limit, amax)
+    # Where we scale a block ourselves, the kernel is to find the scale 1, and only to encode.
+    own = amax * (1 / limit) if by_reciprocals else amax / limit
+    capped = np.isfinite(amax) & (own > cap)
+    scaled = capped | (by_reciprocals & np.isfinite(amax) & (amax > 0))
+    if scaled.any():
+        unscaled = np.where(capped, runs / cap, runs * (1 / amax * limit))
+        runs = np.where(scaled, np.nan_to_num(unscaled).clip(-limit, limit), runs)
+        amax = np.where(scaled, limit, amax)
     q = _with_scales_of(amax, runs, format, scale_rule)
     if round_mode != "rint":
         scale = q.scales.astype(FLOAT32)
@@ -59,7 +65,8 @@ def quantize_blocks(
     data = q.data[..., : data_width(format, _RUN)]
     data = data.reshape(*padded.shape[:-1], data_width(format, padded.shape[-1]))
     scales = q.scales[..., 0, :, 0, 0].copy()
-    scales[capped[..., 0, :, 0, 0]] = cap
+    ours = scaled[..., 0, :, 0, 0]
+    scales[ours] = np.minimum(own, cap)[..., 0, :, 0, 0][ours]
     return data[..., :rows, : data_width(format, width)], scales
 
 

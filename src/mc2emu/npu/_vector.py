@@ -44,7 +44,7 @@ def dequant_sum(
         raise ValueError("terms is empty, so the sum has no shape; give a term or initial")
 
     operands: list[Tensor] = list(terms)
-    shape = terms[0].shape if terms else np.shape(initial)  # type: ignore[arg-type]
+    shape = terms[0].shape if terms else tuple(np.shape(initial))  # type: ignore[arg-type]
     if initial is not None:
         operands.insert(0, _broadcast(kernel_input(initial, "initial"), shape))
     out = new_array(shape, dtype) if out is None else out

@@ -290,9 +290,9 @@ class _ReduceScatter(Statement):
 
     def _whole_rings(self, rows: int, n: int) -> bool:
         """Tell whether each turn is a double ring of its own, as on Atlas A3."""
-        if self._msg:
-            return rows > 1 and n > 0 and sum(self._given_heights(n) or ()) == rows
         on_a3 = chip_of(self._machine) is A3 and self._algorithm == stated("doublering")
+        if self._msg:
+            return (rows > 1 or on_a3) and n > 0 and sum(self._given_heights(n) or ()) == rows
         return on_a3 or isinstance(self._options.get("tile_m"), str)
 
 

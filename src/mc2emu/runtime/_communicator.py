@@ -10,6 +10,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import check_bool, whole_number
@@ -222,7 +223,7 @@ class Communicator:
             return_counts: Return (result, a list of how many rows came from each rank).
             out: As for all_reduce.
         """
-        check_bool(return_counts, "return_counts")
+        check_bool(False if return_counts is None else return_counts, "return_counts")
         call, result = self._run("all_to_all", locals())
         counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
         return (result, counts) if return_counts else result
@@ -308,6 +309,7 @@ class Communicator:
         They are numbered by `key`, and then by their rank here. All ranks must call; one whose
         `color` is None joins no group, and gets None.
         """
+        color = int(color) if isinstance(color, np.bool_) else color
         own = (
             -1 if color is None else whole_number(color, "color", 0, 2**63 - 1),
             self.rank if key is None else whole_number(key, "key", -(2**63), 2**63 - 1),

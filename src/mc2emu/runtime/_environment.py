@@ -48,6 +48,11 @@ def pmi_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _PMI_VARIABLES.match(name)}
 
 
+def offers_job() -> bool:
+    """Tell whether those name a rank or a server, and are not merely settings or leftovers."""
+    return any(re.match(r"PMI_(FD|ID|RANK)$|PMIX_SERVER_URI", name) for name in os.environ)
+
+
 def parent_is_launcher() -> bool:
     """Tell whether a known launcher started this very process."""
     import psutil

@@ -127,7 +127,9 @@ class _Fit:
             sides = ((self._misfit(self._logs + x * unit) - here) / x for x in (step, -step))
             slopes.append(min(sides, key=np.linalg.norm) / self._stiffness)
         jacobian = np.reshape(slopes, (len(slopes), len(here)))
-        variances = np.diag(np.linalg.inv(jacobian @ jacobian.T + np.eye(len(slopes))))
+        # A constant that starts small can stand in for another only by growing many times over.
+        prior = np.eye(len(slopes)) / 16
+        variances = np.diag(np.linalg.inv(jacobian @ jacobian.T + prior))
         return list(compress(self.names, variances < _DETERMINED**2))
 
     def _search(self, logs: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 # By decimal mark. Thousands are set apart by the other mark, an apostrophe or a space.
 _FORMS = {
@@ -16,12 +16,16 @@ _FORMS = {
 
 
 class Numbers:
-    """Reads a cell such as 1.150 by the mark that the table's other cells prove."""
+    """Reads a cell such as 1.150 by the mark that its column proves, or else the table."""
 
-    def __init__(self, cells: Iterable[str], delimiter: str) -> None:
-        self._proven = {mark for x in map(_readings, cells) if len(x) == 1 for mark in x}
-        # Spreadsheets put semicolons between fields where the comma is the decimal mark.
-        self._usual = set() if delimiter == ";" else {"."}
+    def __init__(self, columns: Mapping[str, Sequence[str]], delimiter: str) -> None:
+        self._own = {name: _proven(cells) for name, cells in columns.items()}
+        every = [cell for cells in columns.values() for cell in cells]
+        # A count such as 1024.0 has been through a program, and says nothing of other columns.
+        self._shared = _proven(cell for cell in every if not re.fullmatch(r"\d+\.0", cell))
+        # Spreadsheets put semicolons between fields where a point sets thousands apart.
+        ungrouped = any(re.fullmatch(r"\d{4,}", cell) for cell in every)
+        self._point_is_usual = delimiter != ";" or ungrouped
 
     def read(self, text: str, column: str, whole: bool = False) -> float:
         """Return a cell's number, which must be above 0."""
@@ -34,7 +38,9 @@ class Numbers:
             kind = "a whole number" if whole else "a number"
             raise ValueError(f"{column} must be {kind} above 0, got {text!r}")
         if len(set(_readings(text).values())) > 1:
-            marks = self._proven or (self._usual if whole or "," not in text else set())
+            odd = text.endswith(".000") if whole else "," in text
+            usual = {"."} if self._point_is_usual and not odd else set()
+            marks = self._own[column] or self._shared or usual
             found = {mark: found[mark] for mark in found if mark in marks or not marks}
         if len(values := set(found.values())) != 1:
             raise ValueError(
@@ -42,6 +48,11 @@ class Numbers:
                 "mark, and a fraction with more or fewer than three digits"
             )
         return values.pop()
+
+
+def _proven(cells: Iterable[str]) -> set[str]:
+    """Return the decimal marks of those cells that are numbers under one mark alone."""
+    return {mark for readings in map(_readings, cells) if len(readings) == 1 for mark in readings}
 
 
 def _readings(text: str) -> dict[str, float]:

@@ -41,8 +41,8 @@ def read_timings(path: Path) -> list[Measurement]:
     if not rows:
         raise ValueError(f"{path} has no measurements")
 
-    numbers = Numbers((row.get(name, "") for row in rows.values() for name in _NUMERIC), delimiter)
-    measurements = []
+    columns = {name: [row.get(name, "") for row in rows.values()] for name in _NUMERIC}
+    numbers, measurements = Numbers(columns, delimiter), []
     for line, cells in rows.items():
         try:
             measurements.append(_measurement(cells, numbers))

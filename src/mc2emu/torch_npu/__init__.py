@@ -10,6 +10,31 @@ from mc2emu._extras import require_extra as _require_extra
 _require_extra("torch", "torch", "mc2emu.torch_npu")
 
 from mc2emu.torch_npu._all_reduce import npu_mm_all_reduce_add_rms_norm, npu_mm_all_reduce_base
+from mc2emu.torch_npu._codes import (
+    bfloat16,
+    bool,
+    complex32,
+    complex64,
+    complex128,
+    float4_e1m2fn_x2,
+    float4_e2m1fn_x2,
+    float8_e4m3fn,
+    float8_e5m2,
+    float8_e8m0fnu,
+    float16,
+    float32,
+    float64,
+    hifloat8,
+    int4,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from mc2emu.torch_npu._gather_scatter import npu_all_gather_base_mm, npu_mm_reduce_scatter_base
 from mc2emu.torch_npu._local import (
     npu_dtype_cast,
@@ -20,24 +45,27 @@ from mc2emu.torch_npu._local import (
 from mc2emu.torch_npu._quant_sums import npu_quant_all_reduce, npu_quant_reduce_scatter
 from mc2emu.torch_npu._quantizers import npu_dynamic_block_quant, npu_dynamic_mx_quant
 from mc2emu.torch_npu._rules import set_machine
-from mc2emu.torch_npu._tensors import (
-    float4_e1m2fn_x2,
-    float4_e2m1fn_x2,
-    float8_e4m3fn,
-    float8_e5m2,
-    float8_e8m0fnu,
-    hifloat8,
-    int4,
-)
 
 __all__ = [
+    "bfloat16",
+    "bool",
+    "complex32",
+    "complex64",
+    "complex128",
     "float4_e1m2fn_x2",
     "float4_e2m1fn_x2",
     "float8_e4m3fn",
     "float8_e5m2",
     "float8_e8m0fnu",
+    "float16",
+    "float32",
+    "float64",
     "hifloat8",
     "int4",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
     "npu_all_gather_base_mm",
     "npu_dtype_cast",
     "npu_dynamic_block_quant",
@@ -51,4 +79,8 @@ __all__ = [
     "npu_quant_reduce_scatter",
     "npu_trans_quant_param",
     "set_machine",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
 ]

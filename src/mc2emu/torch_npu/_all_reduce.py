@@ -26,7 +26,7 @@ def npu_mm_all_reduce_base(
     x2: Tensor,
     hcom: str,
     *,
-    reduce_op: str = "sum",
+    reduce_op: str | None = "sum",
     bias: Tensor | None = None,
     antiquant_scale: Tensor | None = None,
     antiquant_offset: Tensor | None = None,
@@ -51,7 +51,7 @@ def npu_mm_all_reduce_base(
     The manual lists the kinds of operand and their scales. The comm_quant scales send int8, and
     `comm_quant_mode=1` sends the 8-bit float that x1 has.
     """
-    with calling_on("npu_mm_all_reduce_base", hcom, reduce_op=reduce_op) as comm:
+    with calling_on("npu_mm_all_reduce_base", hcom, reduce_op=reduce_op) as group:
         a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
         check_operands(a, b, comm_turn, axes=(2, 3))
         others = all_given(
@@ -75,8 +75,10 @@ def npu_mm_all_reduce_base(
             tensor.expect_kind(arguments["out_dtype"], why="as the result is")
             tensor.expect_shape(*([(*a.shape[:-1], n)] if name == "x3" else [(n,), (1, n)]))
             arguments[name] = tensor.array
+        if (first := late.get("comm_quant_scale_1")) and (second := late.get("comm_quant_scale_2")):
+            second.expect_shape(first.shape)
         arguments |= _communication(comm_quant_mode, a)
-        return as_torch(run("matmul_all_reduce", comm, comm_mode, arguments))
+        return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b))
 
 
 def npu_mm_all_reduce_add_rms_norm(
@@ -86,7 +88,7 @@ def npu_mm_all_reduce_add_rms_norm(
     gamma: Tensor,
     hcom: str,
     *,
-    reduce_op: str = "sum",
+    reduce_op: str | None = "sum",
     epsilon: float = 1e-6,
     bias: Tensor | None = None,
     antiquant_scale: Tensor | None = None,
@@ -99,7 +101,7 @@ def npu_mm_all_reduce_add_rms_norm(
 
     `residual` and both results are (b, s, n), even for a 2-D x1. This is MindSpeed's function.
     """
-    with calling_on("npu_mm_all_reduce_add_rms_norm", hcom, reduce_op=reduce_op) as comm:
+    with calling_on("npu_mm_all_reduce_add_rms_norm", hcom, reduce_op=reduce_op) as group:
         a, b = given(x1, "x1"), given(x2, "x2")
         a.expect_kind(*HALVES, "int8")
         check_operands(a, b, comm_turn, axes=(2, 3))
@@ -118,7 +120,7 @@ def npu_mm_all_reduce_add_rms_norm(
         rule(0 < epsilon < 1, f"epsilon must be above 0 and below 1, got {epsilon}")
         arguments["epsilon"] = epsilon
         op = "matmul_all_reduce_add_rms_norm"
-        y, norm = run(op, comm, None, arguments, residual=added.array, gamma=factor.array)
+        y, norm = run(op, group, None, arguments, b, residual=added.array, gamma=factor.array)
         return as_torch(y), as_torch(norm)
 
 

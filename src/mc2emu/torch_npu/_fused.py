@@ -6,14 +6,17 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mc2emu._operators import FUSED, bind_fused
-from mc2emu.formats._rows import as_rows
+from mc2emu._operators import FUSED
 from mc2emu.formats._tensor import Tensor
+from mc2emu.fused._call import COMM_MODES, Fused
+from mc2emu.fused._work import Operands
+from mc2emu.machines._chips import chip_of
+from mc2emu.machines._device import fused_on
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._rules import refusals
-from mc2emu.npu._operands import is_transposed, kind_of_operand
-from mc2emu.runtime._communicator import Communicator
-from mc2emu.torch_npu._rules import either, require_machine, rule, series
+from mc2emu.machines._rules import int4_refusals, refusals
+from mc2emu.npu._matmul import Matmul
+from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._rules import Group, either, require_machine, rule
 from mc2emu.torch_npu._tensors import Given
 
 
@@ -36,29 +39,31 @@ def weights(x1: Given, x2: Given) -> dict[str, Any]:
 
 def run(
     op: str,
-    comm: Communicator,
+    group: Group,
     comm_mode: str | None,
     arguments: Mapping[str, Any],
+    x2: Given,
     **tensors: Tensor,
 ) -> Any:
-    """Call the Communicator with its own `arguments`, if a chosen machine would take them."""
-    either(comm_mode, "comm_mode", None, "ai_cpu", "aiv", "ccu")
+    """Run an operator with the Communicator's `arguments`, as the first machine that takes them."""
+    either(comm_mode, "comm_mode", None, *COMM_MODES)
     # The device gives the same bits in every run, which float32 BLAS would not on every host.
-    options: dict[str, Any] = {"accumulate": "float64", **arguments}
+    options: dict[str, Any] = {"accumulate": "float64", "comm_mode": comm_mode, **arguments}
+    matmul = Matmul(options.pop("a"), options.pop("b"), options)
     fixed = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
-    if fixed and FUSED[op].contract.reduces:
-        options["deterministic"] = True
-    a, b = options.pop("a"), options.pop("b")
-    kinds = kind_of_operand(a, "x1"), kind_of_operand(b, "x2")
-    (m, k), n = as_rows(a).shape, b.shape[not is_transposed(kinds[1], options)]
-    call = bind_fused(op, comm.size, (m, k, n), kinds, options)
+
+    def bind(machine: Machine | None) -> Fused:
+        chip, given = chip_of(machine), options
+        if fixed and FUSED[op].contract.reduces and not (chip and chip.always_deterministic):
+            given = options | {"deterministic": True}
+        return fused_on(
+            machine if chip else None, op, group.size, matmul.shape, matmul.kinds, given
+        )
 
     def objections(machine: Machine) -> Iterator[str]:
-        yield from refusals(call, machine)
-        if (series(machine), comm_mode) in (("910", "ccu"), ("950", "aiv")):
-            yield f"there is no comm_mode {comm_mode!r}"
-        if series(machine) == "910" and call.problem.contract.regathers and not m * k * n:
-            yield "x1 and x2 may not be empty"
+        yield from refusals(bind(machine), machine)
+        if x2.kind == "int4":
+            yield from int4_refusals(x2.held_in, x2.transposed, machine)
 
-    require_machine(objections)
-    return getattr(comm, op)(a, b, **tensors, **options)
+    call = bind(require_machine(objections, group.machine))
+    return perform(group.comm, call, Operands(matmul, options | tensors))[1]

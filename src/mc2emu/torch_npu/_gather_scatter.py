@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu.torch_npu._fused import check_operands, run, weights
-from mc2emu.torch_npu._rules import calling_on, either, rule
+from mc2emu.torch_npu._rules import Group, calling_on, either, rule
 from mc2emu.torch_npu._tensors import (
     HALVES,
     WORDS,
@@ -20,6 +20,7 @@ from mc2emu.torch_npu._tensors import (
     kind_of,
 )
 
+_FLOATS = *HALVES, "float32"
 _OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
 
 
@@ -41,14 +42,18 @@ def npu_all_gather_base_mm(
     """Stack the ranks' (m, k) rows, and return (rows @ x2 + bias, rows).
 
     The second is empty without `gather_output`. int8 operands need comm_mode "aiv" and `x2_scale`,
-    (1, n) or (n,); `x1_scale` is (m, 1). They give bfloat16, or float16 with a packed `x2_scale`.
+    (1, n) or (n,); `x1_scale` is (m, 1). They give float16 with a packed `x2_scale`, and
+    otherwise `output_dtype`, by default bfloat16.
     """
-    with calling_on("npu_all_gather_base_mm", hcom, world_size) as comm:
+    with calling_on("npu_all_gather_base_mm", hcom, world_size) as group:
         either(gather_index, "gather_index", 0)
         x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
-        arguments = _arguments(x1, given(x2, "x2"), others, comm_turn, output_dtype, comm_mode)
+        b = given(x2, "x2")
+        if "bias" in others:
+            others["bias"].expect_kind(*([*_FLOATS, "int32"] if x1.kind == "int8" else [x1.kind]))
+        arguments = _arguments(x1, b, others, group, comm_turn, output_dtype, comm_mode)
         arguments["return_gathered"] = gather_output
-        result = run("all_gather_matmul", comm, comm_mode, arguments)
+        result = run("all_gather_matmul", group, comm_mode, arguments, b)
         product, rows = result if gather_output else (result, np.empty(0, x1.array.dtype))
         return as_torch(product), as_torch(rows)
 
@@ -59,7 +64,7 @@ def npu_mm_reduce_scatter_base(
     hcom: str,
     world_size: int,
     *,
-    reduce_op: str = "sum",
+    reduce_op: str | None = "sum",
     bias: Tensor | None = None,
     x1_scale: Tensor | None = None,
     x2_scale: Tensor | None = None,
@@ -71,28 +76,32 @@ def npu_mm_reduce_scatter_base(
 
     Every rank adds its own bias. int8 operands are as in npu_all_gather_base_mm.
     """
-    with calling_on("npu_mm_reduce_scatter_base", hcom, world_size, reduce_op) as comm:
+    with calling_on("npu_mm_reduce_scatter_base", hcom, world_size, reduce_op) as group:
         x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
-        arguments = _arguments(x1, given(x2, "x2"), others, comm_turn, output_dtype, comm_mode)
-        return as_torch(run("matmul_reduce_scatter", comm, comm_mode, arguments))
+        b = given(x2, "x2")
+        if "bias" in others:
+            others["bias"].expect_kind(*(_FLOATS if comm_mode == "aiv" else [x1.kind]))
+        arguments = _arguments(x1, b, others, group, comm_turn, output_dtype, comm_mode)
+        return as_torch(run("matmul_reduce_scatter", group, comm_mode, arguments, b))
 
 
 def _arguments(
     x1: Given,
     x2: Given,
     others: dict[str, Given],
+    group: Group,
     comm_turn: int,
     output_dtype: DTypeCode | None,
     comm_mode: str | None,
 ) -> dict[str, Any]:
     check_operands(x1, x2, comm_turn, axes=(2,))
+    rule(group.size <= 32, f"world_size may be at most 32, got {group.size}")
     x1.expect_kind(*HALVES, "int8")
     x2.expect_kind(x1.kind, why="as x1 is")
     rule(comm_mode == "aiv" or not x2.is_nz, "x2 in the NZ format needs comm_mode 'aiv'")
     m, n, out = x1.shape[0], x2.shape[1], None
     if bias := others.get("bias"):
         bias.expect_shape((n,))
-        bias.expect_kind(*([*HALVES, "float32", "int32"] if x1.kind == "int8" else [x1.kind]))
     if x1.kind == "int8":
         rule(comm_mode == "aiv", f"int8 operands need comm_mode 'aiv', got {comm_mode!r}")
         rule("x2_scale" in others, "int8 operands need x2_scale")
@@ -105,10 +114,13 @@ def _arguments(
         scale.expect_kind("float32", *WORDS)
         scale.expect_shape((1, n), (n,))
         out = "float16" if scale.kind in WORDS else "bfloat16"
+    # The device ignores output_dtype with 16-bit operands, and with a packed scale.
+    if output_dtype is not None and x1.kind not in HALVES and out != "float16":
+        out = kind_of(output_dtype, "output_dtype")
     return {
         "a": x1.array,
         **weights(x1, x2),
         **{_OPTIONS[name]: tensor.array for name, tensor in others.items()},
         **({"dequant_scale": scale.values} if scale else {}),
-        "out_dtype": out if output_dtype is None else kind_of(output_dtype, "output_dtype"),
+        "out_dtype": out,
     }

@@ -22,7 +22,12 @@ class _Backend(distributed.ProcessGroupGloo):
         _alive.add(self)
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
-        """Return `hcom`. As on the device, the first call waits for all ranks of the group."""
+        """Return `hcom`. As on the device, the first call waits for all ranks of the group.
+
+        Without `init_comm` it does not, and returns "" if there is no communicator yet.
+        """
+        if self._comm is None and not init_comm:
+            return ""
         if self._comm is None:
             [group] = (g for g in distributed_c10d._world.pg_map if _backend_of(g) is self)
             self._comm = Communicator.from_torch(group, self._timeout)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.npu._matmul import Matmul
-from mc2emu.npu._scale_word import scale_word
+from mc2emu.npu._scale_word import scale_word, scales_in
 from mc2emu.torch_npu._rules import NotEmulatedError, calling, either
 from mc2emu.torch_npu._tensors import (
     AS_BYTES,
@@ -24,9 +26,20 @@ from mc2emu.torch_npu._tensors import (
 )
 
 
-def npu_format_cast(self: Tensor, acl_format: int) -> Tensor:
-    """Copy a tensor and mark it as ND (2) or NZ (29). Only the rules see the mark."""
+def npu_format_cast(
+    self: Tensor,
+    acl_format: int,
+    customize_dtype: DTypeCode | None = None,
+    input_dtype: DTypeCode | None = None,
+) -> Tensor:
+    """Copy a tensor and mark it as ND (2) or NZ (29). Only the rules see the mark.
+
+    The two dtypes shape the device's NZ blocks, and so change nothing here.
+    """
     with calling("npu_format_cast"):
+        for name, code in ("customize_dtype", customize_dtype), ("input_dtype", input_dtype):
+            if code is not None:
+                kind_of(code, name)
         if acl_format not in (ND, FRACTAL_NZ):
             raise NotEmulatedError(f"only ND and FRACTAL_NZ are emulated, not {acl_format!r}")
         copy = self.clone()
@@ -34,20 +47,24 @@ def npu_format_cast(self: Tensor, acl_format: int) -> Tensor:
         return copy
 
 
-def npu_dtype_cast(self: Tensor, dtype: DTypeCode) -> Tensor:
-    """Cast as torch does, to a type that torch has."""
+def npu_dtype_cast(self: Tensor, dtype: DTypeCode, input_dtype: DTypeCode | None = None) -> Tensor:
+    """Cast as torch does, between types that torch has. `input_dtype` says what `self` holds."""
     with calling("npu_dtype_cast"):
         if (kind := kind_of(dtype, "dtype")) in AS_BYTES:
             raise NotEmulatedError(f"a cast to {kind} is not emulated; use a quantizer")
+        if input_dtype is not None:
+            if (source := given(self, "input", input_dtype)).kind in AS_BYTES:
+                raise NotEmulatedError(f"a cast from {source.kind} is not emulated")
+            self = self.view(getattr(torch, source.kind))
         return self.to(getattr(torch, kind))
 
 
 def npu_trans_quant_param(
-    scale: Tensor, offset: Tensor | None = None, round_mode: int = 0
+    scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
 ) -> Tensor:
     """Pack float32 scales into int64 words: truncated, or rounded with `round_mode` 1."""
     with calling("npu_trans_quant_param"):
-        either(round_mode, "round_mode", 0, 1)
+        either(round_mode, "round_mode", 0, 1, None)
         tensors = all_given(scale=scale, offset=offset).values()
         for tensor in tensors:
             tensor.expect_kind("float32")
@@ -64,14 +81,24 @@ def npu_quant_matmul(
     pertoken_scale: Tensor | None = None,
     bias: Tensor | None = None,
     output_dtype: DTypeCode | None = None,
+    x1_dtype: DTypeCode | None = None,
+    x2_dtype: DTypeCode | None = None,
+    pertoken_scale_dtype: DTypeCode | None = None,
+    scale_dtype: DTypeCode | None = None,
+    group_sizes: Sequence[int] | None = None,
+    y_scale: Tensor | None = None,
 ) -> Tensor:
     """Return (x1 @ x2 + bias) * scale * pertoken_scale, as the fused functions work it out.
 
     Only int8 operands with a 2-D x2, an int32 bias, and a float16 or bfloat16 result are emulated.
     """
     with calling("npu_quant_matmul"):
-        a, b = given(x1, "x1"), given(x2, "x2")
-        others = all_given(dequant_scale=scale, pertoken_scale=pertoken_scale, bias=bias)
+        a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
+        others = all_given(bias=bias) | {"dequant_scale": given(scale, "scale", scale_dtype)}
+        if pertoken_scale is not None:
+            others["pertoken_scale"] = given(pertoken_scale, "pertoken_scale", pertoken_scale_dtype)
+        if y_scale is not None or any(group_sizes or ()):
+            raise NotEmulatedError("y_scale and group_sizes are not emulated")
         out = "int8" if output_dtype is None else kind_of(output_dtype, "output_dtype")
         kinds = a.kind, b.kind, others["bias"].kind if "bias" in others else "int32"
         if kinds != ("int8", "int8", "int32") or out not in HALVES or offset is not None:
@@ -80,6 +107,10 @@ def npu_quant_matmul(
                 "output_dtype are emulated"
             )
         others["dequant_scale"].expect_kind("float32", "bfloat16", *WORDS)
-        matmul = Matmul(a.array, b.array, {name: x.array for name, x in others.items()})
+        options = {name: x.array for name, x in others.items()}
+        if (others["dequant_scale"].kind, out) == ("float32", "float16") and pertoken_scale is None:
+            # The device first packs such a scale into words.
+            options["dequant_scale"] = scales_in(options["dequant_scale"].view(np.uint32))
+        matmul = Matmul(a.array, b.array, options)
         rows = matmul.finish(matmul.cube.multiply(matmul.a), slice(None), plain_dtype(out, "out"))
         return as_torch(rows.reshape(*matmul.leading, b.shape[1]))

@@ -45,6 +45,7 @@ def operands(
     else:
         arguments = _halves(x1, x2, others, group)
         natural = bias_kind = x1.kind
+        out = None if x1.kind in HALVES else out  # the device ignores it
     rule(out in (None, natural), f"these operands give {natural}, so y_dtype cannot be {out}")
     # The device works out a size that is given as 0.
     if any(sizes := [*(group_sizes or ())]):

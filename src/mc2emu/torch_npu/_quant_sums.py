@@ -9,8 +9,8 @@ from mc2emu.formats._format import SCALES, Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._rules import refusals
-from mc2emu.runtime._communicator import Communicator, perform
-from mc2emu.torch_npu._rules import calling_on, require_machine, rule
+from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._rules import Group, calling_on, require_machine, rule
 from mc2emu.torch_npu._tensors import (
     E8M0,
     FP4,
@@ -30,7 +30,7 @@ def npu_quant_all_reduce(
     hcom: str,
     world_size: int,
     *,
-    reduce_op: str = "sum",
+    reduce_op: str | None = "sum",
     output_dtype: DTypeCode | None = None,
     x_dtype: DTypeCode | None = None,
     scales_dtype: DTypeCode | None = None,
@@ -40,9 +40,9 @@ def npu_quant_all_reduce(
     `x` is (..., H). `scales` is float32 (..., H / 128), or e8m0 (..., H / 64, 2). Each rank adds
     from its own tensor on, so the ranks' last bits may differ.
     """
-    with calling_on("npu_quant_all_reduce", hcom, world_size, reduce_op) as comm:
+    with calling_on("npu_quant_all_reduce", hcom, world_size, reduce_op) as group:
         q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
-        return _sum("quant_all_reduce", comm, q, output_dtype)
+        return _sum("quant_all_reduce", group, q, output_dtype)
 
 
 def npu_quant_reduce_scatter(
@@ -51,15 +51,15 @@ def npu_quant_reduce_scatter(
     hcom: str,
     world_size: int,
     *,
-    reduce_op: str = "sum",
+    reduce_op: str | None = "sum",
     output_dtype: DTypeCode | None = None,
     x_dtype: DTypeCode | None = None,
     scales_dtype: DTypeCode | None = None,
 ) -> Tensor:
     """Sum as npu_quant_all_reduce does, and return this rank's share of the rows, as 2-D."""
-    with calling_on("npu_quant_reduce_scatter", hcom, world_size, reduce_op) as comm:
+    with calling_on("npu_quant_reduce_scatter", hcom, world_size, reduce_op) as group:
         q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
-        return _sum("quant_reduce_scatter", comm, q, output_dtype)
+        return _sum("quant_reduce_scatter", group, q, output_dtype)
 
 
 def _payload(x: Given, scales: Given) -> QuantizedTensor:
@@ -76,8 +76,8 @@ def _payload(x: Given, scales: Given) -> QuantizedTensor:
     return q
 
 
-def _sum(name: str, comm: Communicator, q: QuantizedTensor, code: DTypeCode | None) -> Tensor:
+def _sum(name: str, group: Group, q: QuantizedTensor, code: DTypeCode | None) -> Tensor:
     out = "bfloat16" if code is None else kind_of(code, "output_dtype")
-    call = bind_collective(name, comm.size, q.shape, q.format, "floor", {"out_dtype": out}, SUMS)
-    require_machine(partial(refusals, call))
-    return as_torch(perform(comm, call, q)[1])
+    call = bind_collective(name, group.size, q.shape, q.format, "floor", {"out_dtype": out}, SUMS)
+    require_machine(partial(refusals, call), group.machine)
+    return as_torch(perform(group.comm, call, q)[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -13,9 +12,10 @@ from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array, kernel_input
 from mc2emu.formats._format import ELEMENTS, Format
 from mc2emu.formats._layout import pack_nibbles, paired_scales, unpack_nibbles
-from mc2emu.machines._machine import Machine
+from mc2emu.machines._chips import chip_of
+from mc2emu.machines._rules import block_quantizer_refusals, mx_quantizer_refusals
 from mc2emu.npu._block_quant import quantize_blocks
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, require_machine, rule, series
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, require_machine, rule
 from mc2emu.torch_npu._tensors import FP4, FP8, HALVES, DTypeCode, Tensor, as_torch, given, kind_of
 
 _LARGEST_BLOCK = 1024
@@ -28,9 +28,9 @@ def npu_dynamic_mx_quant(
     round_mode: str = "rint",
     dst_type: DTypeCode = 296,
     block_size: int = 32,
-    scale_alg: int = 0,
-    dst_type_max: float = 0.0,
-    max_low_bound: float = 0.0,
+    scale_alg: int | None = 0,
+    dst_type_max: float | None = 0.0,
+    max_low_bound: float | None = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Quantize blocks along `axis` to MX, by default e2m1, and return (y, mxscale).
 
@@ -39,6 +39,7 @@ def npu_dynamic_mx_quant(
     "floor", and 1 "ceil".
     """
     with calling("npu_dynamic_mx_quant"):
+        scale_alg, max_low_bound = scale_alg or 0, max_low_bound or 0.0
         if scale_alg in (2, 3) or dst_type_max:
             raise NotEmulatedError("scale_alg 2 and 3, and dst_type_max, are not emulated")
         x, kind = given(input, "input"), kind_of(dst_type, "dst_type")
@@ -57,7 +58,7 @@ def npu_dynamic_mx_quant(
         if (x.kind, block_size) != ("float32", 32):
             x.expect_kind(*HALVES, why=f"for blocks of {block_size}")
         rule(len(x.shape) <= 7, f"input may have up to 7 axes, got {x.shape}")
-        require_machine(_mx_objections)
+        require_machine(mx_quantizer_refusals)
 
         data, scales = quantize_blocks(
             kernel_input(np.moveaxis(x.array, axis, -1)[..., None, :], "input"),
@@ -79,7 +80,7 @@ def npu_dynamic_block_quant(
     dst_type: DTypeCode = 1,
     row_block_size: int = 1,
     col_block_size: int = 128,
-    dst_type_max: float = 0.0,
+    dst_type_max: float | None = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Quantize blocks of the last two axes, by default to int8, and return (y, float32 scales).
 
@@ -91,7 +92,7 @@ def npu_dynamic_block_quant(
         either(kind, "dst_type", "int8", "hifloat8", *FP8)
         if kind == "hifloat8":
             either(round_mode, "round_mode for hifloat8", "round")
-            either(dst_type_max, "dst_type_max", 0, 15, 56, 224, 32768)
+            either(dst_type_max or 0, "dst_type_max", 0, 15, 56, 224, 32768)
         else:
             either(round_mode, f"round_mode for {kind}", "rint")
             rule(not dst_type_max, f"dst_type_max is for hifloat8, not {kind}")
@@ -105,8 +106,8 @@ def npu_dynamic_block_quant(
             len(values.shape) <= 3 and values.array.size,
             f"x must have 2 or 3 axes, and not be empty; got {values.shape}",
         )
-        values.expect_kind(*HALVES)
-        require_machine(partial(_block_objections, kind, block))
+        values.expect_kind(*HALVES, "float32")
+        chip = chip_of(require_machine(partial(block_quantizer_refusals, values.kind, kind, block)))
 
         element = Format(kind, "float32", 32).element
         data, scales = quantize_blocks(
@@ -114,21 +115,9 @@ def npu_dynamic_block_quant(
             Format(element, "float32", 32, dst_type_max or ELEMENTS[element].largest),
             block,
             largest_scale=1 / min_scale if min_scale else math.inf,
+            by_reciprocals=chip is not None and chip.block_multiplies,
         )
         return as_torch(data), as_torch(scales)
-
-
-def _mx_objections(machine: Machine) -> Iterator[str]:
-    if series(machine) == "910":
-        yield f"{machine.name} has no MX quantizer"
-
-
-def _block_objections(kind: str, block: tuple[int, int], machine: Machine) -> Iterator[str]:
-    if series(machine) == "910" and (kind, block) != ("int8", (1, 128)):
-        yield "it gives only int8, in blocks of 1 by 128"
-    offered = block[0] in (1, 128, 256, 512) and block[1] in (64, 128, 192, 256)
-    if series(machine) == "950" and not offered:
-        yield f"a block is 1, 128, 256 or 512 by 64, 128, 192 or 256, not {block}"
 
 
 def _check_width(value: int, argument: str) -> None:

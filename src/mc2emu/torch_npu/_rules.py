@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import EllipsisType
+from typing import NamedTuple
 
+from mc2emu._limits import rank_count
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._setting import VARIABLE, as_setting, chosen_machines
+from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
 from mc2emu.runtime._agreement import refusing_together
-from mc2emu.runtime._communicator import Communicator, links_of, named
+from mc2emu.runtime._communicator import Communicator, links_of, machine_of, named
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -22,10 +24,11 @@ class NotEmulatedError(RefusedError, NotImplementedError):
 
 
 def set_machine(machine: str | os.PathLike[str]) -> None:
-    """Choose whose rules hold, in this process and in those that it starts.
+    """Choose whose rules and bits hold, in this process and in those that it starts.
 
-    It is a built-in machine's name or a TOML file; "any", the default, takes what at least one
-    built-in machine takes; and "relaxed" whatever mc2emu can compute. This sets MC2EMU_MACHINE.
+    It is a built-in machine's name or a TOML file; "any", the default, is the communicator's own
+    machine, or else the first built-in one that takes the call; and "relaxed" also takes whatever
+    else mc2emu can compute. This sets MC2EMU_MACHINE.
     """
     os.environ[VARIABLE] = as_setting(machine)
 
@@ -42,20 +45,42 @@ def either(value: object, argument: str, *choices: object) -> None:
         raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, got {value!r}")
 
 
-def require_machine(objections: Callable[[Machine], Iterable[str]]) -> None:
-    """Raise unless one of the chosen machines has no objection."""
-    answers = {machine.name: [*objections(machine)] for machine in chosen_machines()}
-    if answers and all(answers.values()):
-        told = (
-            " and ".join(why) if why[0].startswith(name) else f"on {name}, {' and '.join(why)}"
-            for name, why in answers.items()
-        )
-        raise ValueError("; ".join(told))
+def require_machine(
+    objections: Callable[[Machine], Iterable[str]], own: Machine | None = None
+) -> Machine | None:
+    """Return the first machine with no objection, whose bits the call is to give.
+
+    `own` is the communicator's. If all object this raises, or under relaxed rules returns None.
+    """
+    told = []
+    for machine in candidate_machines(own):
+        if not (why := " and ".join(objections(machine))):
+            return machine
+        told.append(why if why.startswith(machine.name) else f"on {machine.name}, {why}")
+    rule(False, "; ".join(told))
+    return None
 
 
-def series(machine: Machine) -> str:
-    """Return a chip's "910" or "950", between which some rules differ; "" if it has no name."""
-    return machine.soc.removeprefix("Ascend")[:3]
+class Group(NamedTuple):
+    """What `hcom` names. As on the device, a wrong name is reported after all other faults."""
+
+    hcom: object
+    found: Communicator | None
+    size: int
+
+    @property
+    def machine(self) -> Machine | None:
+        """The communicator's own."""
+        return machine_of(self.found) if self.found else None
+
+    @property
+    def comm(self) -> Communicator:
+        """The communicator, which must exist."""
+        if self.found is None:
+            raise ValueError(
+                f"hcom must be the name of a Communicator of this rank, got {self.hcom!r}"
+            )
+        return self.found
 
 
 @contextmanager
@@ -70,14 +95,15 @@ def calling(function: str) -> Iterator[None]:
 
 @contextmanager
 def calling_on(
-    function: str, hcom: str, world_size: int | EllipsisType = ..., reduce_op: str = "sum"
-) -> Iterator[Communicator]:
+    function: str, hcom: str, world_size: int | EllipsisType = ..., reduce_op: str | None = None
+) -> Iterator[Group]:
     """The same for a call that all ranks make, and so must refuse together."""
-    with calling(function):
-        if not isinstance(hcom, str) or (comm := named(hcom)) is None:
-            raise ValueError(f"hcom must be the name of a Communicator of this rank, got {hcom!r}")
-        with refusing_together(links_of(comm)):
-            if world_size not in (..., comm.size):
-                raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")
-            either(reduce_op, "reduce_op", "sum")
-            yield comm
+    comm = named(hcom) if isinstance(hcom, str) else None
+    with calling(function), refusing_together(links_of(comm)) if comm else nullcontext():
+        if comm and world_size not in (..., comm.size):
+            raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")
+        either("sum" if reduce_op is None else reduce_op, "reduce_op", "sum")
+        size = (
+            comm.size if comm else 2 if world_size is ... else rank_count(world_size, "world_size")
+        )
+        yield Group(hcom, comm, size)

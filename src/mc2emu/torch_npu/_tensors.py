@@ -9,18 +9,11 @@ import torch
 
 from mc2emu.formats._dtypes import Array
 from mc2emu.npu._scale_word import scales_in
+from mc2emu.torch_npu import _codes
 from mc2emu.torch_npu._rules import rule
 
 Tensor: TypeAlias = torch.Tensor
 DTypeCode: TypeAlias = int | torch.dtype
-
-int4 = 285
-hifloat8 = 290
-float8_e5m2 = 291
-float8_e4m3fn = 292
-float8_e8m0fnu = 293
-float4_e2m1fn_x2 = 296
-float4_e1m2fn_x2 = 297
 
 HALVES = "float16", "bfloat16"
 FP8 = "float8_e4m3fn", "float8_e5m2"
@@ -39,13 +32,9 @@ _KINDS = {
     24: "float8_e4m3fn",
     44: E8M0,
     45: "float4_e2m1fn",
-    int4: "int4",
-    hifloat8: "hifloat8",
-    float8_e5m2: "float8_e5m2",
-    float8_e4m3fn: "float8_e4m3fn",
-    float8_e8m0fnu: E8M0,
-    float4_e2m1fn_x2: "float4_e2m1fn",
-    float4_e1m2fn_x2: "float4_e1m2",
+    **{code: name for name, code in vars(_codes).items() if not name.startswith("_")},
+    _codes.float4_e2m1fn_x2: "float4_e2m1fn",
+    _codes.float4_e1m2fn_x2: "float4_e1m2",
 }
 # These stay uint8: NumPy has no type for them, or none that packs two to a byte.
 AS_BYTES = "int4", "hifloat8", *FP4
@@ -58,6 +47,7 @@ class Given(NamedTuple):
     array: Array
     kind: str
     is_nz: bool
+    held_in: str  # the tensor's own dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,8 +82,10 @@ def kind_of(code: DTypeCode, argument: str) -> str:
     if isinstance(code, torch.dtype):
         return str(code).removeprefix("torch.").removesuffix("_x2")
     if not isinstance(code, int) or code not in _KINDS:
-        codes = ", ".join(f"{number} ({kind})" for number, kind in _KINDS.items())
-        raise ValueError(f"{argument} must be a torch dtype or one of {codes}; got {code!r}")
+        raise ValueError(
+            f"{argument} must be a torch dtype or one of the codes such as torch_npu.hifloat8 "
+            f"({_codes.hifloat8}); got {code!r}"
+        )
     return _KINDS[code]
 
 
@@ -105,10 +97,11 @@ def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
         raise ValueError(f"{name} must hold real numbers, got {x.dtype} on {x.device}")
     kind = kind_of(x.dtype if code is None else code, f"{name}_dtype")
     dtype = np.dtype(np.uint8 if kind in AS_BYTES else kind)
-    if dtype.itemsize != x.element_size():
+    if dtype.itemsize != x.element_size() or dtype.kind == "c":
         raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
     array = x.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
-    return Given(name, array, kind, getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ)
+    is_nz = getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ
+    return Given(name, array, kind, is_nz, kind_of(x.dtype, name))
 
 
 def all_given(**tensors: Tensor | None) -> dict[str, Given]:

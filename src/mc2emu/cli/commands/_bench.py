@@ -12,7 +12,8 @@ _nccl, _ours = panels("As in nccl-tests and hccl_test", "Options")
 # Their flags for what does not apply here: a root, graphs, kinds of memory and of timing.
 _IGNORED = (
     "-r --root -m --agg_iters -a --average -z --blocking --zero_copy -G --cudagraph -s -T -C "
-    "--report_cputime -R --local_register -N --run_cycles --parallel_init"
+    "--report_cputime -R --local_register -N --run_cycles --parallel_init -u --unalign -x "
+    "--cta_policy -M --memory_report -J --output_file"
 )
 
 

@@ -1,6 +1,7 @@
 """mc2emu compare"""
 
 import itertools
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ from mc2emu.cli._output import as_csv, emit, print_json, print_table, progress, 
 from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
+from mc2emu.fused._call import VENDOR
 from mc2emu.study._blame import blaming_input
 from mc2emu.study.compare._compare import Comparison, Row, problem_of
 from mc2emu.study.compare._grid import FORMATS
@@ -47,7 +49,7 @@ def compare(
     formats: list[str] | None = _choices(
         None, f"By default --dtype, {', '.join(FORMATS)}.", "--formats", "--format"
     ),
-    tile_m: str | None = _choices(None, "More tilings, as in 256,1024."),
+    tile_m: str | None = _choices(None, "More tilings, as in 256,1024,vendor."),
     partial_format: str | None = _choices(None, "Of the quantized formats."),
     gather_format: str | None = _choices(None, "Likewise; `same` is each one's own."),
     scale_rule: str = _choices("floor", "For MX scales: floor or ceil."),
@@ -71,7 +73,11 @@ def compare(
         table = writable(None if csv == "-" else csv, "--csv", ".csv")
         figure = _plots.target(plot)
         given: dict[str, Any] = {**context.params, "op": parse_op(op, METHODS)}
-        given |= {x: parse_counts(given[x], x) for x in ("m", "k", "n", "ranks", "tile_m")}
+        given |= {x: parse_counts(given[x], x) for x in ("m", "k", "n", "ranks")}
+        if tile_m is not None:
+            rest, vendors = re.subn(rf"(?i)\s*\b{VENDOR}\b\s*,?", "", tile_m)
+            heights = parse_counts(rest, "tile_m") if rest or not vendors else None
+            given["tile_m"] = [*(heights or ()), *[VENDOR] * vendors]
         given["shape"] = None if shape is None else parse_shape(shape)
         given["algorithms"] = [
             load_algorithm(x, read_small) for x in split_lists(algorithms)

@@ -30,5 +30,6 @@ def _count(least: int, text: str) -> int:
 
 
 JSON = flag(False, "Print JSON in place of text.", "--json")
+COMM_MODE_HELP = "The machine's engine: ai_cpu (the default), aiv or ccu."
 MACHINE_HELP = f"{', '.join(BUILTIN_MACHINES)} or a .toml file."
 MACHINE = flag("atlas-a2", MACHINE_HELP)

@@ -1,21 +1,23 @@
 """mc2emu plan"""
 
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from mc2emu._limits import read_small
 from mc2emu._operators import FUSED
-from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, writable
+from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, parse_tile_m, writable
 from mc2emu.cli._notes import verdict_lines
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
 from mc2emu.cli.commands import _plots
-from mc2emu.cli.commands._options import JSON, MACHINE, panels
+from mc2emu.cli.commands._options import COMM_MODE_HELP, JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
+from mc2emu.fused._call import VENDOR, Fused
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
 from mc2emu.tiling._field_set import FieldSet
@@ -41,7 +43,8 @@ def plan(
     format: str | None = _call(None, "What travels, such as mxfp8.", "--format", "--comm-format"),
     partial_format: str | None = _call(None, "What partial sums round to."),
     gather_format: str | None = _call(None, "What finished sums travel in."),
-    tile_m: int | None = _call(None, "Rows in a turn, in place of a search.", min=1),
+    tile_m: str | None = _call(None, "Rows in a turn or `vendor`, in place of a search."),
+    comm_mode: str | None = _call(None, COMM_MODE_HELP),
     msg: str | None = _call(None, "An Mc2Msg to predict, likewise."),
     machine: str = MACHINE,
     msg_out: str | None = _output(None, "Write the Mc2Msg: JSON to a .json, else its 128 bytes."),
@@ -58,15 +61,17 @@ def plan(
             "comm_format": format,
             "partial_format": partial_format,
             "gather_format": gather_format,
-            "tile_m": tile_m,
+            "tile_m": parse_tile_m(tile_m),
+            "comm_mode": comm_mode,
             "msg": None if msg is None else MessageFile(msg).read(0, 1)[0],
         }
         options = {name: value for name, value in given.items() if value is not None}
         options |= {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
-        planned = _plan.plan(parse_op(op, FUSED), ranks=ranks, machine=machine, **options)
-        prediction = predict_fused(planned)
+        make = partial(_plan.plan, parse_op(op, FUSED), ranks=ranks, machine=machine, **options)
+        prediction = predict_fused(planned := make())
+        rivals = _rivals(make, planned, given["tile_m"] == VENDOR)
         check_apart(targets, machine, msg)
-        lines = _lines(planned, prediction)
+        lines = _lines(planned, prediction, rivals)
 
         msg_path, trace_path, figure = targets
         if msg_path:
@@ -80,25 +85,72 @@ def plan(
             title = f"{lines['operator']}\n{lines['matmul']}; {lines['turns']}"
             _plots.save(figure, partial(_plots.draw_timeline, prediction, title))
     if as_json:
-        print_json(_fields(planned, prediction))
+        print_json(_fields(planned, prediction) | {"vendor": rivals.fields()})
     else:
         print_fields(lines)
 
 
-def _lines(planned: Plan, p: Prediction) -> dict[str, str]:
+class _Rivals(NamedTuple):
+    """Our plan and the vendor's, or why that is not known."""
+
+    ours: Plan
+    theirs: Plan | str
+
+    def fields(self) -> dict[str, Any] | None:
+        if isinstance(self.theirs, str):
+            return None
+        call, (ours, theirs) = call_of(self.theirs), self._times(self.theirs)
+        return {
+            "turns": call.cut._asdict(),
+            "algorithm": call.turn.algorithm.name,
+            "time_us": theirs,
+            "gain": theirs / ours if ours else 1.0,
+        }
+
+    def lines(self, planned: Plan) -> dict[str, str]:
+        if isinstance(self.theirs, str):
+            return {"vendor's cut": self.theirs}
+        ours, theirs = self._times(self.theirs)
+        other, us = (self.ours, ours) if planned is self.theirs else (self.theirs, theirs)
+        call, name = call_of(other), "our cut" if other is self.ours else "vendor's cut"
+        return {
+            name: f"{_turns(call)}, {call.turn.algorithm.name}, predicted {us:,.1f} us",
+            "predicted gain": f"our cut is {theirs / ours if ours else 1:.2f} times as fast as "
+            "the vendor's",
+        }
+
+    def _times(self, theirs: Plan) -> tuple[float, float]:
+        return predict_fused(self.ours).time_us, predict_fused(theirs).time_us
+
+
+def _rivals(make: Callable[..., Plan], planned: Plan, is_vendors: bool) -> _Rivals:
+    if is_vendors:
+        return _Rivals(make(tile_m=None), planned)
+    try:
+        return _Rivals(planned, make(tile_m=VENDOR, msg=None))
+    except ValueError as error:
+        return _Rivals(planned, str(error).removeprefix("the vendor's cut is "))
+
+
+def _turns(call: Fused) -> str:
+    return f"{call.cut} on each ring" if call.problem.two_way else str(call.cut)
+
+
+def _lines(planned: Plan, p: Prediction, rivals: _Rivals) -> dict[str, str]:
     call, machine = call_of(planned), planned.machine
     problem, turn = call.problem, call.turn
     verdict = f"fusing is {p.speedup:.2f} times as fast" + ": it loses" * (p.speedup < 1)
     return {
         "operator": f"{call.op}, {turn.algorithm.name}, on {problem.ranks} ranks of {machine.name}",
         "matmul": f"{call.operands}, m {problem.m}, k {problem.k}, n {problem.n}",
-        "turns": f"{call.cut}{' on each ring' * problem.two_way}, sent as {turn.payload}",
+        "turns": f"{_turns(call)}, sent as {turn.payload}",
         "Mc2Msg": ", ".join(f"{name} {getattr(planned.msg, name)}" for name in _COUNTS),
         "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}",
         "cube": f"{p.compute_us:,.1f} us",
         "communication": f"{p.comm_us:,.1f} us, of which {p.exposed_comm_us:,.1f} exposed; "
         f"overlap efficiency {p.overlap_efficiency:.0%}",
         "unfused": f"{p.unfused_us:,.1f} us; {verdict}",
+        **rivals.lines(planned),
         "wire bytes": f"{p.wire_bytes:,} from all ranks",
         **verdict_lines(p, machine),
     }

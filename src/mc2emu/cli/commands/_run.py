@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu._operators import OPERATORS
-from mc2emu.cli.commands._options import JSON, MACHINE_HELP, flag, panels
+from mc2emu.cli.commands._options import COMM_MODE_HELP, JSON, MACHINE_HELP, flag, panels
 from mc2emu.cli.on_ranks import _run
 
 _numerics, _data, _ranks = panels("Numerics", "Data", "Ranks")
@@ -62,7 +62,8 @@ def run(
     n: int | None = _fused(None, "Columns of b (512).", min=0),
     a: str | None = _fused(None, "Each rank's a, laid out as for --input."),
     b: str | None = _fused(None, "Each rank's b, likewise."),
-    tile_m: int | None = _fused(None, "Rows in a turn.", min=1),
+    tile_m: str | None = _fused(None, "Rows in a turn, or `vendor` for the cut of --machine."),
+    comm_mode: str | None = _fused(None, COMM_MODE_HELP),
     msg: str | None = _fused(None, "An Mc2Msg that gives the turns: its 128 bytes, or JSON."),
     accumulate: str | None = _fused(
         None, "float32 (the default), or float64 for bits that BLAS cannot change."
@@ -73,6 +74,9 @@ def run(
     link_gb_per_s: float | None = _ranks(None, "Slow each link to this rate."),
     machine: str | None = flag(
         None, f"{MACHINE_HELP} By default atlas-a2, or ascend-950 for a quant_ operator."
+    ),
+    as_device: bool | None = flag(
+        None, "Take that machine's own algorithm, order, rounding, turns and kernel.", "--as-device"
     ),
     as_json: bool = JSON,
 ) -> int:

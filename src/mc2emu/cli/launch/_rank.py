@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -40,10 +41,18 @@ def _abort(message: str, status: int) -> NoReturn:
     os._exit(status)
 
 
+def _exit_without_parent(parent: int) -> NoReturn:
+    """MPI does not notice that the launcher's process on this host has been killed."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os._exit(1)
+
+
 def _main(module: str, quoted_flags: str) -> None:
     """The flags come parsed, as the parser would take a fifth of a rank's start."""
     tune_interpreter()
     handle_signals(signal.SIG_DFL)
+    threading.Thread(target=_exit_without_parent, args=[os.getppid()], daemon=True).start()
     from mc2emu.cli._status import status_of
     from mc2emu.runtime.transports._mpi import running_job
 

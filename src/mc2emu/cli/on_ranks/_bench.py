@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mc2emu._arguments import number_above
+from mc2emu._arguments import as_typed, number_above
 from mc2emu._operators import COLLECTIVES
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op
 from mc2emu.cli._notes import Footnotes
@@ -112,7 +112,9 @@ def _sizes(least: str, most: str | None, step: str, factor: float) -> list[int]:
 
 
 def _bytes(text: str, flag: str) -> int:
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([kmg]?)(?:i?b)?", text.strip().lower())
+    match = re.fullmatch(
+        r"(\d{1,20}(?:\.\d+)?) ?([kmg]?)(?:i?b)?", str(as_typed(text)).strip().lower()
+    )
     if not match:
         raise ValueError(f"{flag} must be a size such as 8, 64K, 32M or 1G, got {text!r}")
     return int(float(match[1]) * (1 << 10 * " kmg".index(match[2] or " ")))

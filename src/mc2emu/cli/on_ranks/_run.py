@@ -8,7 +8,14 @@ from typing import Any
 
 from mc2emu._operators import FUSED, OPERATORS, SUMS
 from mc2emu.algorithms import BUILTIN
-from mc2emu.cli._flags import Reader, load_algorithm, parse_counts, parse_op, parse_shape
+from mc2emu.cli._flags import (
+    Reader,
+    load_algorithm,
+    parse_counts,
+    parse_op,
+    parse_shape,
+    parse_tile_m,
+)
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
@@ -29,7 +36,7 @@ from mc2emu.study.run._sum import SumExperiment
 _OPTIONS = {name: row.options - {"msg"} for name, row in OPERATORS.items()}
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
 _GOLDENS = {"save_case", "case", "expect", "expect_rank"}
-_COMMON = {"op", "format", "scale_rule", "dtype", "seed", "machine"} | PLACEMENT
+_COMMON = {"op", "format", "scale_rule", "dtype", "seed", "machine", "as_device"} | PLACEMENT
 _OUTPUTS = {"as_json", "output", "trace"}
 
 
@@ -57,9 +64,11 @@ def _experiment(flags: Flags, read: Reader) -> Experiment[Any]:
         options["algorithm"] = load_algorithm(options["algorithm"], read)
     if "send_counts" in options:
         options["send_counts"] = parse_counts(options["send_counts"], "send_counts", least=0)
+    if "tile_m" in options:
+        options["tile_m"] = parse_tile_m(options["tile_m"])
     format = parse_encoding(given["format"], "--format") if "format" in given else None
     machine = given.get("machine", "ascend-950" if vendors else "atlas-a2")
-    names = flags["output"], flags["trace"], machine
+    names = flags["output"], flags["trace"], machine, "as_device" in given
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
     if name in FUSED:
         check_scale_rule(rule, format)

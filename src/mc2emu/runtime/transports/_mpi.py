@@ -17,6 +17,7 @@ from mc2emu.runtime._environment import (
     OPEN_MPI_LAUNCHER,
     claimed_place,
     is_subprocess_of_rank,
+    offers_job,
     parent_is_launcher,
     pmi_variables,
 )
@@ -74,10 +75,12 @@ def is_rank_of_users_job(ranks: int | None, timeout: float) -> bool:
     inherits the launcher's variables, can name one to get a job of its own.
     """
     claim = claimed_place()
-    if not claim and not pmi_variables():
+    if not claim and not offers_job():
         return False
     expected = claim is not None and (ranks is None or (claim.size > 1 and parent_is_launcher()))
-    if is_subprocess_of_rank() or not (expected or pmi_variables()):
+    # A process can ask only once, which a script that wants jobs of another size must not use up.
+    may_join = offers_job() and (claim is None or claim.size == ranks)
+    if not (expected or may_join) or is_subprocess_of_rank():
         return False
     try:
         return wait_for_every_rank_to_start_mpi(timeout).Get_size() > 1 or expected

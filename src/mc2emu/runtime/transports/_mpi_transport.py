@@ -74,7 +74,8 @@ class MpiTransport(Transport["MPI.Request"]):
         except self._mpi_error as error:
             # A large message is read from its sender's memory, which may be gone by then.
             raise RankExitError(
-                f"MPI failed a transfer of rank {self.rank}, as it does when a rank has died"
+                f"MPI failed a request of rank {self.rank}, as it does when a rank has died or "
+                f"too many communicators are open: {error}"
             ) from error
 
     def farewell(self, peer: int) -> Farewell | None:

@@ -17,7 +17,8 @@ from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._format import EncodingLike, Format
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import VENDOR, Fused
+from mc2emu.machines._device import knows_cut, with_vendor_cut
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.study.compare._grid import Grid, GridPoint
 from mc2emu.study.compare._sampler import Sampler
@@ -47,7 +48,7 @@ def compare(
     input: str | os.PathLike[str] | Sequence[Tensor] | None = None,
     a: str | os.PathLike[str] | Sequence[Tensor] | None = None,
     b: str | os.PathLike[str] | Sequence[Tensor] | None = None,
-    tile_m: Lengths = None,
+    tile_m: int | str | Iterable[int | str] | None = None,
     partial_format: EncodingLike | None = None,
     gather_format: EncodingLike | None = None,
     scale_rule: str = "floor",
@@ -56,7 +57,8 @@ def compare(
 ) -> list[Row]:
     """Return the rows of `mc2emu compare`, as dicts: each problem's in turn, the fastest first.
 
-    `m`, `k`, `n`, `ranks` and `tile_m` are each a number or several. A collective's tensor is
+    `m`, `k`, `n`, `ranks` and `tile_m` are each a number or several; a `tile_m` of "vendor" adds
+    the vendor's cut where it is known. A collective's tensor is
     (m, n), or `shape`. Time is predicted at that size, and error is measured on `error_rows` rows:
     of `input` (each rank's tensor or product), of the operands `a` and `b`, or of generated data.
     The other options apply to the quantized formats, and `gather_format="same"` gathers in each.
@@ -97,7 +99,10 @@ class Comparison:
         call = self.grid.call(point)
         errors = self._sampler.errors(call)
         turn = call.turn if isinstance(call, Fused) else call
-        predictions = {tiling: self._predict(point, tiling) for tiling in self._tilings()}
+        tilings = self._tilings()
+        if VENDOR in tilings and not (isinstance(call, Fused) and knows_cut(call, self._machine)):
+            del tilings[VENDOR]
+        predictions = {tiling: self._predict(point, tiling) for tiling in tilings}
         if "default" in predictions and predictions["default"][0] == predictions["planned"][0]:
             del predictions["default"]
         for tiling, (turns, prediction) in predictions.items():
@@ -123,7 +128,9 @@ class Comparison:
         """Name them, each with its height if it has one."""
         if not self.grid.operator.family:
             return {None: None}
-        own = {f"tile_m={height}": height for height in self.grid.tile_heights}
+        own = {
+            f"tile_m={height}" if height else VENDOR: height for height in self.grid.tile_heights
+        }
         return {name: own.get(name) for name in ("planned", "default", *own, "unfused")}
 
     def _predict(self, point: GridPoint, tiling: str | None) -> tuple[str | None, Prediction]:
@@ -133,7 +140,10 @@ class Comparison:
             return None, predict(call, self._machine, None if isinstance(kind, Format) else kind)
         if tiling == "unfused":
             return None, predict_unfused(call, self._machine)
-        if tiling == "planned":
+        if tiling == VENDOR:
+            call = with_vendor_cut(call, self._machine)
+            cut = call.cut
+        elif tiling == "planned":
             cut = best_cut(call, self._machine)
         else:
             cut = even_cut(call.problem, self._tilings()[tiling])
@@ -141,7 +151,11 @@ class Comparison:
 
     def _break_even(self, point: GridPoint, tiling: str | None) -> int | None:
         """Find by bisection the m from which a format beats the plain one, both tiled alike."""
-        if point.format is None or (self.grid.shape and len(self.grid.shape) == 1):
+        if (
+            point.format is None
+            or tiling == VENDOR
+            or (self.grid.shape and len(self.grid.shape) == 1)
+        ):
             return None
         most = min(_MOST_ROWS, ELEMENTS // max(point.n, point.k or 1))
         sizes: Sequence[int] = range(1, most + 1)

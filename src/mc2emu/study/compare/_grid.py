@@ -18,6 +18,7 @@ from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
+from mc2emu.machines._device import wants_vendor_cut
 from mc2emu.study.compare._user_data import read_user_data
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
@@ -26,6 +27,11 @@ _T = TypeVar("_T")
 
 FORMATS = ("int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1")
 _DEFAULTS = {"m": 4096, "k": 1024, "n": 4096}
+
+
+def _height(tile_m: object) -> int | None:
+    """Read the rows of a turn. None stands for the vendor's cut."""
+    return None if wants_vendor_cut({"tile_m": tile_m}) else whole_number(tile_m, "tile_m", 1)
 
 
 class GridPoint(NamedTuple):
@@ -58,7 +64,9 @@ class Grid:
         if given["shape"] is not None:
             lengths = as_shape(given["shape"]) or (1,)
             self.shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
-        self.tile_heights = [] if given["tile_m"] is None else self._lengths("tile_m", None)
+        self.tile_heights = (
+            [] if given["tile_m"] is None else self._several("tile_m", None, _height)
+        )
         offered = [algorithm for algorithm in BUILTIN.values() if contract.name in algorithm.ops]
         algorithms = self._several("algorithms", offered, parse_algorithm)
         axes = self._ranks(), *self._sizes(), algorithms, self._formats()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu import reference
-from mc2emu._operators import OPERATORS, bind_collective
+from mc2emu._operators import OPERATORS
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.files._rankfiles import Shape, check_holds
@@ -18,6 +18,7 @@ from mc2emu.formats._dtypes import Array, kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._quantize import quantize
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
+from mc2emu.machines._device import collective_on
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study.run._experiment import Experiment, Outcome
@@ -36,7 +37,7 @@ class CollectiveExperiment(Experiment[Collective]):
     def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Collective, Tensor]:
         x, encoding, scale_rule = payload_of(self._payload(inputs["x"], quantize))
         name = OPERATORS[self.op].contract.name  # which differs for the vendor's sums
-        call = bind_collective(name, ranks, x.shape, encoding, scale_rule, self.options)
+        call = collective_on(self.device, name, ranks, x.shape, encoding, scale_rule, self.options)
         call.trace()
         if self.output is not None:
             shapes = set(map(Ownership(call).result_shape, range(ranks)))
@@ -51,7 +52,7 @@ class CollectiveExperiment(Experiment[Collective]):
         originals = [outcome.inputs["x"] for outcome in outcomes]
         # Quantized again, so that the reference checks the quantizer as well.
         payloads = [self._payload(x, reference.quantize) for x in originals]
-        wanted = getattr(reference, call.op)(payloads, **self.options)
+        wanted = getattr(reference, call.op)(payloads, machine=self.device, **self.options)
         mismatches = sum(map(count_mismatches, (outcome.result for outcome in outcomes), wanted))
         results = [_decoded(outcome.result) for outcome in outcomes]
         error = measure(results, self._exact(call, originals, results))

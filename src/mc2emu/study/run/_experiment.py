@@ -22,7 +22,9 @@ from mc2emu.files._tensors import suffix_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
+from mc2emu.machines._chips import parse_device
 from mc2emu.machines._files import machine_file, parse_machine
+from mc2emu.machines._machine import Machine
 from mc2emu.runtime._communicator import Communicator, links_of, perform
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._timeline import HostTimeline
@@ -55,6 +57,12 @@ class Experiment(ABC, Generic[Call]):
     output: str | None
     trace: str | None
     machine: str
+    as_device: bool
+
+    @property
+    def device(self) -> Machine | None:
+        """The machine whose choices are the defaults, if any is."""
+        return parse_device(self.machine if self.as_device else None)
 
     @abstractmethod
     def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Call, Any]:
@@ -126,6 +134,7 @@ class Experiment(ABC, Generic[Call]):
             host_time_ms=1000 * max(outcome.host_seconds for outcome in outcomes),
             output=self.output,
             machine=machine,
+            as_device=self.as_device,
             predicted=predict(call, machine),
             **fields,
         )

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._operators import FUSED, bind_fused
+from mc2emu._operators import FUSED
 from mc2emu.files._rankfiles import Shape
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Operands
+from mc2emu.machines._device import fused_on, wants_vendor_cut, with_vendor_cut
+from mc2emu.machines._files import parse_machine
 from mc2emu.npu._matmul import Matmul
 from mc2emu.reference._fused import STATEMENTS, Statement
 from mc2emu.study._inputs import as_operand
@@ -32,8 +34,12 @@ class FusedExperiment(Experiment[Fused]):
     def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Fused, Operands]:
         options = {**self.options, "msg": inputs.get("msg")}
         matmul = Matmul(as_operand(inputs["a"]), as_operand(inputs["b"]), options)
+        if not self.as_device and wants_vendor_cut(options):  # the turns alone, as a message
+            options["tile_m"] = None
+            call = fused_on(None, self.op, ranks, matmul.shape, matmul.kinds, options)
+            options["msg"] = with_vendor_cut(call, parse_machine(self.machine)).msg()
         try:
-            call = bind_fused(self.op, ranks, matmul.shape, matmul.kinds, options)
+            call = fused_on(self.device, self.op, ranks, matmul.shape, matmul.kinds, options)
         except ValueError as error:
             if str(error).startswith("msg."):
                 raise ValueError(f"{self.sources['msg']}: {error}") from None
@@ -53,7 +59,7 @@ class FusedExperiment(Experiment[Fused]):
 
     def judge(self, call: Fused, operands: Operands, outcomes: Sequence[Outcome]) -> Report:
         a, b = ([as_operand(outcome.inputs[name]) for outcome in outcomes] for name in "ab")
-        statement = STATEMENTS[self.op](a, b, operands.options)
+        statement = STATEMENTS[self.op](a, b, {**operands.options, "machine": self.device})
 
         # Float32 sums along K have no fixed bits. So the products must be near the ideal ones, and
         # all that follows must be bit for bit what the reference makes of those very products.

@@ -55,6 +55,7 @@ class Report:
     host_time_ms: float
     output: str | None
     machine: Machine
+    as_device: bool
     predicted: Prediction
     saved_case: str | None = None
     expect: Verdict | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from mc2emu._limits import file_size
 from mc2emu._operators import OPERATORS
-from mc2emu.collectives._collective import Collective
+from mc2emu.collectives._collective import ChipSum, Collective
 from mc2emu.files import _rankfiles
 from mc2emu.files._atomic import Writer
 from mc2emu.files._rankfiles import path_of
@@ -47,6 +47,11 @@ class SumExperiment(CollectiveExperiment):
         call, x = super().bind(inputs, ranks)
         if self.expect_rank is not None and self.expect_rank >= ranks:
             raise ValueError(f"--expect-rank is {self.expect_rank}, but there are {ranks} ranks")
+        if self.save_case is not None and call.chip_sum != ChipSum():
+            raise ValueError(
+                "a case folder cannot hold a chip's own order of a plain sum; leave out "
+                "--as-device, or write the results with --output"
+            )
         if OPERATORS[self.op].vendor_algorithm:
             if not isinstance(call.payload, Format):
                 raise ValueError(f"{self.op} takes a quantized --format, not {call.payload}")
