@@ -204,7 +204,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("time_us", "time_ms", "no line is a header"),
         (TABLE, HEADER, "has no measurements"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_a_bad_row_is_named(cli, old, new, message):
     Path("t.csv").write_text(TABLE.replace(old, new))

@@ -26,8 +26,18 @@ ALLOCATION = {
 TASK_1 = ALLOCATION | {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0"}
 PBS = {"PBS_NODEFILE": "/no/such/file", "PBS_ENVIRONMENT": "PBS_BATCH", "PBS_JOBID": "7"}
 
+LEFTOVERS = {"PMIX_VERSION": "4.2.9", "PMIX_RANK": "0", "PMIX_NAMESPACE": "x", "PMI_PORT": "x"}
 
-@pytest.mark.parametrize("variables", [ALLOCATION, TASK_1, PBS], ids=["job", "step", "pbs"])
+
+def test_a_script_in_a_job_may_start_jobs_of_other_sizes():
+    command = shlex.join(map(str, [MC2EMU, *TINY]))
+    done = run(*mpiexec(1), "sh", "-c", f"for n in 2 3; do {command} --ranks $n || exit; done")
+    assert (done.returncode, done.stdout.count('"matches_reference": true')) == (0, 2), done.stderr
+
+
+@pytest.mark.parametrize(
+    "variables", [ALLOCATION, TASK_1, PBS, LEFTOVERS], ids=["job", "step", "pbs", "leftovers"]
+)
 def test_within_a_batch_job_the_ranks_start_on_this_host(variables):
     done = run(MC2EMU, *TINY, "--ranks", 2, env=variables)
     assert (done.returncode, done.stderr, json.loads(done.stdout)["ranks"]) == (0, "", 2)

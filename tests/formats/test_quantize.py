@@ -75,7 +75,9 @@ def test_vanishing_groups_give_no_nan(format, value):
     q = quantize(np.full(200, value, np.float32), format)
     assert np.abs(q.dequantize()).max() <= 2 * value
     if not value or format.startswith("mx"):
-        assert not q.data.view(np.uint8).any()
+        signs = 0x88 if "fp4" in format else 0x80
+        keeps_signs = np.signbit(value) and format.startswith("mxfp")
+        assert set(q.data.view(np.uint8)) == {signs if keeps_signs else 0}
         assert not q.scales.view(np.uint8).any()
 
 

@@ -41,6 +41,13 @@ def test_out():
     assert torch.equal(x, 2 * both("bfloat16")[0])
 
 
+def test_an_initial_value_alone_and_a_lazy_out():
+    assert mc2emu.dequant_sum([], initial=torch.ones(2, 3)).shape == (2, 3)
+    x, out = torch.ones(2, dtype=torch.complex64), torch.zeros(2, dtype=torch.complex64).conj()
+    with pytest.raises(ValueError, match="not be a lazy view"):
+        mc2emu.spawn(lambda comm: comm.all_gather(x, out=out), 1)
+
+
 def test_dtypes():
     x, array = both("bfloat16")
     got = spawn(lambda comm: comm.all_reduce(x, out_dtype=torch.float32), 3)

@@ -109,9 +109,12 @@ def test_groups_and_splits_add_up(op, shape, ranks, machine):
     m, k, n = 8 * shape[0], *shape[1:]
     p = plan(op, m=m, k=k, n=n, ranks=ranks, dtype="bf16", machine=machine, tile_m=10**6)
     l2, rows = p.l2_tiling, m // ranks if op == RS else m
-    down = (l2.m_l2_tile_cnt - 1) * l2.m_tile_blocks + l2.m_tail_blocks
-    across = (l2.n_l2_tile_cnt - 1) * l2.n_tile_blocks + l2.n_tail_blocks
-    assert (down, across) == (-(-rows // 128) * l2.rank_tile_num, -(-n // 256))
+    down, across = -(-rows // 128) * {AR: 1, RS: ranks, AG: ranks - 1}[op], -(-n // 256)
+    if l2.enable_l2_tile:
+        assert down == (l2.m_l2_tile_cnt - 1) * l2.m_tile_blocks + l2.m_tail_blocks
+        assert across == (l2.n_l2_tile_cnt - 1) * l2.n_tile_blocks + l2.n_tail_blocks
+    else:
+        assert not any(l2.to_bytes())
     pieces = p.tile_info.m_tail_cnt * p.tile_info.n_tail_cnt
     assert down * across % machine.cube_cores * pieces <= machine.cube_cores
 

@@ -18,14 +18,16 @@ from torch_npu.testing.testcase import TestCase, run_tests
 RANKS = 8
 
 
-def name_of(group, rank):
-    return group._get_backend(torch.device("npu")).get_hccl_comm_name(rank)
+def name_of(group, rank, **options):
+    return group._get_backend(torch.device("npu")).get_hccl_comm_name(rank, **options)
 
 
 def one_rank(rank, meeting, halves, bytes_, results):
     torch_npu.npu.set_device(rank)
     dist.init_process_group("hccl", f"file://{meeting}", world_size=RANKS, rank=rank)
+    assert rank or name_of(dist.group.WORLD, rank, init_comm=False) == ""
     hcom, got = name_of(dist.group.WORLD, rank), {}
+    assert name_of(dist.group.WORLD, rank, init_comm=False) == hcom
     a, b = (x.npu() for x in halves)
     got["sum"] = torch_npu.npu_mm_all_reduce_base(a, b, hcom, reduce_op="sum", comm_turn=0)
     for mode in "aiv", "ai_cpu":

@@ -10,7 +10,7 @@ from tensors import array, npu, on_ranks, tensor, torch
 pytestmark = pytest.mark.torch
 
 W, M, K, N = 4, 8, 256, 160
-EXACT = {"accumulate": "float64"}
+A2, A950 = ({"accumulate": "float64", "machine": name} for name in ("atlas-a2", "ascend-950"))
 E4M3 = "float8_e4m3fn"
 rng = np.random.default_rng(7)
 
@@ -33,21 +33,22 @@ def test_plain_operands(dtype, comm_mode):
     a, b = floats(dtype, M, K), [w.T for w in floats(dtype, N, K)]
     bias = [floats(dtype, N)[0], *[None] * (W - 1)]
     options = {"bias": bias, "comm_mode": comm_mode}
-    assert_same(all_reduce(a, b, **options), reference.matmul_all_reduce(a, b, bias=bias, **EXACT))
+    ours = options | (A950 if comm_mode == "ccu" else A2)
+    assert_same(all_reduce(a, b, **options), reference.matmul_all_reduce(a, b, **ours))
     assert_same(
         on_ranks(npu.npu_mm_reduce_scatter_base, W, a, b, **options),
-        reference.matmul_reduce_scatter(a, b, bias=bias, **EXACT),
+        reference.matmul_reduce_scatter(a, b, **ours),
     )
     assert_same(
         on_ranks(npu.npu_all_gather_base_mm, W, a, b, **options),
-        reference.all_gather_matmul(a, b, bias=bias, return_gathered=True, **EXACT),
+        reference.all_gather_matmul(a, b, return_gathered=True, **ours),
     )
 
 
 def test_three_axes_x3_and_hccl_deterministic(monkeypatch):
     a, b, x3 = floats(BF16, 2, M, K), floats(BF16, K, N), floats(BF16, 2, M, N)
     monkeypatch.setenv("HCCL_DETERMINISTIC", "true")
-    wanted = reference.matmul_all_reduce(a, b, x3=x3, deterministic=True, **EXACT)
+    wanted = reference.matmul_all_reduce(a, b, x3=x3, deterministic=True, **A2)
     assert_same(all_reduce(a, b, x3=x3), wanted)
 
 
@@ -56,8 +57,11 @@ def test_weight_only(group, shape):
     a, b = floats("float16", M, K), integers(np.int8, 8, K, N)
     options = {f"antiquant_{name}": floats("float16", *shape) for name in ("scale", "offset")}
     options["antiquant_group_size"] = group
-    wanted = reference.matmul_all_reduce(a, b, **options, **EXACT)
+    wanted = reference.matmul_all_reduce(a, b, **options, **A2)
     assert_same(all_reduce(a, b, **options), wanted)
+    along_n = [pack_nibbles(w).view(np.int8) for w in b]
+    assert_same(all_reduce(a, along_n, x2_dtype=npu.int4, **options), wanted)
+    wanted = reference.matmul_all_reduce(a, b, **options, **A950)
     for packed in [pack_nibbles(w) for w in b], [pack_nibbles(w.T.copy()).T for w in b]:
         assert_same(all_reduce(a, packed, x2_dtype=npu.int4, **options), wanted)
 
@@ -84,7 +88,7 @@ def test_int8(scale, per_token, out, sends_int8):
         options["pertoken_scale"] = floats("float32", M)
     if sends_int8:
         options |= {f"comm_quant_scale_{i}": np.full((1, N), i / 4, out) for i in (1, 2)}
-    wanted = reference.matmul_all_reduce(a, b, out_dtype=out, **options)
+    wanted = reference.matmul_all_reduce(a, b, out_dtype=out, machine="atlas-a2", **options)
     assert_same(all_reduce(a, b, **options), wanted)
 
 
@@ -94,8 +98,8 @@ def test_fp8(element, comm_quant_mode):
     a, b = floats(element, M, K), floats(E4M3, K, N)
     shapes = {"bias": (N,), "dequant_scale": (N,), "pertoken_scale": (M,), "x3": (M, N)}
     options = {name: floats("float32", *shape) for name, shape in shapes.items()}
-    sent = {"comm_format": element, "deterministic": True} if comm_quant_mode else {}
-    wanted = reference.matmul_all_reduce(a, b, out_dtype="float32", **options, **sent, **EXACT)
+    sent = {"comm_format": element} if comm_quant_mode else {}
+    wanted = reference.matmul_all_reduce(a, b, out_dtype="float32", **options, **sent, **A950)
     assert_same(all_reduce(a, b, y_dtype=6, comm_quant_mode=comm_quant_mode, **options), wanted)
 
 
@@ -109,16 +113,14 @@ def test_hifloat8():
     a, b, scale = codes(M, K), codes(K, N), floats("float32", 1)
     got = all_reduce(a, b, dequant_scale=scale, x1_dtype=290, x2_dtype=290, y_dtype=15)
     a, b = list(map(decoded, a)), list(map(decoded, b))
-    assert_same(
-        got, reference.matmul_all_reduce(a, b, dequant_scale=scale, out_dtype=BF16, **EXACT)
-    )
+    assert_same(got, reference.matmul_all_reduce(a, b, dequant_scale=scale, out_dtype=BF16, **A950))
 
 
 @pytest.mark.parametrize(("format", "code"), [("mxfp8", 292), ("mxfp4", 296), ("mxfp4_e1m2", 297)])
 @pytest.mark.parametrize("n", [N, K // 64])
 def test_mx(format, code, n):
     a, b = ([reference.quantize(x, format) for x in floats("float32", rows, K)] for rows in (M, n))
-    wanted = reference.matmul_all_reduce(a, b, out_dtype="float16", **EXACT)
+    wanted = reference.matmul_all_reduce(a, b, out_dtype="float16", **A950)
     options = {"x1_dtype": code, "x2_dtype": code, "y_dtype": 5, "group_sizes": (1, 0, 32)}
     options["pertoken_scale"] = [q.scales.reshape(M, -1, 2) for q in a]
     as_they_are = [tensor(q.scales.reshape(n, -1, 2)) for q in b]
@@ -139,7 +141,7 @@ def test_blocks_of_128_by_128():
 
     options = {"pertoken_scale": rows, "dequant_scale": columns, "group_sizes": (128, 128, 128)}
     wanted = reference.matmul_all_reduce(
-        [*map(scaled, a, rows)], [*map(scaled, b, columns)], **EXACT
+        [*map(scaled, a, rows)], [*map(scaled, b, columns)], **A950
     )
     assert_same(all_reduce(a, b, y_dtype=torch.float32, **options), wanted)
 
@@ -152,9 +154,9 @@ def test_int8_gather_and_scatter(shape, code):
     ours = {"pertoken_scale": rows, "dequant_scale": columns, "out_dtype": code and "float16"}
     got = on_ranks(npu.npu_mm_reduce_scatter_base, W, a, b, **theirs)
     assert_same(got, reference.matmul_reduce_scatter(a, b, **ours))
-    got = on_ranks(npu.npu_all_gather_base_mm, W, a, b, gather_output=False, **theirs)
+    got = on_ranks(npu.npu_all_gather_base_mm, W, a, b, **theirs)
     wanted = reference.all_gather_matmul(a, b, **ours)
-    assert_same(got, [(product, np.empty(0, np.int8)) for product in wanted])
+    assert_same(got, [(product, np.concatenate(a)) for product in wanted])
 
     alone = npu.npu_quant_matmul(
         *map(tensor, (np.concatenate(a), b[0], columns[0].ravel())),
@@ -173,7 +175,7 @@ def test_rms_norm(dtype):
         floats(dtype, N),
     )
     got = on_ranks(npu.npu_mm_all_reduce_add_rms_norm, W, *tensors, epsilon=1e-3)
-    assert_same(got, reference.matmul_all_reduce_add_rms_norm(*tensors, epsilon=1e-3, **EXACT))
+    assert_same(got, reference.matmul_all_reduce_add_rms_norm(*tensors, epsilon=1e-3, **A2))
 
 
 AR, AG, RS = npu.npu_mm_all_reduce_base, npu.npu_all_gather_base_mm, npu.npu_mm_reduce_scatter_base
@@ -195,6 +197,9 @@ INT8 = {"a": "int8", "b": "int8"}
 FP8 = {"a": E4M3, "b": E4M3, "dequant_scale": np.ones(4, "f")}
 WEIGHT_ONLY = {"b": "int8", "antiquant_scale": np.ones(4, "e")}
 HALF, SINGLE = np.ones(4, "e"), np.ones(4, "f")
+INT4 = {"x2_dtype": npu.int4, "antiquant_scale": np.ones(8, "e")}
+WORDS = np.full(4, 0x3F800000)
+TWO_SHAPES = {"comm_quant_scale_1": HALF, "comm_quant_scale_2": HALF[None]}
 
 
 @pytest.mark.parametrize(
@@ -211,7 +216,8 @@ HALF, SINGLE = np.ones(4, "e"), np.ones(4, "f")
         (AR, {"bias": SINGLE}, "bias must be float16"),
         (AR, {"bias": HALF[None]}, r"bias must have shape \(4,\)"),
         (AR, {"x3": HALF}, r"x3 must have shape \(2, 4\)"),
-        (AR, {"y_dtype": 15}, "give float16, so y_dtype cannot be bfloat16"),
+        (AR, INT8 | {"dequant_scale": WORDS, "y_dtype": 15}, "so y_dtype cannot be bfloat16"),
+        (AR, INT8 | {"dequant_scale": WORDS, **TWO_SHAPES}, r"_2 must have shape \(4,\)"),
         (AR, {"dequant_scale": SINGLE}, "take neither dequant_scale"),
         (AR, {"dequant_scale_dtype": 293}, "without dequant_scale"),
         (AR, {"antiquant_scale": HALF}, "are for a float a with int8"),
@@ -233,11 +239,22 @@ HALF, SINGLE = np.ones(4, "e"), np.ones(4, "f")
         (AG, {"gather_index": 1}, "gather_index must be 0"),
         (AG, {"a": np.zeros((1, 2, K), "e")}, r"x1 must be \(m, k\)"),
         (AG, {"x2_scale": SINGLE}, "are for int8"),
-        (AG, {"output_dtype": torch.bfloat16}, "gives no bfloat16 from float16"),
+        (AG, {"comm_mode": "aiv", "gather_output": False}, "always returns the gathered rows"),
+        (AG, {"comm_mode": "aiv", "mkn": (0, K, 4)}, "may not be empty"),
+        (RS, {"comm_mode": "aiv", "mkn": (2, K, 0)}, "may not be empty"),
+        (RS, {"bias": SINGLE}, "bias must be float16, got float32"),
+        (RS, INT8 | {"comm_mode": "aiv", "x2_scale": SINGLE, "bias": np.ones(4, "i")}, "got int32"),
         (RS, {"mkn": (3, K, 4)}, "2 ranks do not divide"),
         (RS, INT8 | {"x2_scale": SINGLE}, "need comm_mode 'aiv'"),
         (RS, INT8 | {"comm_mode": "aiv"}, "need x2_scale"),
-        (RS, {"ranks": 64, "mkn": (64, K, 4), "comm_mode": "aiv"}, "there is no comm_mode 'aiv'"),
+        (
+            RS,
+            {
+                "ranks": 64,
+                "mkn": (64, K, 4),
+            },
+            "world_size may be at most 32",
+        ),
     ],
 )
 def test_calls_that_the_device_refuses(function, options, message):
@@ -256,8 +273,11 @@ def test_what_one_machine_refuses_and_what_is_not_emulated():
     with pytest.raises(NotImplementedError, match="weights with a float16 x1 are not emulated"):
         call(AR, b=E4M3, antiquant_scale=HALF)
     npu.set_machine("atlas-a2")
+    with pytest.raises(RuntimeError, match="must be packed along n"):
+        on_ranks(AR, 2, np.ones((2, K), "e"), np.ones((8, K // 2), np.int8).T, **INT4)
     for options, message in [
         ({"mkn": (2, 0, 4)}, "may not be empty"),
+        (INT4 | {"b": "uint8"}, "must be held in int8, not uint8"),
         ({"comm_mode": "ccu"}, "no comm_mode 'ccu'"),
         (FP8 | {"y_dtype": 5}, "not float8_e4m3fn"),
     ]:

@@ -89,6 +89,7 @@ def test_mx_blocks_of_96_and_a_floor_under_amax():
     ],
 )
 def test_block_quant_is_the_format_of_that_name(options, format):
+    npu.set_machine("ascend-950")
     x = sample(4, 3, 300)
     q = reference.quantize(x, format)
     assert_same(array(npu.npu_dynamic_block_quant(tensor(x), **options)), (q.data, q.scales))
@@ -128,7 +129,7 @@ MX_QUANT, BLOCK_QUANT = npu.npu_dynamic_mx_quant, npu.npu_dynamic_block_quant
         (MX_QUANT, {"shape": (2, 33)}, "an even last axis"),
         (MX_QUANT, {"axis": 2}, "out of bounds"),
         (MX_QUANT, {"machine": "atlas-a3"}, "atlas-a3 has no MX quantizer"),
-        (BLOCK_QUANT, {"dtype": "float32"}, "must be float16 or bfloat16"),
+        (BLOCK_QUANT, {"machine": "atlas-a2", "dtype": "float32"}, "must be float16 or bfloat16"),
         (BLOCK_QUANT, {"shape": (0, 4)}, "not be empty"),
         (BLOCK_QUANT, {"dst_type": 290}, "must be 'round'"),
         (BLOCK_QUANT, {"dst_type_max": 15.0}, "for hifloat8"),

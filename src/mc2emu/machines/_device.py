@@ -20,7 +20,7 @@ from mc2emu.fused._call import MKN, VENDOR, Fused, Kinds
 from mc2emu.machines._chips import Chip, known_chip
 from mc2emu.machines._machine import Machine
 from mc2emu.machines.cutter._cut import vendor_cut
-from mc2emu.machines.cutter._workload import Phase, Workload
+from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import Cut, even_cut
 
@@ -89,12 +89,12 @@ def wants_vendor_cut(options: _Options) -> bool:
 
 def knows_cut(call: Fused, machine: Machine) -> bool:
     """Tell whether the rules of the vendor's host are known for a call."""
-    return not any(_workload(call, machine).uncovered())
+    return not any(_host_input(call, machine).uncovered())
 
 
 def with_vendor_cut(call: Fused, machine: Machine) -> Fused:
     """Return a call with the turns of the vendor's host, or raise if those are not known."""
-    return call.with_cut(Cut(*vendor_cut(_workload(call, machine))), whole_rings=True)
+    return call.with_cut(Cut(*vendor_cut(_host_input(call, machine))), whole_rings=True)
 
 
 def _algorithm(call: Collective, chip: Chip) -> str | None:
@@ -143,9 +143,9 @@ def _summed(
     return call
 
 
-def _workload(call: Fused, machine: Machine) -> Workload:
+def _host_input(call: Fused, machine: Machine) -> HostInput:
     problem, turn = call.problem, call.turn
-    return Workload(
+    return HostInput(
         machine=machine,
         op=call.op,
         phase=Phase(problem.contract.name),

@@ -25,7 +25,7 @@ from mc2emu.machines._scope import NAMES, NUMBERS, PLAIN, Allowed, Range, Scope
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
-BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.rglob("*.toml"))}
 _KEYS = [key.name for key in fields(Machine)]
 _SCOPES = "accepts", "measured"
 _COUNTS = "cube_cores", "ranks_per_server"

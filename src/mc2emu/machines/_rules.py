@@ -143,14 +143,13 @@ def block_quantizer_refusals(
 ) -> Iterator[str]:
     """Say why a machine would not quantize blocks of that shape, from one type to another."""
     if chip := chip_of(machine):
-        for what, value, offered in [
-            ("takes", source, chip.block_inputs),
-            ("gives", kind, chip.block_outputs),
-            ("takes row_block_size", block[0], chip.block_heights),
-            ("takes col_block_size", block[1], chip.block_widths),
-        ]:
-            if value not in offered:
-                yield f"it {what} only {either_of(offered)}, not {value}"
+        if source not in chip.block_inputs:
+            yield f"x must be {either_of(chip.block_inputs)}, got {source}"
+        if kind not in chip.block_outputs:
+            yield f"it gives only {either_of(chip.block_outputs)}, not {kind}"
+        if block[0] not in chip.block_heights or block[1] not in chip.block_widths:
+            heights, widths = either_of(chip.block_heights), either_of(chip.block_widths)
+            yield f"a block is {heights} by {widths}, not {block}"
 
 
 def int4_refusals(held_in: str, along_k: bool, machine: Machine) -> Iterator[str]:

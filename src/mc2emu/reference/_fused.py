@@ -23,7 +23,7 @@ from mc2emu.formats._format import Format, parse_encoding
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.machines._chips import A3, A950, chip_of, parse_device
 from mc2emu.machines.cutter._cut import vendor_cut
-from mc2emu.machines.cutter._workload import Phase, Workload
+from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.reference import _cube
 from mc2emu.reference._chips import Way, default_algorithm, hccl_way
 from mc2emu.reference._collectives import quantizes
@@ -166,7 +166,7 @@ class Statement(ABC):
         if self._machine is None or ("tile_m" in given and not asked):
             return None
         sent = parse_encoding(given.get("comm_format", self._out), "comm_format")
-        work = Workload(
+        work = HostInput(
             machine=self._machine,
             op=self.op,
             phase=self.phase,

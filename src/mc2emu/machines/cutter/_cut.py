@@ -1,20 +1,20 @@
-"""From a workload to the turns that the vendor's host would give it."""
+"""From a call to the turns that the vendor's host would give it."""
 
 from __future__ import annotations
 
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines._chips import A950
+from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.machines.cutter._newer import newer_cut
 from mc2emu.machines.cutter._older import older_cut
 from mc2emu.machines.cutter._tiles import Tiles
-from mc2emu.machines.cutter._workload import Phase, Workload
 
 # The most bytes that the Ascend 950 moves in a turn.
 _TURN_BYTES = 2**28
 _CCU_TURNS = 62
 
 
-def vendor_cut(work: Workload) -> tuple[int, int, int, int]:
+def vendor_cut(work: HostInput) -> tuple[int, int, int, int]:
     """Return the count and the height of the main turns, and then those of the tail turns."""
     if uncovered := list(work.uncovered()):
         raise ValueError(f"the vendor's cut is not known for {', nor for '.join(uncovered)}")

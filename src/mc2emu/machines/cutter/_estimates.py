@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._chips import A2, A3, A950
-from mc2emu.machines.cutter._workload import Workload
+from mc2emu.machines.cutter._input import HostInput
 
 MIB = 2**20
 
@@ -56,12 +56,12 @@ CURVES = {
 }
 
 
-def cube_rate(work: Workload) -> int:
+def cube_rate(work: HostInput) -> int:
     """Return the multiply-adds of a cube core in a cycle."""
     return 8192 if work.int8_on_910b4 or (work.element == 1 and work.chip is A950) else 4096
 
 
-def efficiency_by_shape(work: Workload, slices: int, power: float = 0.7) -> float:
+def efficiency_by_shape(work: HostInput, slices: int, power: float = 0.7) -> float:
     """Estimate the cube's efficiency from the depth and the squareness of the whole matmul."""
     rows = work.rows * slices
     side = rows * work.n / (rows + work.n)
@@ -72,7 +72,7 @@ def efficiency_by_shape(work: Workload, slices: int, power: float = 0.7) -> floa
 class Blocks:
     """The 128 x 256 blocks of a turn, and the MiB of operands that one round of them reads."""
 
-    def __init__(self, work: Workload, rows: int, slices: int) -> None:
+    def __init__(self, work: HostInput, rows: int, slices: int) -> None:
         self._work, self._slices, cores = work, slices, work.machine.cube_cores
         self._down, self._across = ceil_div(rows, 128) * slices, ceil_div(work.n, 256)
         self._mib = self._mib_of(128 * min(self._down, cores) + 256 * min(self._across, cores))
@@ -103,7 +103,7 @@ class Blocks:
 class Estimates:
     """The time of some rows on the cube and on the links, and the rows that fit a time."""
 
-    work: Workload
+    work: HostInput
     slices: int
     efficiency: float
     curve: Curve

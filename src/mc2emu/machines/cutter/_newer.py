@@ -5,8 +5,8 @@ from __future__ import annotations
 from mc2emu.formats._layout import round_up
 from mc2emu.machines._chips import A950
 from mc2emu.machines.cutter._estimates import CURVES, Estimates, efficiency_by_shape, line
+from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.machines.cutter._tiles import Tiles, round_down
-from mc2emu.machines.cutter._workload import Phase, Workload
 
 # By collective and ranks.
 _LINES = {
@@ -19,7 +19,7 @@ _LINES = {
 _HCCL_ALL_REDUCE = line(9.2419, 22)
 
 
-def newer_cut(work: Workload) -> Tiles:
+def newer_cut(work: HostInput) -> Tiles:
     """Estimate both engines, and follow the operator's recipe."""
     reduces = work.phase is Phase.REDUCE
     slices, link_factor = work.ranks if reduces else work.slices, 1.0
@@ -37,7 +37,7 @@ def newer_cut(work: Workload) -> Tiles:
     return tiles
 
 
-def _overflows_l2(work: Workload) -> bool:
+def _overflows_l2(work: HostInput) -> bool:
     return (work.rows + work.n) * work.k * work.element > 2**27
 
 

@@ -14,11 +14,11 @@ from mc2emu.machines.cutter._estimates import (
     cube_rate,
     efficiency_by_shape,
 )
+from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.machines.cutter._tiles import Tiles
-from mc2emu.machines.cutter._workload import Phase, Workload
 
 
-def older_cut(work: Workload) -> Tiles:
+def older_cut(work: HostInput) -> Tiles:
     """Estimate both engines, and follow the operator's recipe."""
     rows, ranks, least = work.rows, work.ranks, _least_height(work)
     blocks = Blocks(work, least, work.slices)
@@ -49,7 +49,7 @@ def older_cut(work: Workload) -> Tiles:
     return tiles
 
 
-def _least_height(work: Workload) -> int:
+def _least_height(work: HostInput) -> int:
     """Return the rows that give a turn enough to multiply, and 64 KiB to move."""
     n, cores = max(work.n, 128), work.machine.cube_cores
     weights = n * max(work.k, 128)
@@ -63,7 +63,7 @@ def _least_height(work: Workload) -> int:
     return max(128, 65536 // work.row_bytes, busy)
 
 
-def _misalignment(work: Workload) -> list[float]:
+def _misalignment(work: HostInput) -> list[float]:
     """List the factors by which an all-reduce's k lowers the cube's efficiency."""
     if work.phase is not Phase.REDUCE:
         return []
@@ -74,7 +74,7 @@ def _misalignment(work: Workload) -> list[float]:
     return [0.7] if work.chip is A950 and work.k % 512 else []
 
 
-def _link_factor(work: Workload) -> float:
+def _link_factor(work: HostInput) -> float:
     """Scale the chip's curve, which is that of an all-reduce on 8 ranks."""
     ranks, chip = work.ranks, work.chip
     if work.phase is Phase.REDUCE:
@@ -85,7 +85,7 @@ def _link_factor(work: Workload) -> float:
     return factor * (1 + ranks / 20) if _deterministic(work) else factor
 
 
-def _penalty(work: Workload, efficiency: float) -> float:
+def _penalty(work: HostInput, efficiency: float) -> float:
     """Return how much slower the links count beside a matmul that is hard on the memory."""
     if work.chip is A950 or work.slices <= 2:
         return 1
@@ -93,7 +93,7 @@ def _penalty(work: Workload, efficiency: float) -> float:
     return severe if efficiency < 0.85 else mild if work.k >= 8192 and work.n > 5120 else 1
 
 
-def _deterministic(work: Workload) -> bool:
+def _deterministic(work: HostInput) -> bool:
     return work.deterministic and work.phase is Phase.SCATTER and work.chip is A2
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines.cutter._estimates import Estimates
-from mc2emu.machines.cutter._workload import Phase
+from mc2emu.machines.cutter._input import Phase
 
 
 def round_down(value: int, step: int) -> int:

@@ -25,7 +25,7 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class HostInput:
     """One rank's (m, k) @ (k, n) on a machine, with the options that the host reads."""
 
     machine: Machine
