@@ -127,13 +127,13 @@ def descendants(job):
     return found[False], found[True]
 
 
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.parametrize("victim", ["rank", "launcher", "the ranks' parent"])
 def test_killing_any_process_of_the_job_fails_it_at_once(hooked, tmp_path, victim):
     with started(*hooked(sabotage(WAIT))) as job:
         await_file(tmp_path / "ready")
         launchers, ranks = descendants(job)
         assert len(ranks) == 3
-        (ranks if victim == "rank" else launchers)[0].kill()
+        {"rank": ranks[0], "launcher": launchers[0]}.get(victim, ranks[0].parent()).kill()
         _, err = job.communicate(timeout=20)
     assert (job.returncode, "a rank died" in ours(err)[0]) == (1, True)
 

@@ -132,6 +132,7 @@ def test_plan_shows_the_vendors_cut_beside_ours(cli):
         out = cli(line + flags)[1]
         assert "1 x 1792 + 6 x 2432 rows" in out
         assert f"our cut is {theirs / ours:.2f} times as fast" in out
+    assert "your cut is" in cli(f"{line} --tile-m 512")[1]
     assert "not known for comm_format mxfp8" in cli(f"{line} --format mxfp8")[1]
     assert json.loads(cli(f"{line} --format mxfp8 --json")[1])["vendor"] is None
     assert cli(f"{line} --tile-m theirs")[::2] == (

@@ -123,6 +123,9 @@ def test_a_rank_that_stalls_in_a_turn_is_named():
             spawn(job, 2, timeout=1)
     finally:
         release.set()
+        for thread in threading.enumerate():  # which holds BLAS to its share until it ends
+            if thread.name.startswith("mc2emu rank"):
+                thread.join(10)
 
 
 @pytest.mark.parametrize("own_limit", [6, 2])

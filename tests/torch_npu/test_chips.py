@@ -61,6 +61,16 @@ def test_the_block_quantizer_multiplies_before_the_950(machine, code):
     assert y.tolist() == [[code, 127]]
 
 
+def test_a_communicators_machine_holds_for_the_quantizers_and_takes_the_window(monkeypatch):
+    x = torch.tensor([[0.1787109375, 0.357421875]]).half()
+    [y] = spawn(lambda _: npu.npu_dynamic_block_quant(x)[0], 1, machine="ascend-950")
+    assert y.tolist() == [[64, 127]]
+    monkeypatch.setenv("HCCL_BUFFSIZE", "2")
+    q = torch.ones(2, 1024, dtype=torch.int8), torch.ones(2, 8)
+    with pytest.raises(RuntimeError, match="with a window of 2"):
+        spawn(lambda comm: npu.npu_quant_all_reduce(*q, comm.name, 2), 2, machine="ascend-950")
+
+
 def test_its_scales_multiply_too():
     x = np.concatenate([*normal(1, 200, 128), np.zeros((1, 128), "e")])
     y, scales = array(npu.npu_dynamic_block_quant(tensor(x)))

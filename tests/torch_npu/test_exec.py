@@ -16,8 +16,8 @@ PUBLIC = """float4_e1m2fn_x2 float4_e2m1fn_x2 float8_e4m3fn float8_e5m2 float8_e
 npu_all_gather_base_mm npu_dtype_cast npu_dynamic_block_quant npu_dynamic_mx_quant npu_format_cast
 npu_mm_all_reduce_add_rms_norm npu_mm_all_reduce_base npu_mm_reduce_scatter_base
 npu_quant_all_reduce npu_quant_matmul npu_quant_reduce_scatter npu_trans_quant_param set_machine"""
-CODES = """bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32 int64
-uint8 uint16 uint32 uint64"""
+CODES = """bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32
+int64 uint8 uint16 uint32 uint64"""
 
 
 def test_the_public_names():

@@ -33,23 +33,26 @@ def as_setting(spec: str | os.PathLike[str]) -> str:
 
 def chosen_machines() -> tuple[Machine, ...]:
     """Return those of which one must accept a call, or none if the rules are relaxed."""
-    return _machines(os.environ.get(VARIABLE) or ANY, os.environ.get("HCCL_BUFFSIZE"))
+    return tuple(map(_with_window, _machines(os.environ.get(VARIABLE) or ANY)))
 
 
 def candidate_machines(own: Machine | None) -> tuple[Machine, ...]:
     """Return those whose bits a call may get, in order. `own` is its communicator's machine."""
     if (os.environ.get(VARIABLE) or ANY).lower() not in (ANY, RELAXED):
         return chosen_machines()
-    return (own,) if own else _machines(ANY, os.environ.get("HCCL_BUFFSIZE"))
+    return tuple(map(_with_window, [own] if own else _machines(ANY)))
 
 
 @lru_cache(maxsize=8)
-def _machines(setting: str, window_mib: str | None) -> tuple[Machine, ...]:
+def _machines(setting: str) -> tuple[Machine, ...]:
     setting = as_setting(setting)
     names = {ANY: [chip.machine for chip in CHIPS], RELAXED: []}.get(setting, [setting])
-    machines = list(map(parse_machine, names))
-    if not window_mib:
-        return tuple(machines)
+    return tuple(map(parse_machine, names))
+
+
+def _with_window(machine: Machine) -> Machine:
+    if not (window_mib := os.environ.get("HCCL_BUFFSIZE")):
+        return machine
     if not window_mib.isdecimal() or not int(window_mib):
         raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
-    return tuple(replace(machine, window_mib=int(window_mib)) for machine in machines)
+    return replace(machine, window_mib=int(window_mib))

@@ -383,6 +383,14 @@ def machine_of(comm: Communicator) -> Machine | None:
     return comm._machine
 
 
+def machine_here() -> Machine | None:
+    """Return the machine of the calling rank's open communicators, if they have just one."""
+    here = threading.get_ident(), None
+    own = (comm for (_, thread), comm in list(_named.items()) if thread in here)
+    machines = {comm._machine for comm in own if comm._machine and not comm._links.closed}
+    return machines.pop() if len(machines) == 1 else None
+
+
 def named(name: str) -> Communicator | None:
     """Return the calling thread's communicator of that name, or else the process's."""
     return _named.get((name, threading.get_ident()), _named.get((name, None)))

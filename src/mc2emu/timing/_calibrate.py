@@ -127,8 +127,8 @@ class _Fit:
             sides = ((self._misfit(self._logs + x * unit) - here) / x for x in (step, -step))
             slopes.append(min(sides, key=np.linalg.norm) / self._stiffness)
         jacobian = np.reshape(slopes, (len(slopes), len(here)))
-        # A constant that starts small can stand in for another only by growing many times over.
-        prior = np.eye(len(slopes)) / 16
+        # Latencies add, so a small one may stand in for a large one by growing many times over.
+        prior = np.diag([1 / 16 if name.endswith("_us") else 1.0 for name in self.names])
         variances = np.diag(np.linalg.inv(jacobian @ jacobian.T + prior))
         return list(compress(self.names, variances < _DETERMINED**2))
 

@@ -12,7 +12,7 @@ from mc2emu._limits import rank_count
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
 from mc2emu.runtime._agreement import refusing_together
-from mc2emu.runtime._communicator import Communicator, links_of, machine_of, named
+from mc2emu.runtime._communicator import Communicator, links_of, machine_here, machine_of, named
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -50,10 +50,11 @@ def require_machine(
 ) -> Machine | None:
     """Return the first machine with no objection, whose bits the call is to give.
 
-    `own` is the communicator's. If all object this raises, or under relaxed rules returns None.
+    `own` is the communicator's, by default the calling rank's.
+    If all object this raises, or under relaxed rules returns None.
     """
     told = []
-    for machine in candidate_machines(own):
+    for machine in candidate_machines(own or machine_here()):
         if not (why := " and ".join(objections(machine))):
             return machine
         told.append(why if why.startswith(machine.name) else f"on {machine.name}, {why}")

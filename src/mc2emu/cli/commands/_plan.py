@@ -69,7 +69,7 @@ def plan(
         options |= {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
         make = partial(_plan.plan, parse_op(op, FUSED), ranks=ranks, machine=machine, **options)
         prediction = predict_fused(planned := make())
-        rivals = _rivals(make, planned, given["tile_m"] == VENDOR)
+        rivals = _rivals(make, planned, given)
         check_apart(targets, machine, msg)
         lines = _lines(planned, prediction, rivals)
 
@@ -95,6 +95,7 @@ class _Rivals(NamedTuple):
 
     ours: Plan
     theirs: Plan | str
+    searched: bool  # whether ours is the planner's, or the user's
 
     def fields(self) -> dict[str, Any] | None:
         if isinstance(self.theirs, str):
@@ -113,9 +114,10 @@ class _Rivals(NamedTuple):
         ours, theirs = self._times(self.theirs)
         other, us = (self.ours, ours) if planned is self.theirs else (self.theirs, theirs)
         call, name = call_of(other), "our cut" if other is self.ours else "vendor's cut"
+        whose = "our" if self.searched else "your"
         return {
             name: f"{_turns(call)}, {call.turn.algorithm.name}, predicted {us:,.1f} us",
-            "predicted gain": f"our cut is {theirs / ours if ours else 1:.2f} times as fast as "
+            "predicted gain": f"{whose} cut is {theirs / ours if ours else 1:.2f} times as fast as "
             "the vendor's",
         }
 
@@ -123,13 +125,14 @@ class _Rivals(NamedTuple):
         return predict_fused(self.ours).time_us, predict_fused(theirs).time_us
 
 
-def _rivals(make: Callable[..., Plan], planned: Plan, is_vendors: bool) -> _Rivals:
-    if is_vendors:
-        return _Rivals(make(tile_m=None), planned)
+def _rivals(make: Callable[..., Plan], planned: Plan, given: dict[str, Any]) -> _Rivals:
+    searched = given["tile_m"] is None and given["msg"] is None
+    if given["tile_m"] == VENDOR:
+        return _Rivals(make(tile_m=None), planned, True)
     try:
-        return _Rivals(planned, make(tile_m=VENDOR, msg=None))
+        return _Rivals(planned, make(tile_m=VENDOR, msg=None), searched)
     except ValueError as error:
-        return _Rivals(planned, str(error).removeprefix("the vendor's cut is "))
+        return _Rivals(planned, str(error).removeprefix("the vendor's cut is "), searched)
 
 
 def _turns(call: Fused) -> str:
