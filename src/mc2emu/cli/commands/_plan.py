@@ -1,9 +1,8 @@
 """mc2emu plan"""
 
-from collections.abc import Callable
 from dataclasses import asdict, fields
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
@@ -13,11 +12,11 @@ from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, parse_tile_
 from mc2emu.cli._notes import verdict_lines
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
+from mc2emu.cli._rivals import Rivals, rivals_of, turns_of
 from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import COMM_MODE_HELP, JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
-from mc2emu.fused._call import VENDOR, Fused
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
 from mc2emu.tiling._field_set import FieldSet
@@ -69,7 +68,7 @@ def plan(
         options |= {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
         make = partial(_plan.plan, parse_op(op, FUSED), ranks=ranks, machine=machine, **options)
         prediction = predict_fused(planned := make())
-        rivals = _rivals(make, planned, given)
+        rivals = rivals_of(make, planned, given)
         check_apart(targets, machine, msg)
         lines = _lines(planned, prediction, rivals)
 
@@ -90,63 +89,14 @@ def plan(
         print_fields(lines)
 
 
-class _Rivals(NamedTuple):
-    """Our plan and the vendor's, or why that is not known."""
-
-    ours: Plan
-    theirs: Plan | str
-    searched: bool  # whether ours is the planner's, or the user's
-
-    def fields(self) -> dict[str, Any] | None:
-        if isinstance(self.theirs, str):
-            return None
-        call, (ours, theirs) = call_of(self.theirs), self._times(self.theirs)
-        return {
-            "turns": call.cut._asdict(),
-            "algorithm": call.turn.algorithm.name,
-            "time_us": theirs,
-            "gain": theirs / ours if ours else 1.0,
-        }
-
-    def lines(self, planned: Plan) -> dict[str, str]:
-        if isinstance(self.theirs, str):
-            return {"vendor's cut": self.theirs}
-        ours, theirs = self._times(self.theirs)
-        other, us = (self.ours, ours) if planned is self.theirs else (self.theirs, theirs)
-        call, name = call_of(other), "our cut" if other is self.ours else "vendor's cut"
-        whose = "our" if self.searched else "your"
-        return {
-            name: f"{_turns(call)}, {call.turn.algorithm.name}, predicted {us:,.1f} us",
-            "predicted gain": f"{whose} cut is {theirs / ours if ours else 1:.2f} times as fast as "
-            "the vendor's",
-        }
-
-    def _times(self, theirs: Plan) -> tuple[float, float]:
-        return predict_fused(self.ours).time_us, predict_fused(theirs).time_us
-
-
-def _rivals(make: Callable[..., Plan], planned: Plan, given: dict[str, Any]) -> _Rivals:
-    searched = given["tile_m"] is None and given["msg"] is None
-    if given["tile_m"] == VENDOR:
-        return _Rivals(make(tile_m=None), planned, True)
-    try:
-        return _Rivals(planned, make(tile_m=VENDOR, msg=None), searched)
-    except ValueError as error:
-        return _Rivals(planned, str(error).removeprefix("the vendor's cut is "), searched)
-
-
-def _turns(call: Fused) -> str:
-    return f"{call.cut} on each ring" if call.problem.two_way else str(call.cut)
-
-
-def _lines(planned: Plan, p: Prediction, rivals: _Rivals) -> dict[str, str]:
+def _lines(planned: Plan, p: Prediction, rivals: Rivals) -> dict[str, str]:
     call, machine = call_of(planned), planned.machine
     problem, turn = call.problem, call.turn
     verdict = f"fusing is {p.speedup:.2f} times as fast" + ": it loses" * (p.speedup < 1)
     return {
         "operator": f"{call.op}, {turn.algorithm.name}, on {problem.ranks} ranks of {machine.name}",
         "matmul": f"{call.operands}, m {problem.m}, k {problem.k}, n {problem.n}",
-        "turns": f"{_turns(call)}, sent as {turn.payload}",
+        "turns": f"{turns_of(call)}, sent as {turn.payload}",
         "Mc2Msg": ", ".join(f"{name} {getattr(planned.msg, name)}" for name in _COUNTS),
         "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}",
         "cube": f"{p.compute_us:,.1f} us",

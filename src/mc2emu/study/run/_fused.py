@@ -17,7 +17,8 @@ from mc2emu.fused._work import Operands
 from mc2emu.machines._device import fused_on, wants_vendor_cut, with_vendor_cut
 from mc2emu.machines._files import parse_machine
 from mc2emu.npu._matmul import Matmul
-from mc2emu.reference._fused import STATEMENTS, Statement
+from mc2emu.reference._fused import STATEMENTS
+from mc2emu.reference._statement import Statement
 from mc2emu.study._inputs import as_operand
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study.run._experiment import Experiment, Outcome

@@ -1,0 +1,203 @@
+"""What the statements of all fused operators share: options, products, turns and sums."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mc2emu.formats._dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    PLAIN_DTYPES,
+    Array,
+    DType,
+    as_array,
+    plain_dtype,
+)
+from mc2emu.formats._format import Format, parse_encoding
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
+from mc2emu.machines._chips import A950, chip_of, parse_device
+from mc2emu.machines.cutter._cut import vendor_cut
+from mc2emu.machines.cutter._input import HostInput, Phase
+from mc2emu.reference import _cube
+from mc2emu.reference._chips import Way, default_algorithm, hccl_way
+from mc2emu.reference._collectives import quantizes
+from mc2emu.reference._orders import stated
+from mc2emu.reference._quantize import quantize
+from mc2emu.reference._reduction import Reduction
+
+_PER_RANK = {"bias", "x3", "dequant_scale", "pertoken_scale", "antiquant_scale", "antiquant_offset"}
+_PER_RANK |= {"comm_quant_scale_1", "comm_quant_scale_2", "residual", "gamma"}
+_OF_THE_SUM = {"partial_format", "gather_format", "deterministic"}
+_FORMATS = "comm_format", "partial_format", "gather_format"
+_OTHERS = {"out_dtype", "algorithm", "tile_m", "msg", "comm_format", "scale_rule", "accumulate"}
+_OTHERS |= {"transpose_b", "antiquant_group_size", "return_gathered", "epsilon"}
+_OTHERS |= {"machine", "comm_mode"}
+_COMM_ALGS = {1: "fullmesh", 2: "doublering", 3: "switchwing"}
+
+
+class Statement(ABC):
+    """A fused operator on all ranks. It takes a message at its word; the Communicator checks it."""
+
+    op: ClassVar[str]
+    phase: ClassVar[Phase]
+
+    @np.errstate(all="ignore")
+    def __init__(
+        self, a: Sequence[Tensor], b: Sequence[Tensor], options: Mapping[str, Any]
+    ) -> None:
+        if stray := options.keys() - _PER_RANK - _OF_THE_SUM - _OTHERS:
+            raise TypeError(f"the operator has no option {min(stray)!r}")
+        if len(a) != len(b) or not len(a):
+            raise ValueError(f"a and b must hold one tensor per rank, got {len(a)} and {len(b)}")
+        a, b = list(map(as_tensor, a)), list(map(as_tensor, b))
+        self._a, self._size = a, len(a)
+        self.own = [_own(options, rank, len(a)) for rank in range(len(a))]
+        self._options = given = self.own[0]
+        self._msg = given.get("msg")
+        self._debug_mode = self._msg.debug_mode if self._msg else 0
+        self._kinds = [
+            x.format if isinstance(x, QuantizedTensor) else x.dtype for x in (a[0], b[0])
+        ]
+        self._narrow_weights = _is_narrow(b[0])
+        self._machine = machine = parse_device(given.get("machine"))
+        self._on_950 = chip_of(machine) is A950
+        # Before the Ascend 950, an 8-bit scatter has kernels of its own, as "aiv" has.
+        narrow = _is_narrow(a[0]) and self.phase is not Phase.REDUCE and not self._on_950
+        self._hccl = None if narrow or given.get("comm_mode") == "aiv" else machine
+        quantized = quantizes(None, *(given.get(name) for name in _FORMATS))
+        named = default_algorithm(self._hccl, quantized, given.get("deterministic", False))
+        named = _COMM_ALGS.get(self._msg.comm_alg if self._msg else 0, named)
+        self._algorithm = stated(given.get("algorithm", named))
+        plain = not isinstance(a[0], QuantizedTensor) and a[0].dtype.name in map(str, PLAIN_DTYPES)
+        natural = np.asarray(a[0]).dtype if plain else BFLOAT16
+        self._out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
+
+        self.weights = [_cube.weights_of(*rank) for rank in zip(a, b, self.own, strict=True)]
+        self._bare_rows = [_cube.rows_of(x) for x in a]
+        self.rows = self._multiplied_rows()
+
+    @np.errstate(all="ignore")
+    def accumulators(self) -> list[Array]:
+        """Return each rank's a @ b + bias."""
+        return [
+            _cube.accumulate(*rank) for rank in zip(self.rows, self.weights, self.own, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def results(self, accumulators: list[Array] | None = None) -> list[Any]:
+        """Return each rank's result, from these accumulators or else from the ideal ones."""
+        products = [
+            _cube.finish(accumulator, self._product_dtype(), own)
+            for accumulator, own in zip(accumulators or self.accumulators(), self.own, strict=True)
+        ]
+        if self._debug_mode == 4:
+            products = [np.zeros_like(product) for product in products]
+        return self._communicated(products)
+
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        """Return each rank's result in float64, from its bare operands with nothing quantized."""
+        operands = zip(self._bare_rows, self.weights, strict=True)
+        return [sum((a.astype(np.float64) @ b for a, b in operands), np.zeros(()))] * self._size
+
+    @abstractmethod
+    def _communicated(self, products: list[Array]) -> list[Any]: ...
+
+    def _multiplied_rows(self) -> list[Array]:
+        return self._bare_rows
+
+    def _product_dtype(self) -> DType:
+        return FLOAT32 if "comm_format" in self._options and self._debug_mode != 1 else self._out
+
+    def _turns(self, rows: int, n: int) -> list[tuple[int, int]]:
+        if not rows * n:
+            return [(0, rows)]
+        if (heights := self._given_heights(n)) is not None:
+            edges = [0, *accumulate(heights)]
+            if edges[-1] != rows:
+                raise ValueError(f"msg covers {edges[-1]} rows, expected {rows}")
+        else:
+            height = self._options.get("tile_m", 128 * math.ceil(rows / 8 / 128))
+            edges = [*range(0, rows, height), rows]
+        return list(pairwise(edges))
+
+    def _given_heights(self, n: int) -> list[int] | None:
+        """List the rows of each turn, if a message or the vendor's host decides them."""
+        if msg := self._msg:
+            lead = "send_cnt" if self._debug_mode == 4 and msg.comm_type == 2 else "recv_cnt"
+            counts = [getattr(msg, lead)] * (msg.turn_num - msg.tail_num)
+            return [x // n for x in counts + [getattr(msg, f"tail_{lead}")] * msg.tail_num]
+        given, asked = self._options, isinstance(self._options.get("tile_m"), str)
+        if asked and (self._machine is None or given["tile_m"].lower() != "vendor"):
+            raise TypeError("tile_m must be a whole number, or 'vendor' where a machine is given")
+        if self._machine is None or ("tile_m" in given and not asked):
+            return None
+        sent = parse_encoding(given.get("comm_format", self._out), "comm_format")
+        work = HostInput(
+            machine=self._machine,
+            op=self.op,
+            phase=self.phase,
+            ranks=self._size,
+            m=len(self.rows[0]),
+            k=len(self.weights[0]),
+            n=n,
+            a=self._kinds[0],
+            b=self._kinds[1],
+            out=self._out,
+            comm_format=None if sent == self._out else sent,
+            static_int8="comm_quant_scale_1" in given,
+            deterministic=given.get("deterministic", False),
+            comm_mode=given.get("comm_mode"),
+        )
+        if not asked and any(work.uncovered()):
+            return None
+        tiles, tile_m, tails, tail_m = vendor_cut(work)
+        return [tile_m] * tiles + [tail_m] * tails
+
+    def _way(self) -> Way:
+        """State how the chip adds the products."""
+        given, size = self._options, self._size
+        ccu, reduces = given.get("comm_mode") == "ccu", self.phase is Phase.REDUCE
+        if self._on_950 and self._hccl and self._algorithm == stated("fullmesh"):
+            if quantizes(None, given.get("comm_format")):
+                return Way(ascending=reduces)
+            deep = len(self.weights[0]) >= 4608 and self._narrow_weights
+            if (size == 4 or (size == 8 and not (ccu and deep))) if reduces else ccu:
+                return Way(ascending=True, in_float32=True, from_zero=True)
+        return hccl_way(self._hccl, self._algorithm, size, ccu)
+
+    def _reduction(self, products: Iterable[Array], way: Way, **defaults: Any) -> Reduction:
+        options = {name: value for name, value in self._options.items() if name in _OF_THE_SUM}
+        parts = list(map(self._converted, products))
+        return Reduction(parts, self._algorithm, way, self._out, **defaults | options)
+
+    def _converted(self, x: Array) -> Tensor:
+        if "comm_format" not in self._options:
+            return x
+        encoding = parse_encoding(self._options["comm_format"], "comm_format")
+        if isinstance(encoding, Format):
+            return quantize(x, encoding, self._options.get("scale_rule", "floor"))
+        return x.astype(encoding)
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return isinstance(x, QuantizedTensor) or x.itemsize == 1
+
+
+def _own(options: Mapping[str, Any], rank: int, size: int) -> dict[str, Any]:
+    """Return the options that a rank gives."""
+    own = dict(options)
+    for name in _PER_RANK & own.keys():
+        if isinstance(own[name], list | tuple):
+            if len(own[name]) != size:
+                raise ValueError(f"{name} as a list must have one entry for each of {size} ranks")
+            own[name] = own[name][rank]
+        if hasattr(own[name], "shape"):
+            own[name] = as_array(own[name])
+    return {name: value for name, value in own.items() if value is not None}
