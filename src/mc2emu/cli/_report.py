@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from mc2emu.cli._notes import verdict_lines
+from mc2emu.cli._notes import by_engine, verdict_lines
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.study.run._report import Report
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
@@ -57,7 +57,8 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
         "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
         "wire bytes": f"{wire:,} from all ranks{share}",
         "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
-        "predicted time": f"{report.predicted.time_us:,.1f} us on {report.machine.name}",
+        "predicted time": f"{report.predicted.time_us:,.1f} us on {report.machine.name}"
+        + by_engine(report.predicted),
         **verdict_lines(report.predicted, report.machine),
     }
     written = {"output": report.output, "saved case": report.saved_case}

@@ -93,7 +93,7 @@ class Collective:
             return math.prod(self.shape[:-1]), self.shape[-1]
         return self.shape
 
-    @property
+    @cached_property
     def largest_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of the largest input and the largest result. A sum counts whole for both."""
         if self.contract.reduces:

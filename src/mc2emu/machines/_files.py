@@ -5,30 +5,24 @@ Stored files must open in every later release, so a new key needs a default.
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mc2emu._arguments import as_typed, whole_number
+from mc2emu._arguments import as_typed
 from mc2emu._limits import read_small
-from mc2emu._operators import OPERATORS
-from mc2emu.formats._dtypes import parse_dtype
-from mc2emu.formats._format import distinct_name, parse_encoding
-from mc2emu.machines._machine import FirstFit, Machine
-from mc2emu.machines._scope import NAMES, NUMBERS, PLAIN, Allowed, Range, Scope
+from mc2emu.machines import _toml_scopes as scopes
+from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, FirstFit, Machine
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
 BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.rglob("*.toml"))}
-_KEYS = [key.name for key in fields(Machine)]
-_SCOPES = "accepts", "measured"
-_COUNTS = "cube_cores", "ranks_per_server"
+_KEYS = [key.name for key in fields(Machine) if key.name != "places"]
 _FIRST_FIT = re.compile(r"^(\w+) = [\d.e+-]+ +# fitted, from ", re.MULTILINE)
 
 
@@ -50,18 +44,25 @@ def machine_file(spec: str) -> Path:
 
 
 def as_toml(machine: Machine, heading: str, notes: Mapping[str, str]) -> str:
-    """Write a whole machine but for its name, with notes on some keys."""
+    """Write a whole machine but for its name, with notes on some constants."""
     import tomlkit
 
+    def noted(name: str, value: Any) -> Any:
+        item = tomlkit.item(value)
+        return item.comment(notes[name]) if name in notes else item
+
+    table = {key: getattr(machine, key) for key in _KEYS if key != "name"} | {
+        "engines": {
+            name: {key: noted(f"engines.{name}.{key}", value) for key, value in own}
+            for name, own in machine.engines
+        }
+        or None,
+        "auto": scopes.auto_tables(machine.auto) or None,
+        "accepts": None if machine.accepts is None else scopes.accepts_table(machine.accepts),
+        "measured": scopes.measured_table(machine.measured) or None,
+    }
     document = tomlkit.document().add(tomlkit.comment(heading))
-    for key in _KEYS:
-        value = getattr(machine, key)
-        if key in _SCOPES and value is not None:
-            document[key] = {scope.op: _limit_table(scope) for scope in value}
-        elif key != "name" and value is not None:
-            document[key] = item = tomlkit.item(value)
-            if key in notes:
-                item.comment(notes[key])
+    document.update({key: noted(key, value) for key, value in table.items() if value is not None})
     return tomlkit.dumps(document)
 
 
@@ -74,85 +75,52 @@ def _read(path: Path) -> Machine:
     raw = read_small(path)
     try:
         table = {"name": path.stem, **tomllib.loads(text := raw.decode("utf-8-sig"))}
-        _check_keys(table, [*_KEYS, "base"], "")
-        for key, value in table.items():
-            if isinstance(value, bool):
-                raise TypeError(f"{key} cannot be {str(value).lower()}")
-        table |= {key: as_typed(table[key]) for key in _COUNTS if key in table}
+        scopes.check_keys(table, [*_KEYS, "base"], "")
+        _refuse_booleans(table, "")
+        table |= {key: as_typed(table[key]) for key in COUNTS if key in table}
         table |= {key: FirstFit(table[key]) for key in _FIRST_FIT.findall(text) if key in table}
-        table |= {key: _scopes(table[key], key) for key in _SCOPES if key in table}
+        table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
         if "base" not in table:
             if missing := {"cube_cores", "l2_mib"} - table.keys():
                 raise ValueError(f"missing key {min(missing)!r}; give it, or a base machine")
             return Machine(**table)
         if (base := str(table.pop("base")).lower()) not in BUILTIN_MACHINES:
             raise ValueError(f"base must be one of {', '.join(BUILTIN_MACHINES)}, got {base!r}")
-        # What was measured on the base says nothing of a machine that differs from it.
-        return replace(_builtin(base), **{"measured": (), **table})
+        return _over(_builtin(base), table)
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8, as TOML must be: {error}") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _check_keys(table: object, known: Collection[str], place: str) -> None:
+def _over(base: Machine, table: Mapping[str, Any]) -> Machine:
+    """Lay a file over its base. A constant at the top holds for the base's engines too."""
+    engines = {name: {k: x for k, x in own if k not in table} for name, own in base.engines}
+    for name, own in table.get("engines", ()):
+        engines.setdefault(name, {}).update(own)
+    merged = tuple(Engine(name, tuple(own.items())) for name, own in engines.items())
+    # What was measured on the base says nothing of a machine that differs from it.
+    return replace(base, **{"measured": (), **table, "engines": merged})
+
+
+def _engines(table: Any) -> tuple[Engine, ...]:
     if not isinstance(table, dict):
-        raise TypeError(f"{place.rstrip('.')} must be a table, got {table!r}")
-    if unknown := table.keys() - known:
-        key = min(unknown)
-        near = difflib.get_close_matches(key.lower(), known, 1)
-        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
-        raise ValueError(f"unknown key {place + key!r}; {hint}")
+        raise TypeError(f"engines must be a table, got {table!r}")
+    for name, own in table.items():
+        scopes.check_keys(own, [key.name for key in CONSTANTS], place := f"engines.{name}.")
+        _refuse_booleans(own, place)
+    return tuple(Engine(name, tuple(own.items())) for name, own in table.items())
 
 
-def _scopes(table: Any, key: str) -> tuple[Scope, ...]:
-    _check_keys(table, OPERATORS, f"{key}.")
-    scopes = []
-    for op, limits in table.items():
-        _check_keys(limits, NAMES + NUMBERS, place := f"{key}.{op}.")
-        parsed = ((name, _allowed(name, given, place + name)) for name, given in limits.items())
-        scopes.append(Scope(op, tuple(parsed)))
-    return tuple(scopes)
+def _refuse_booleans(table: Mapping[str, Any], place: str) -> None:
+    for key, value in table.items():
+        if isinstance(value, bool):
+            raise TypeError(f"{place}{key} cannot be {str(value).lower()}")
 
 
-def _allowed(name: str, given: Any, place: str) -> Allowed:
-    kind = str if name in NAMES else int
-    if kind is int and isinstance(given, list):
-        given = list(map(as_typed, given))
-    if isinstance(given, list) and given and all(type(item) is kind for item in given):
-        try:
-            return tuple(_canonical(name, item) for item in given)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-    if kind is int and isinstance(given, dict):
-        _check_keys(given, Range._fields, f"{place}.")
-        given = {key: as_typed(value) for key, value in given.items()}
-        least = whole_number(given.get("min"), f"{place}.min", 0)
-        most = whole_number(given.get("max"), f"{place}.max", least)
-        return Range(
-            least, most, whole_number(given.get("multiple_of", 1), f"{place}.multiple_of", 1)
-        )
-    form = "a list of names" if kind is str else "a list of whole numbers, or {min = 1, max = 8}"
-    raise TypeError(f"{place} must be {form}, got {given!r}")
-
-
-def _canonical(key: str, value: Any) -> Any:
-    """Spell a dtype or a format as predictions do. An algorithm may be the user's own."""
-    if key == "dtype":
-        dtype = parse_dtype(value)
-        return distinct_name(parse_encoding(value, key) if dtype is None else dtype)
-    if key == "format":
-        own = value.lower() in (PLAIN, "static_int8")
-        return value.lower() if own else str(parse_encoding(value, key))
-    return value
-
-
-def _limit_table(scope: Scope) -> dict[str, Any]:
-    import tomlkit
-
-    table: dict[str, Any] = dict(scope.limits)
-    for name, allowed in scope.limits:
-        if isinstance(allowed, Range):
-            table[name] = tomlkit.inline_table()
-            table[name].update(allowed._asdict())
-    return table
+_READERS = {
+    "engines": _engines,
+    "auto": scopes.read_auto,
+    "accepts": scopes.read_accepts,
+    "measured": scopes.read_measured,
+}

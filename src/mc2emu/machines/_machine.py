@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from mc2emu._arguments import number_above, whole_number
 from mc2emu.machines._scope import Scope
 
 TOPOLOGIES = ("mesh", "switch")
+COUNTS = "cube_cores", "dies_per_package", "ranks_per_server"
 # Far beyond any hardware, and far enough within a float's range that no time overflows.
 _LEAST, _MOST = 1e-9, 1e12
 # A larger fraction than this is taken for a percentage.
@@ -19,11 +21,34 @@ class FirstFit(float):
     """A constant as the first release's calibrate wrote it, which knew no upper limits."""
 
 
-def _constant(
-    default: float, fitted_by: str | None = None, zero: bool = False, most: float = _MOST
-) -> Any:
-    """Declare a constant, the measurements that depend on it, whether 0 will do, and its limit."""
-    return field(default=default, metadata={"fitted_by": fitted_by, "zero": zero, "most": most})
+class Engine(NamedTuple):
+    """What drives the transfers of a call, with the constants in which it differs."""
+
+    name: str
+    constants: tuple[tuple[str, float], ...]
+
+
+class AutoRule(NamedTuple):
+    """The engine, the algorithm or both that a machine takes for some calls."""
+
+    scopes: tuple[Scope, ...]  # one for each operator, all with the same limits
+    engine: str | None = None
+    algorithm: str | None = None
+
+
+def _rate(default: float, fitted_by: str = "", cause: str = "", most: float = _MOST) -> Any:
+    """Declare a constant above 0, of which more is faster.
+
+    `fitted_by` is the kind of measurement that depends on it, and `cause` its name in `bound`.
+    """
+    about = {"fitted_by": fitted_by, "cause": cause, "zero": False, "most": most}
+    return field(default=default, metadata=about)
+
+
+def _cost(default: float, fitted_by: str = "", cause: str = "", most: float = _MOST) -> Any:
+    """The same for a constant that 0 turns off."""
+    about = {"fitted_by": fitted_by, "cause": cause, "zero": True, "most": most}
+    return field(default=default, metadata=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,59 +63,124 @@ class Machine:
     l2_mib: float
     soc: str = ""  # the name by which torch_npu knows the chip
 
-    clock_ghz: float = _constant(1.8)
-    memory_gb_per_s: float = _constant(1300, "matmul")
-    cube_efficiency: float = _constant(0.9, "matmul", most=1)
-    launch_us: float = _constant(10, "matmul", zero=True)
-    block_us: float = _constant(0.5, "matmul", zero=True)
-    unaligned_penalty: float = _constant(0.4, "matmul", zero=True, most=_FRACTION)
-    l2_penalty: float = _constant(0.3, "matmul", zero=True, most=_FRACTION)
+    clock_ghz: float = _rate(1.8, cause="cube")
+    memory_gb_per_s: float = _rate(1300, "matmul", "memory")
+    cube_efficiency: float = _rate(0.9, "matmul", most=1)
+    launch_us: float = _cost(10, "matmul", "latency")
+    block_us: float = _cost(0.5, "matmul", "cube")
+    unaligned_penalty: float = _cost(0.4, "matmul", most=_FRACTION)
+    l2_penalty: float = _cost(0.3, "matmul", most=_FRACTION)
 
-    vector_gops: float = _constant(4608, "quantized")
-    task_us: float = _constant(1, zero=True)
+    vector_gops: float = _rate(4608, "quantized", "vector")
+    task_us: float = _cost(1, cause="latency")
 
     topology: str = "mesh"
-    link_gb_per_s: float = _constant(19, "collective")
-    reduce_gb_per_s: float = _constant(1600, "collective")
-    collective_launch_us: float = _constant(10, "collective", zero=True)
-    step_us: float = _constant(1.5, "collective", zero=True)
-    message_us: float = _constant(0.6, zero=True)
-    window_mib: float = _constant(200)
-
+    link_gb_per_s: float = _rate(19, "collective", "links")
+    dies_per_package: int = 1
+    package_gb_per_s: float = _rate(127, "package", "links")
     ranks_per_server: int = 8
-    network_gb_per_s: float = _constant(20, "network")
-    network_step_us: float = _constant(8.5, "network", zero=True)
+    network_gb_per_s: float = _rate(20, "network", "links")
+    network_step_us: float = _cost(8.5, "network", "latency")
 
-    turn_us: float = _constant(3, "fused", zero=True)
-    fused_link_share: float = _constant(1, "fused", most=_FRACTION)
-    row_overhead_bytes: float = _constant(64, "fused", zero=True)
-    stride_penalty: float = _constant(0.1, "fused", zero=True, most=_FRACTION)
-    contention: float = _constant(0.05, "fused", zero=True, most=1)
+    engine: str | None = None  # the name of the one that these constants describe
+    link_share: float = _rate(1, most=_FRACTION)
+    reduce_gb_per_s: float = _rate(1600, "collective", "vector")
+    collective_launch_us: float = _cost(10, "collective", "latency")
+    step_us: float = _cost(1.5, "collective", "latency")
+    message_us: float = _cost(0.6, cause="latency")
+    fan_us: float = _cost(0, "collective", "latency")
+    stage_us_per_mb: float = _cost(0, "collective", "vector")
+    copy_us_per_mb: float = _cost(0, "collective", "memory")
+    issue_us: float = _cost(0, "collective", "latency")
+    issue_step_us: float = _cost(0, "collective", "latency")
+    issue_peer_us: float = _cost(0, "collective", "latency")
+    issue_overlap: float = _cost(1, "collective", most=1)
+    unaligned_link_penalty: float = _cost(0, "unaligned", most=_FRACTION)
+    unaligned_sum_us_per_mb: float = _cost(0, "unaligned", "vector")
+    window_mib: float = _rate(200)
 
+    turn_us: float = _cost(3, "fused", "latency")
+    fused_link_share: float = _rate(1, "fused", most=_FRACTION)
+    row_overhead_bytes: float = _cost(64, "fused")
+    stride_penalty: float = _cost(0.1, "fused", most=_FRACTION)
+    contention: float = _cost(0.05, "fused", most=1)
+
+    engines: tuple[Engine, ...] = ()  # the others
+    auto: tuple[AutoRule, ...] = ()  # of which the first that fits holds
     # None if nothing is known of the machine's operators.
     accepts: tuple[Scope, ...] | None = None
     measured: tuple[Scope, ...] = ()
+    # Where each rank sits, counted in dies from the first server's first. None puts rank r at r.
+    places: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        for key in "name", "soc":
-            if not isinstance(text := getattr(self, key), str):
+        for key, text in ("name", self.name), ("soc", self.soc), ("engine", self.engine or ""):
+            if not isinstance(text, str):
                 raise TypeError(f"{key} must be a string, got {text!r}")
-        whole_number(self.cube_cores, "cube_cores", 1, 2**30)
-        whole_number(self.ranks_per_server, "ranks_per_server", 1, 2**30)
+        for key in COUNTS:
+            whole_number(getattr(self, key), key, 1, 2**30)
         number_above(self.l2_mib, "l2_mib", 0, most=2**30)
         if str(self.topology).lower() not in TOPOLOGIES:
             raise ValueError(f"topology must be 'mesh' or 'switch', got {self.topology!r}")
         object.__setattr__(self, "topology", self.topology.lower())
-        for constant in CONSTANTS:
-            name, value = constant.name, getattr(self, constant.name)
-            zero, most = constant.metadata["zero"], constant.metadata["most"]
-            if value != 0 or not zero:
-                number_above(value, name, 0 if zero else _LEAST, _MOST)
-            if value > most and not isinstance(value, FirstFit):
-                raise ValueError(
-                    f"{name} is a fraction of at most {most}, got {value!r}; "
-                    f"for {value:g}%, write {value / 100:g}"
-                )
+        for name, value in constants_of(self).items():
+            _check_constant(name, value)
+        known = [name for name in (self.engine, *dict(self.engines)) if name]
+        for rule in self.auto:
+            if rule.engine not in (None, *known):
+                names = ", ".join(known) or "none"
+                raise ValueError(f"there is no engine {rule.engine!r}; the machine names {names}")
+
+    def _with(self, values: Mapping[str, Any]) -> Self:
+        """Do what dataclasses.replace does, without the checks, which take longer than a call."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **values)
+        return other
 
 
 CONSTANTS: tuple[Field[Any], ...] = tuple(key for key in fields(Machine) if key.metadata)
+_ABOUT = {key.name: key.metadata for key in CONSTANTS}
+
+
+def about(name: str) -> Mapping[str, Any]:
+    """Return what was declared of a constant."""
+    return _ABOUT[name.rpartition(".")[2]]
+
+
+def constant_name(machine: Machine, engine: str | None, key: str) -> str:
+    """Name the constant that an engine uses: its own, as in the TOML file, or the machine's."""
+    own = key in dict(dict(machine.engines).get(engine or "", ()))
+    return f"engines.{engine}.{key}" if own else key
+
+
+def constants_of(machine: Machine) -> dict[str, float]:
+    """Return all constants by those names."""
+    return {key: getattr(machine, key) for key in _ABOUT} | {
+        f"engines.{name}.{key}": value for name, own in machine.engines for key, value in own
+    }
+
+
+def with_constants(machine: Machine, values: Mapping[str, float]) -> Machine:
+    """Return a machine with other values for some of them. They are not checked."""
+    engines = tuple(
+        Engine(name, tuple((key, values.get(f"engines.{name}.{key}", x)) for key, x in own))
+        for name, own in machine.engines
+    )
+    return machine._with({n: x for n, x in values.items() if n in _ABOUT} | {"engines": engines})
+
+
+def driven_by(machine: Machine, engine: str | None) -> Machine:
+    """Return a machine with an engine's constants in place of its own."""
+    own = dict(machine.engines).get(engine or "")
+    return machine._with(dict(own)) if own else machine
+
+
+def _check_constant(name: str, value: float) -> None:
+    zero, most = about(name)["zero"], about(name)["most"]
+    if value != 0 or not zero:
+        number_above(value, name, 0 if zero else _LEAST, _MOST)
+    if value > most and not isinstance(value, FirstFit):
+        raise ValueError(
+            f"{name} is a fraction of at most {most}, got {value!r}; "
+            f"for {value:g}%, write {value / 100:g}"
+        )

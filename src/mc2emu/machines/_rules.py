@@ -1,82 +1,38 @@
-"""Whether the real operator would take a call, and whether any measurement backs its prediction."""
+"""Whether the real operator would take a call."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
-from mc2emu._operators import vendor_name
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
-from mc2emu.formats._layout import byte_count, byte_ranges, ceil_div, element_size, round_up, whole
+from mc2emu.formats._layout import byte_ranges, ceil_div, element_size, round_up, whole
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
 from mc2emu.fused._call import Fused
 from mc2emu.machines._chips import Chip, chip_of
+from mc2emu.machines._facts import described
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._scope import PLAIN, CallFacts, either_of
+from mc2emu.machines._scope import either_of
 from mc2emu.npu._operands import is_integer
 
 _LONGEST_QUANTIZED = 65535
-
-
-def described(call: Collective | Fused) -> CallFacts:
-    """Describe a call in the terms of a machine file."""
-    turn = call.turn if isinstance(call, Fused) else call
-    facts: dict[str, str | int] = {"ranks": turn.ranks, "algorithm": turn.algorithm.name}
-    payload = turn.payload
-    # The vendor's operators take the bytes, whatever magnitude the quantizer aimed at.
-    travels = (
-        Format(payload.element, payload.scale, payload.group).name
-        if isinstance(payload, Format)
-        else str(payload)
-    )
-    if isinstance(call, Fused):
-        format = "static_int8" if call.static_int8 else travels if _converts(call) else PLAIN
-        m, k, n = call.problem.m, call.problem.k, call.problem.n
-        facts |= {"dtype": distinct_name(call.a), "format": format, "m": m, "k": k, "n": n}
-        return CallFacts(call.op, facts)
-    facts["bytes"] = byte_count(payload, whole(call.size_shape))
-    if not isinstance(payload, Format):
-        return CallFacts(call.op, facts | {"dtype": travels, "format": PLAIN})
-    facts["format"] = travels
-    if call.contract.reduces:
-        facts["h"] = call.shape[-1]
-    return CallFacts(vendor_name(call), facts)
 
 
 def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     """Say why the machine's own operator would refuse a call; nothing if it would not."""
     if machine.accepts is None:
         return ()
-    own = described(call)
+    own = described(call, machine)
     scope = next((scope for scope in machine.accepts if scope.op == own.op), None)
     if scope is None:
         return (f"{machine.name} has no {own.op}",)
-    if isinstance(call, Fused):
-        travelling = whole((call.problem.multiplied_rows, call.problem.width))
-        own = CallFacts(own.op, {**own.facts, "bytes": byte_count(call.turn.payload, travelling)})
     limits = [f"takes {name} {inside}, not {value}" for name, value, inside in scope.misses(own)]
     rules = (
         _fused_rules(call, machine) if isinstance(call, Fused) else _collective_rules(call, machine)
     )
     return tuple(f"{own.op} {reason}" for reason in limits or rules)
-
-
-def uncalibrated(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
-    """Say how a call lies outside what was measured on the machine; nothing if it does not."""
-    own = described(call)
-    scope = next((scope for scope in machine.measured if scope.op == own.op), None)
-    if scope is None:
-        return (f"no {own.op} was measured on {machine.name}",)
-    return tuple(
-        f"{own.op} was measured with {name} {inside}, not {value}"
-        for name, value, inside in scope.misses(own)
-    )
-
-
-def _converts(call: Fused) -> bool:
-    return call.turn.payload != call.problem.elements
 
 
 def _own_partial(call: Collective, machine: Machine) -> bool:
@@ -117,7 +73,7 @@ def _fused_rules(call: Fused, machine: Machine) -> Iterator[str]:
         yield "has no partial_format"
     elif turn.contract.regathers and turn.gather != turn.payload:
         yield "gathers in the format that it sums"
-    if isinstance(turn.payload, Format) and _converts(call):
+    if isinstance(turn.payload, Format) and turn.payload != call.problem.elements:
         own = ELEMENTS[call.a.element].dtype_name if isinstance(call.a, Format) else call.a.name
         if own != (wanted := ELEMENTS[turn.payload.element].dtype_name):
             yield f"sends {turn.payload} only with {wanted} operands"

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 # A format is "plain" if nothing is quantized on the way.
-NAMES = ("algorithm", "dtype", "format")
+PLAIN, SAME, ADJACENT = "plain", "same", "adjacent"
+# What measurements were made with, unless their table says otherwise.
+USUAL = {"gather_format": PLAIN, "partial_format": SAME, "b_dtype": SAME, "placement": ADJACENT}
+NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine")
 # h is a row's length in a collective, and bytes the size of the whole tensor that travels.
-NUMBERS = ("ranks", "m", "k", "n", "h", "bytes")
-PLAIN = "plain"
+NUMBERS = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
 
 
 class CallFacts(NamedTuple):
@@ -39,12 +41,21 @@ class Range(NamedTuple):
 Allowed = Range | tuple[str | int, ...]
 
 
+class FitError(NamedTuple):
+    """How far predictions were from some measurements, as fractions of the time."""
+
+    rows: int
+    median_error: float
+    p90_error: float
+
+
 @dataclass(frozen=True)
 class Scope:
     """Some calls of an operator. A fact that it does not limit may be anything."""
 
     op: str
     limits: tuple[tuple[str, Allowed], ...]
+    error: FitError | None = None  # of the calls that were measured
 
     def misses(self, call: CallFacts) -> Iterator[tuple[str, str, str]]:
         """Yield each fact that is outside: its name, its value, and the values that are inside."""
@@ -56,23 +67,6 @@ class Scope:
                     yield name, f"{value:,}", str(allowed)
             elif str(value).lower() not in (str(item).lower() for item in allowed):
                 yield name, str(value), either_of(allowed)
-
-
-def scopes_around(calls: Iterable[CallFacts]) -> tuple[Scope, ...]:
-    """Return, for each operator, the smallest scope that holds its calls."""
-    seen: dict[str, dict[str, set[str | int]]] = {}
-    for op, facts in calls:
-        for name, value in facts.items():
-            seen.setdefault(op, {}).setdefault(name, set()).add(value)
-
-    def hull(name: str, values: set[str | int]) -> Allowed:
-        ordered = tuple(sorted(values))
-        return ordered if name in NAMES else Range(int(ordered[0]), int(ordered[-1]))
-
-    return tuple(
-        Scope(op, tuple((name, hull(name, values)) for name, values in facts.items()))
-        for op, facts in seen.items()
-    )
 
 
 def either_of(values: Sequence[object]) -> str:

@@ -307,7 +307,8 @@ class Communicator:
         """Return a new communicator of the ranks with this `color`, as MPI_Comm_split does.
 
         They are numbered by `key`, and then by their rank here. All ranks must call; one whose
-        `color` is None joins no group, and gets None.
+        `color` is None joins no group, and gets None. Their calls are predicted at the places that
+        they had on the machine.
         """
         color = int(color) if isinstance(color, np.bool_) else color
         own = (
@@ -323,6 +324,7 @@ class Communicator:
         name = f"{self.name}/{self._links.phases}/{own[0]}"
         comm = from_transport(partial(self._subgroup, members, name), *self._settings)
         comm._executor.neighbours = self._executor.neighbours  # which still share the host
+        comm._links.places = tuple(self._links.places[member] for member in members)
         return comm
 
     def close(self) -> None:

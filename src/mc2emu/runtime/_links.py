@@ -52,6 +52,7 @@ class Links:
     ) -> None:
         self.rank, self.size = transport.rank, transport.size
         self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self.places = tuple(transport.places)
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
         self.journals: list[Callable[[Any], None]] = []  # are told of each call that is agreed on

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
 from mc2emu.fused._call import Fused
+from mc2emu.machines._auto import with_places
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.timing._predict import predict
@@ -21,8 +22,8 @@ from mc2emu.timing._prediction import Prediction, one_after_another
 class Recording:
     """Calls on a communicator, without their data. `record` makes one."""
 
-    def __init__(self, ranks: int) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: int, places: Iterable[int] | None = None) -> None:
+        self._ranks, self._places = ranks, places
         self._calls: list[Collective | Fused] = []
 
     @property
@@ -32,7 +33,7 @@ class Recording:
 
     def predict_each(self, machine: MachineLike = "atlas-a2") -> list[Prediction]:
         """Predict each call. A payload that came quantized is not charged for quantizing."""
-        parsed = parse_machine(machine)
+        parsed = with_places(parse_machine(machine), self._places)
         known = {call: predict(call, parsed) for call in dict.fromkeys(self._calls)}
         return [known[call] for call in self._calls]
 
@@ -63,7 +64,7 @@ def record(comm: Communicator) -> Iterator[Recording]:
     """
     if not isinstance(comm, Communicator):
         raise TypeError(f"comm must be a Communicator, got {type(comm).__name__}")
-    recording, journals = Recording(comm.size), links_of(comm).journals
+    recording, journals = Recording(comm.size, links_of(comm).places), links_of(comm).journals
     journals.append(note := recording._calls.append)
     try:
         yield recording

@@ -27,6 +27,7 @@ from mc2emu.timing._predict import collective_of, predict
 Row = dict[str, Any]
 
 _ROW = 1024
+_NOTES = "algorithm", "engine", "refusals", "uncalibrated", "typical_error"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,6 @@ class Sweep:
 
     def check(self, ranks: int) -> None:
         """Raise what is wrong, without starting any rank."""
-        parse_machine(self.machine)
         size = max(self.sizes)
         (call := self._call(size, ranks)).trace()
         each = (
@@ -70,7 +70,7 @@ class Sweep:
         for size in self.sizes:
             call = self._call(size, comm.size)
             source = Generated(call.largest_shapes[0], self.dtype, seed=0)
-            seconds, result = self._time(comm, source.read(comm.rank, comm.size)[comm.rank])
+            seconds, result = self._time(comm, call, source.read(comm.rank, comm.size)[comm.rank])
             own = seconds, result if self.checks else None
             if outcomes := exchange_objects(links_of(comm), {0: own}):
                 times, results = zip(*outcomes.values(), strict=True)
@@ -86,11 +86,17 @@ class Sweep:
         # Rows that the NPU's quantized operators take, where the size allows.
         rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
         shape = rows * (1 if contract.regathers else len(contract.holdings(0, ranks)[0])), width
-        return collective_of(self.op, shape, self.format, ranks, **self.options)
+        machine = parse_machine(self.machine)
+        return collective_of(self.op, shape, self.format, ranks, machine, **self.options)
 
-    def _time(self, comm: Communicator, x: Any) -> tuple[float, Tensor]:
+    def _options(self, call: Collective) -> Mapping[str, Any]:
+        return {**self.options, "algorithm": call.algorithm}
+
+    def _time(self, comm: Communicator, call: Collective, x: Any) -> tuple[float, Tensor]:
+        options = self._options(call)
+
         def once() -> Tensor:
-            result: Tensor = getattr(comm, self.op)(convert(x, self.format), **self.options)
+            result: Tensor = getattr(comm, self.op)(convert(x, self.format), **options)
             return result.dequantize(self.dtype) if isinstance(result, QuantizedTensor) else result
 
         for _ in range(self.warmups):
@@ -107,9 +113,8 @@ class Sweep:
             inputs = [reference.quantize(x, self.format) for x in inputs]
             if not call.contract.reduces:
                 inputs = [reference.dequantize(q).astype(self.dtype) for q in inputs]
-        return sum(
-            map(count_mismatches, results, getattr(reference, self.op)(inputs, **self.options))
-        )
+        wanted = getattr(reference, self.op)(inputs, **self._options(call))
+        return sum(map(count_mismatches, results, wanted))
 
     def _row(self, call: Collective, host_us: float, wrong: int | None) -> Row:
         elements, ranks, twice = math.prod(call.size_shape), call.ranks, call.contract.regathers
@@ -122,7 +127,7 @@ class Sweep:
             rate = size / us / 1e3 if us else 0.0
             return {"time_us": us, "algbw_gb_per_s": rate, "busbw_gb_per_s": rate * bus_factor}
 
-        notes = {"refusals": prediction.refusals, "uncalibrated": prediction.uncalibrated}
+        notes = {name: getattr(prediction, name) for name in _NOTES}
         return {
             "size": size,
             "count": count,

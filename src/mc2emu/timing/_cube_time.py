@@ -16,6 +16,8 @@ _BYTES_PER_CYCLE = 8192
 # A core loads rows this much at a time, and a short last load takes as long as a full one.
 _LOAD_BYTES = 512
 _ALIGNMENT = 128
+# The side of the least tile that a core multiplies.
+_FRACTAL = 16
 # A relayout moves the weights at about a third of the memory's rate.
 _RELAYOUT_PASSES = 3
 
@@ -28,25 +30,35 @@ class Product(NamedTuple):
     a: float
     b: float
     out: float
+    transposed: bool  # whether b is (n, k)
+
+    @property
+    def weight_row(self) -> float:
+        """The bytes in a row of b."""
+        return (self.k if self.transposed else self.n) * self.b
 
     @property
     def relaid(self) -> bool:
         """Whether the weights' rows are no whole number of loads, and so are read from a copy."""
-        return self.n * self.b % _LOAD_BYTES != 0
+        return self.weight_row % _LOAD_BYTES != 0
 
 
-def product_of(k: int, n: int, a: Encoding, b: Encoding, out: Encoding) -> Product:
+def product_of(
+    k: int, n: int, a: Encoding, b: Encoding, out: Encoding, transposed: bool
+) -> Product:
     """Describe a matmul."""
-    return Product(k, n, element_size(a), element_size(b), element_size(out))
+    return Product(k, n, element_size(a), element_size(b), element_size(out), transposed)
 
 
 def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stage:
     """Time runs of rows of these heights, each cut into its own base blocks."""
-    k, n, a, b, out = product
+    k, n, a, b, out, _ = product
     rows, cores = sum(heights), machine.cube_cores
     down, across = sum(ceil_div(height, BASE_M) for height in heights), ceil_div(n, BASE_N)
     if not down * across:
-        return Stage("cube", "multiply", 0.0, "cube")
+        return Stage("cube", "multiply", 0.0)
+    # With fewer blocks than cores, narrower ones put more cores to work.
+    across = max(across, min(cores // down, ceil_div(n, _FRACTAL)))
 
     row_bytes = int(k * max(a, b))
     loaded = round_up(row_bytes, _LOAD_BYTES if row_bytes >= _LOAD_BYTES else _ALIGNMENT)
@@ -54,7 +66,7 @@ def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stag
     block_us = cycles / (1e3 * machine.clock_ghz * machine.cube_efficiency)
     # A ragged block saves only what it need not load.
     block_us *= (rows / down + n / across) / (BASE_M + BASE_N)
-    if n * b % _ALIGNMENT:
+    if product.weight_row % _ALIGNMENT:
         block_us *= 1 + machine.unaligned_penalty
     if not product.relaid:
         in_use = (min(down, cores) * BASE_M * a + min(across, cores) * BASE_N * b) * k
@@ -62,12 +74,10 @@ def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stag
 
     cube_us = ceil_div(down * across, cores) * (block_us + machine.block_us)
     memory_us = (rows * (k * a + n * out) + k * n * b) / (1e3 * machine.memory_gb_per_s)
-    return Stage("cube", "multiply", *max((cube_us, "cube"), (memory_us, "memory")))
+    return Stage("cube", "multiply", max(cube_us, memory_us))
 
 
 def relayout(product: Product, machine: Machine) -> Stage:
     """Time the copy of the weights with which the fused gather and scatter begin."""
     size = product.k * product.n * product.b * product.relaid
-    return Stage(
-        "cube", "relayout", _RELAYOUT_PASSES * size / (1e3 * machine.memory_gb_per_s), "memory"
-    )
+    return Stage("cube", "relayout", _RELAYOUT_PASSES * size / (1e3 * machine.memory_gb_per_s))

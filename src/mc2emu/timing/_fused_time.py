@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
@@ -11,10 +12,11 @@ from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._layout import Span, byte_ranges
 from mc2emu.fused._call import Fused
 from mc2emu.fused._jobs import Job, Key
-from mc2emu.machines._machine import Machine
-from mc2emu.tiling._turns import COMMUNICATION_ONLY
+from mc2emu.machines._auto import engine_of
+from mc2emu.machines._machine import Machine, driven_by
+from mc2emu.tiling._turns import COMMUNICATION_ONLY, Cut
 from mc2emu.timing._cube_time import multiply, product_of, relayout
-from mc2emu.timing._link_time import collective_stages
+from mc2emu.timing._link_time import issuing, launched_stages, turn_stages
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._vector_time import Pass, vector_stage
 
@@ -35,21 +37,41 @@ class Placed(NamedTuple):
     stages: Sequence[Stage]
 
 
+def unfused_jobs(call: Fused) -> list[Job]:
+    """List the jobs of a single turn, with one multiply for all rows."""
+    jobs = replace(call, cut=Cut(1, call.problem.rows)).jobs()
+    cube = [job for job in jobs if job.engine == "cube"]
+    rows = (range(sum(len(rows) for job in cube for rows in job.rows)),)
+    return [job._replace(rows=rows) if job in cube else job for job in jobs if job not in cube[:-1]]
+
+
 class Pricer:
     """Times the jobs of one call, under any cut."""
 
     def __init__(self, call: Fused, machine: Machine, fused: bool = True) -> None:
+        machine = driven_by(machine, engine_of(call, machine)) if fused else machine
         self._call, self._machine, self._fused = call, machine, fused
         problem = call.problem
         # What the Cube makes or takes, and what is converted for the links.
         self._local = call.a if problem.sends_a else FLOAT32 if call.converts else call.out
         made = call.out if problem.sends_a else self._local
-        self._product = product_of(problem.k, problem.n, call.a, call.b, made)
+        self._product = product_of(problem.k, problem.n, call.a, call.b, made, call.transposed)
         self._known: dict[object, list[Stage]] = {}
 
         self.preparation = []
         if fused and not problem.contract.regathers and call.debug_mode != COMMUNICATION_ONLY:
             self.preparation.append(relayout(self._product, machine))
+
+    def launch(self) -> list[Stage]:
+        """Time the start. The engine issues what it would for the whole collective."""
+        machine, jobs = self._machine, unfused_jobs(self._call)
+        turns = [(job.call, self._alone(job)) for job in jobs if job.call]
+        issue = [issuing(turn, machine, stages) for turn, stages in turns[-1:]]
+        return [Stage("launch", "launch", machine.launch_us), *issue]
+
+    def time(self, jobs: Sequence[Job]) -> float:
+        """Return the time from the launch to the end."""
+        return duration(self.launch()) + self.span(jobs)
 
     def place(self, jobs: Sequence[Job]) -> list[Placed]:
         """Start each job as soon as its engine is free and those that it depends on are over."""
@@ -79,7 +101,7 @@ class Pricer:
             shorter = min(busy["cube", job.turn], busy["comm", job.turn])
             if shorter and job.engine != "vector":
                 factor = 1 + self._machine.contention * shorter / busy[job.engine, job.turn]
-                stages = [Stage(track, name, us * factor, why) for track, name, us, why in stages]
+                stages = [Stage(track, name, us * factor) for track, name, us in stages]
             contended.append(stages)
         return contended
 
@@ -95,16 +117,16 @@ class Pricer:
             return self._communicate(job.kind, job.call)
         if job.kind == "multiply":
             return [multiply(self._product, heights, machine)]
-        norm = Pass(0, 4 * call.out.itemsize, _NORM_INSTRUCTIONS)
+        norm = Pass(4 * call.out.itemsize, _NORM_INSTRUCTIONS)
         stage = vector_stage("norm", norm, sum(heights) * call.problem.n, machine)
         return [stage._replace(track="norm")]
 
     def _communicate(self, kind: str, turn: Collective) -> Iterable[Stage]:
         machine, local = self._machine, turn.payload if kind == "scales" else self._local
-        if self._fused:
-            yield Stage("links", "handshake", machine.turn_us, "latency")
-        slowdown = self._slowdown(turn) if self._fused else 1
-        yield from collective_stages(turn, machine, local, slowdown)
+        if not self._fused:
+            return launched_stages(turn, machine, engine_of(turn, machine), local)
+        handshake = Stage("links", "handshake", machine.turn_us)
+        return [handshake, *turn_stages(turn, machine, local, self._slowdown(turn))]
 
     def _slowdown(self, turn: Collective) -> float:
         """A fused operator copies its tiles row by row; a plain collective moves one range."""

@@ -1,15 +1,13 @@
-"""Lays a collective's transfers on a machine's links.
+"""Lays a collective's messages on a machine's links.
 
-As in the executor, a transfer begins once both ranks have reached its step, and a rank adds once
-all transfers of its step are over. The transfers of a wave that share a link or a port end
+As in the executor, a message begins once both ranks have reached its step, and a rank adds once
+all messages of its step are over. The messages of a wave that share a link or a port end
 together, when it has moved all their bytes.
 """
 
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,108 +16,129 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import byte_count, whole
-from mc2emu.machines._machine import Machine
-from mc2emu.timing._stages import Stage
-from mc2emu.timing._traffic import Traffic, load_of
-from mc2emu.timing._vector_time import conversion, pass_us
+from mc2emu.machines._machine import Machine, driven_by
+from mc2emu.timing._routes import NETWORK, PACKAGE, routes_of
+from mc2emu.timing._stages import Stage, duration
+from mc2emu.timing._traffic import ALIGNMENT, Load, load_of
+from mc2emu.timing._vector_time import Pass, conversion, pass_us
+
+# An unaligned sum takes longer the smaller its slices' alignment is, down to this many bytes.
+_WORST_ALIGNMENT = 16
 
 
-class _Wave(NamedTuple):
-    """Some transfers. The arrays have a row for the sending end, and one for the receiving end."""
+class _Costs(NamedTuple):
+    """What each message costs, in microseconds."""
 
-    transfers: slice
-    nodes: Array
-    ports: Array
-    ending: Array  # the nodes that have no later transfer
-
-
-class _Routes(NamedTuple):
-    """How traffic meets a topology."""
-
-    remote: Array  # whether each transfer leaves its server
-    waves: list[_Wave]
-    ports: int
+    latency: Array
+    copying: Array  # into the window, before it may leave
+    port: Array  # for which it takes up its ports
+    alone: Array  # the least that it takes once it has left
 
 
-def collective_stages(
-    call: Collective, machine: Machine, local: Encoding, slowdown: float = 1.0
+def launched_stages(
+    call: Collective, machine: Machine, engine: str | None, local: Encoding
 ) -> list[Stage]:
-    """Time a collective on tensors that ranks hold as `local`. The links wait for conversions."""
+    """Time a collective that is an operator by itself, on tensors that ranks hold as `local`."""
+    driven, load = driven_by(machine, engine), load_of(call)
+    slowdown = 1 + driven.unaligned_link_penalty * (load.alignment < ALIGNMENT)
+    steps = _steps(call, load, driven, slowdown)
+    launch = Stage("launch", "launch", driven.collective_launch_us)
+    return [launch, issuing(call, driven, steps), *_converting(call, machine, local, steps)]
+
+
+def turn_stages(
+    call: Collective, machine: Machine, local: Encoding, slowdown: float
+) -> list[Stage]:
+    """Time a collective within a fused operator, with each byte `slowdown` times as slow."""
+    load = load_of(call)._replace(alignment=ALIGNMENT)
+    return _converting(call, machine, local, _steps(call, load, machine, slowdown))
+
+
+def issuing(call: Collective, machine: Machine, steps: list[Stage]) -> Stage:
+    """Return the time in which the engine issues a collective's tasks, and none runs."""
+    traffic = load_of(call).traffic
+    tasks = machine.issue_step_us * (traffic.nodes_per_rank - 1)
+    total = machine.issue_us + tasks + machine.issue_peer_us * traffic.most_peers
+    exposed = total - machine.issue_overlap * duration(steps)
+    return Stage("launch", "issue", max(exposed, 0.0) if call.ranks > 1 else 0.0)
+
+
+def _converting(
+    call: Collective, machine: Machine, local: Encoding, steps: list[Stage]
+) -> list[Stage]:
+    """Put the steps between their conversions, for which the links wait."""
     before, after = map(math.prod, call.largest_shapes)
     return [
         *conversion(local, call.payload, before, machine),
-        *_steps(call, machine, slowdown),
+        *steps,
         *(() if call.contract.reduces else conversion(call.payload, local, after, machine)),
     ]
 
 
-def _steps(call: Collective, machine: Machine, slowdown: float) -> list[Stage]:
-    """Time a collective on the rank that ends last, with each byte `slowdown` times as slow."""
-    traffic, elements, sizes = load_of(call)
-    routes = _routes(traffic, machine.topology, machine.ranks_per_server)
-    nodes = traffic.ranks * traffic.nodes_per_rank
-
+def _steps(call: Collective, load: Load, machine: Machine, slowdown: float) -> list[Stage]:
+    """Time the steps of the rank that ends last."""
+    traffic, routes = load.traffic, routes_of(load.traffic, machine)
     # The NPU takes a tensor through its window a part at a time, and pays the latencies for each.
-    loops = math.ceil(
-        byte_count(call.payload, whole(call.size_shape)) / (machine.window_mib * 2**20)
-    )
-    size = sizes[traffic.item]
-    moves = size > 0
-    rate = np.where(routes.remote, machine.network_gb_per_s, machine.link_gb_per_s / slowdown)
-    drain = size / (1e3 * rate)
-    messages = np.bincount(traffic.sender, moves, nodes)[traffic.sender]
-    step_us = np.where(routes.remote, machine.network_step_us, machine.step_us)
-    lead = loops * (step_us + messages * machine.message_us) * moves
-    adding = pass_us(traffic.passes, elements[traffic.added_piece], machine, loops)
-    work = np.bincount(traffic.adder, adding, nodes)
+    size = byte_count(call.payload, whole(call.size_shape))
+    loops = math.ceil(size / (machine.window_mib * 2**20))
+    costs, work = _costs(load, routes.level, machine, slowdown), _adding(load, machine, loops)
+    lead = loops * costs.latency + costs.copying
 
-    begun, arrived, latency = np.zeros((3, nodes))
+    begun, arrived, latency = np.zeros((3, traffic.nodes))
     free = np.zeros(routes.ports)
-    for transfers, ends, ports, ending in routes.waves:
-        start = begun[ends].max(axis=0) + lead[transfers]
+    for messages, ends, ports, ending in routes.waves:
+        start = begun[ends].max(axis=0) + lead[messages]
         for end in 0, 1:
             np.maximum.at(free, ports[end], start)
-            np.add.at(free, ports[end], drain[transfers])
-        stop = free[ports].max(axis=0)
+            np.add.at(free, ports[end], costs.port[messages])
+        stop = np.maximum(free[ports].max(axis=0), start + costs.alone[messages])
         for end in 0, 1:
             np.maximum.at(arrived, ends[end], stop)
         begun[ending + 1] = np.maximum(arrived[ending], begun[ending]) + work[ending]
-    np.maximum.at(latency, traffic.receiver, lead)
-    np.maximum.at(latency, traffic.sender, lead)
+    for nodes in traffic.receiver, traffic.sender:
+        np.maximum.at(latency, nodes, loops * costs.latency)
 
-    by_rank = begun.reshape(traffic.ranks, -1)
-    first = int(by_rank[:, -1].argmax()) * traffic.nodes_per_rank
+    first = int(begun.reshape(traffic.ranks, -1)[:, -1].argmax()) * traffic.nodes_per_rank
     steps = slice(first, first + traffic.nodes_per_rank - 1)
     stages = []
     for begin, end, waits, adds in zip(
         *(x[steps].tolist() for x in (begun, arrived, latency, work)), strict=True
     ):
         stages += [
-            Stage("links", "handshake", waits, "latency"),
-            Stage("links", "transfer", max(end - begin - waits, 0.0), "links"),
-            Stage("vector", "sum", adds, "vector"),
+            Stage("links", "handshake", waits),
+            Stage("links", "transfer", max(end - begin - waits, 0.0)),
+            Stage("vector", "sum", adds),
         ]
     return stages
 
 
-@lru_cache(maxsize=32)
-def _routes(traffic: Traffic, topology: str, ranks_per_server: int) -> _Routes:
-    source, target, ranks = traffic.source, traffic.target, traffic.ranks
-    remote = source // ranks_per_server != target // ranks_per_server
-    # A rank has a port for the network, and within its server one for each peer or for the switch.
-    meshed = topology == "mesh"
-    outward = np.where(remote, ranks, target * meshed) * ranks + source
-    inward = np.where(remote, ranks, source * meshed) * ranks + target
-    ports = np.stack([2 * outward, 2 * inward + 1])
-    nodes = np.stack([traffic.sender, traffic.receiver])
+def _costs(load: Load, level: Array, machine: Machine, slowdown: float) -> _Costs:
+    sender, size = load.traffic.sender, load.sizes
+    moves, remote = size > 0, level == NETWORK
 
-    steps = np.arange(traffic.last_wave.size).reshape(ranks, -1)[:, :-1].ravel()
-    steps = steps[np.argsort(traffic.last_wave[steps], kind="stable")]
-    numbers = np.arange(traffic.last_wave.max() + 1)
-    cuts = pairwise(np.searchsorted(traffic.wave, numbers).tolist())
-    endings = pairwise(np.searchsorted(traffic.last_wave[steps], numbers).tolist())
-    waves = [
-        _Wave(slice(a, b), nodes[:, a:b], ports[:, a:b], steps[c:d])
-        for (a, b), (c, d) in zip(cuts, endings, strict=True)
-    ]
-    return _Routes(remote, waves, 2 * ranks * (ranks + 1))
+    def in_its_step(values: Array, groups: Array = sender) -> Array:
+        return np.bincount(groups, values)[groups]
+
+    latency = (
+        np.where(remote, machine.network_step_us, machine.step_us)
+        + machine.message_us * in_its_step(moves)
+        + machine.fan_us * np.log2(1 + in_its_step(moves, 2 * sender + remote))
+    )
+    copying = (machine.stage_us_per_mb * size + machine.copy_us_per_mb * in_its_step(size)) / 1e6
+    # A message within a package has a link of its own, but leaves the die by the same port.
+    link, package = machine.link_gb_per_s / slowdown, machine.package_gb_per_s / slowdown
+    rates = np.array([max(link, package), link, machine.network_gb_per_s])
+    kilobytes = size / (1e3 * machine.link_share)
+    alone = kilobytes / package * (level == PACKAGE)
+    return _Costs(latency * moves, copying * moves, kilobytes / rates[level], alone)
+
+
+def _adding(load: Load, machine: Machine, loops: int) -> Array:
+    """Time each node's sums, which are one task."""
+    traffic, passes = load.traffic, Pass(*load.traffic.passes.T)
+    elements = load.elements[traffic.added_piece]
+    shortfall = ALIGNMENT / max(load.alignment, _WORST_ALIGNMENT) - 1
+    unaligned = machine.unaligned_sum_us_per_mb * shortfall / (ALIGNMENT / _WORST_ALIGNMENT - 1)
+    each = pass_us(passes, machine) + unaligned * passes.dma_bytes / 1e6
+    work = np.bincount(traffic.adder, each * elements, traffic.nodes)
+    return np.where(work > 0, work + loops * machine.task_us, 0.0)

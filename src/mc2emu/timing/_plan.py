@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
 from mc2emu._operators import FUSED, operator_named
 from mc2emu.algorithms._algorithm import require_offered
+from mc2emu.algorithms._builtin import is_auto
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.fused._call import Fused
+from mc2emu.machines._auto import fused_algorithm, with_places
 from mc2emu.machines._device import fused_on, wants_vendor_cut
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
@@ -67,6 +70,7 @@ def plan(
     dtype: EncodingLike,
     b_dtype: EncodingLike | None = None,
     machine: MachineLike = "atlas-a2",
+    places: Iterable[int] | None = None,
     **options: Any,
 ) -> Plan:
     """Tile a fused operator for one rank's (m, k) @ (k, n), with the operator's own options.
@@ -74,7 +78,8 @@ def plan(
     `dtype` is a's dtype or format, and `b_dtype` b's if it differs. Of an option that is a tensor,
     only its presence and dtype count. Without `tile_m` or `msg`, the turns are those with the least
     predicted time, which are not the operator's own default. With `tile_m="vendor"` the turns and
-    every other default are the machine's.
+    every other default are the machine's, and with `algorithm="auto"` the algorithm is. `places`
+    is as for predict_collective.
 
     >>> p = plan("matmul_all_reduce", m=1000, k=512, n=256, ranks=8, dtype="bf16", tile_m=384)
     >>> p.msg.turn_num, p.msg.tail_num, p.msg.send_cnt, p.tiling.tail_m
@@ -83,7 +88,7 @@ def plan(
     operator_named(op, FUSED, options)
     m, k, n = whole_number(m, "m", 0), whole_number(k, "k", 0), whole_number(n, "n", 0)
     ranks = whole_number(ranks, "ranks", 1)
-    machine = parse_machine(machine)
+    machine = with_places(parse_machine(machine), places)
     a = operand_kind(dtype, "dtype")
     b = a if b_dtype is None else operand_kind(b_dtype, "b_dtype")
     check_operand_kinds(a, b, k, options)
@@ -91,6 +96,8 @@ def plan(
     accumulator_of(a, options)
     if options.get("epsilon") is not None:
         parse_epsilon(options["epsilon"])
+    if is_auto(options.get("algorithm")):
+        options["algorithm"] = fused_algorithm(machine, op, ranks, (m, k, n), (a, b), options)
     device = machine if wants_vendor_cut(options) else None
     call = fused_on(device, op, ranks, (m, k, n), (a, b), options)
     require_offered(call.turn.algorithm, call.turn.op)

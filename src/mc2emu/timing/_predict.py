@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,28 @@ from numpy.typing import DTypeLike
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
 from mc2emu._operators import bind_collective
+from mc2emu.algorithms._builtin import is_auto
 from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import Job
+from mc2emu.machines._auto import collective_algorithm, engine_of, with_engine, with_places
+from mc2emu.machines._backing import backing, grounds
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._rules import refusals, uncalibrated
-from mc2emu.tiling._turns import Cut
-from mc2emu.timing._fused_time import Placed, Pricer
-from mc2emu.timing._link_time import collective_stages
+from mc2emu.machines._rules import refusals
+from mc2emu.timing._bound import bound_of
+from mc2emu.timing._fused_time import Placed, Pricer, unfused_jobs
+from mc2emu.timing._link_time import launched_stages
 from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._prediction import Prediction
-from mc2emu.timing._stages import Stage, duration, in_sequence, main_cause
-from mc2emu.timing._traffic import bytes_sent
+from mc2emu.timing._routes import LEVELS, routes_of
+from mc2emu.timing._stages import Stage, duration, in_sequence
+from mc2emu.timing._traffic import bytes_sent, load_of
+
+_StagesOn = Callable[[Machine], list[Stage]]
 
 
 def predict_collective(
@@ -41,12 +46,17 @@ def predict_collective(
     machine: MachineLike = "atlas-a2",
     dtype: DTypeLike | None = "bfloat16",
     scale_rule: str = "floor",
+    engine: str | None = None,
+    places: Iterable[int] | None = None,
     **options: Any,
 ) -> Prediction:
     """Predict a collective of one rank's `shape`, with its options.
 
     For a quantized `format` the time includes quantizing from `dtype`, and where nothing is summed
     the way back. Pass `dtype=None` for a tensor that is quantized already, and stays so if it can.
+
+    `algorithm="auto"` takes what the machine would run at that size. So does the `engine`, unless
+    one is named. `places` gives each rank's die, if they are not 0, 1, 2 and so on.
 
     >>> plain, quantized = (
     ...     predict_collective("reduce_scatter", shape=(8192, 8192), format=name, ranks=8)
@@ -55,9 +65,10 @@ def predict_collective(
     >>> quantized.time_us < plain.time_us, quantized.bound, quantized.refusals
     (True, 'links', ('atlas-a2 has no quant_reduce_scatter',))
     """
-    call = collective_of(op, shape, format, ranks, scale_rule=scale_rule, **options)
+    own = with_places(with_engine(parse_machine(machine), engine), places)
+    call = collective_of(op, shape, format, ranks, own, scale_rule=scale_rule, **options)
     source = None if dtype is None else plain_dtype(dtype, "dtype")
-    return predict(call, parse_machine(machine), source)
+    return predict(call, own, source)
 
 
 def predict_fused(plan: Plan) -> Prediction:
@@ -72,7 +83,13 @@ def predict_fused(plan: Plan) -> Prediction:
 
 
 def collective_of(
-    op: str, shape: Sequence[int] | int, format: EncodingLike, ranks: int, /, **options: Any
+    op: str,
+    shape: Sequence[int] | int,
+    format: EncodingLike,
+    ranks: int,
+    machine: Machine,
+    /,
+    **options: Any,
 ) -> Collective:
     """Check the arguments of a collective in which all ranks have one shape."""
     scale_rule = parse_scale_rule(options.pop("scale_rule", None))
@@ -81,6 +98,8 @@ def collective_of(
     check_size(*shape)
     if isinstance(payload, Format) and not shape:
         raise ValueError("a quantized tensor needs an axis to form groups along")
+    if is_auto(options.get("algorithm")):
+        options["algorithm"] = collective_algorithm(machine, op, ranks, shape, payload, options)
     return bind_collective(op, ranks, shape, payload, scale_rule, options)
 
 
@@ -89,34 +108,49 @@ def predict(call: Collective | Fused, machine: Machine, source: DType | None = N
     if isinstance(call, Fused):
         times = _fused(call, machine)
     else:
-        times = _in_turn(launched_stages(call, machine, source), [call], call.ranks)
-    return Prediction(
-        **times, refusals=refusals(call, machine), uncalibrated=uncalibrated(call, machine)
-    )
+        times = _in_turn(_launcher(call, machine, source), [call], machine)
+    return Prediction(**times, **_verdicts(call, machine, source))
 
 
 def predict_unfused(call: Fused, machine: Machine) -> Prediction:
     """Predict the operators that a fused one stands for. The verdicts are on its collective."""
-    jobs = _unfused_jobs(call)
-    calls = [job.call for job in jobs if job.call]
-    times = _in_turn(_unfused_stages(call, jobs, machine), calls, call.problem.ranks)
-    return Prediction(
-        **times,
-        refusals=refusals(calls[-1], machine),
-        uncalibrated=uncalibrated(calls[-1], machine),
-    )
+    calls = [job.call for job in unfused_jobs(call) if job.call]
+    times = _in_turn(partial(unfused_stages, call), calls, machine)
+    return Prediction(**times, **_verdicts(calls[-1], machine, call.out if call.converts else None))
 
 
-def launched_stages(call: Collective, machine: Machine, source: DType | None) -> list[Stage]:
-    """Time a collective that is an operator by itself."""
+def timer(
+    call: Collective | Fused, machine: Machine, source: DType | None = None
+) -> Callable[[Machine], float]:
+    """Return the function that gives a call's time alone, on a machine with other constants."""
+    if isinstance(call, Fused):
+        jobs = call.jobs()
+        return lambda other: Pricer(call, other).time(jobs)
+    stages_on = _launcher(call, machine, source)
+    return lambda other: duration(stages_on(other))
+
+
+def _launcher(call: Collective, machine: Machine, source: DType | None) -> _StagesOn:
     local = source if source is not None and isinstance(call.payload, Format) else call.payload
-    stages = collective_stages(call, machine, local)
-    return [Stage("launch", "launch", machine.collective_launch_us, "latency"), *stages]
+    return partial(launched_stages, call, engine=engine_of(call, machine), local=local)
 
 
-def _in_turn(stages: Sequence[Stage], calls: Iterable[Collective], ranks: int) -> dict[str, Any]:
+def _verdicts(call: Collective | Fused, machine: Machine, source: DType | None) -> dict[str, Any]:
+    own = grounds(call, machine, source)
+    error, uncalibrated = backing(own, machine)
+    return {
+        "algorithm": own.facts["algorithm"],
+        "engine": own.facts.get("engine"),
+        "refusals": refusals(call, machine),
+        "uncalibrated": uncalibrated,
+        "typical_error": error and error.median_error,
+        "p90_error": error and error.p90_error,
+    }
+
+
+def _in_turn(stages_on: _StagesOn, calls: Sequence[Collective], machine: Machine) -> dict[str, Any]:
     """Return the times of work of which nothing overlaps."""
-    time = duration(stages)
+    time = duration(stages := stages_on(machine))
     comm = duration(stage for stage in stages if stage.track in ("links", "vector"))
     return {
         "time_us": time,
@@ -124,57 +158,49 @@ def _in_turn(stages: Sequence[Stage], calls: Iterable[Collective], ranks: int) -
         "comm_us": comm,
         "exposed_comm_us": comm,
         "unfused_us": time,
-        "bound": main_cause(stages),
-        "bytes_sent": _sent(calls, ranks),
+        "bound": bound_of(lambda other: duration(stages_on(other)), machine),
         "timeline": tuple(in_sequence(stages, 0.0)),
+        **_sent(calls, calls[0].ranks, machine),
     }
 
 
-def _sent(calls: Iterable[Collective], ranks: int) -> tuple[int, ...]:
-    sent = np.zeros(ranks, np.int64)
+def _sent(calls: Iterable[Collective], ranks: int, machine: Machine) -> dict[str, Any]:
+    by_rank, by_level = np.zeros(ranks, np.int64), np.zeros(len(LEVELS), np.int64)
     for call, count in Counter(calls).items():
-        sent += count * bytes_sent(call)
-    return tuple(sent.tolist())
+        load = load_of(call)
+        by_rank += count * bytes_sent(call)
+        np.add.at(by_level, routes_of(load.traffic, machine).level, count * load.sizes.astype(int))
+    return {
+        "bytes_sent": tuple(by_rank.tolist()),
+        "bytes_by_level": dict(zip(LEVELS, by_level.tolist(), strict=True)),
+    }
 
 
 def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
-    pricer, launch = Pricer(call, machine), machine.launch_us
-    placed = pricer.place(call.jobs())
+    pricer = Pricer(call, machine)
+    start, placed = pricer.launch(), pricer.place(call.jobs())
+    launch, preparing = duration(start), duration(pricer.preparation)
     cube, comm = ([p for p in placed if p.job.engine == engine] for engine in ("cube", "comm"))
-    stages = [
-        [*pricer.preparation, *(stage for job in cube for stage in job.stages)],
-        [stage for job in comm for stage in job.stages],
-    ]
-    cube_us, comm_us = map(duration, stages)
-    cube_spans = [(0.0, duration(pricer.preparation)), *((p.start, p.stop) for p in cube)]
+    cube_us, comm_us = (duration(x for job in jobs for x in job.stages) for jobs in (cube, comm))
+    cube_spans = [(0.0, preparing), *((p.start, p.stop) for p in cube)]
     hidden = _overlap(cube_spans, [(p.start, p.stop) for p in comm])
-
-    start = Stage("launch", "launch", launch, "latency")
     return {
         "time_us": launch + max((p.stop for p in placed), default=0.0),
-        "compute_us": cube_us,
+        "compute_us": preparing + cube_us,
         "comm_us": comm_us,
         "exposed_comm_us": min(max(comm_us - hidden, 0.0), comm_us),
-        "unfused_us": duration(_unfused_stages(call, _unfused_jobs(call), machine)),
-        "bound": main_cause([start, *max(stages, key=duration)]),
-        "bytes_sent": _sent((p.job.call for p in comm if p.job.call), call.problem.ranks),
-        "timeline": (*in_sequence([start, *pricer.preparation], 0.0), *_slices(placed, launch)),
+        "unfused_us": duration(unfused_stages(call, machine)),
+        "bound": bound_of(timer(call, machine), machine),
+        "timeline": (*in_sequence([*start, *pricer.preparation], 0.0), *_slices(placed, launch)),
+        **_sent((p.job.call for p in comm if p.job.call), call.problem.ranks, machine),
     }
 
 
-def _unfused_jobs(call: Fused) -> list[Job]:
-    """List the jobs of a single turn, with one multiply for all rows."""
-    jobs = replace(call, cut=Cut(1, call.problem.rows)).jobs()
-    cube = [job for job in jobs if job.engine == "cube"]
-    rows = (range(sum(len(rows) for job in cube for rows in job.rows)),)
-    return [job._replace(rows=rows) if job in cube else job for job in jobs if job not in cube[:-1]]
-
-
-def _unfused_stages(call: Fused, jobs: Sequence[Job], machine: Machine) -> list[Stage]:
-    stages = []
+def unfused_stages(call: Fused, machine: Machine) -> list[Stage]:
+    """Time the operators that a fused one stands for, one after the other."""
+    jobs, stages = unfused_jobs(call), []
     for job, own in zip(jobs, Pricer(call, machine, fused=False).stages(jobs), strict=True):
-        launch = machine.collective_launch_us if job.call else machine.launch_us
-        stages += [Stage("launch", "launch", launch, "latency"), *own]
+        stages += own if job.call else [Stage("launch", "launch", machine.launch_us), *own]
     return stages
 
 

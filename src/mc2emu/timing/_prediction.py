@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mc2emu.files._trace import Slice
-from mc2emu.timing._stages import Stage, main_cause
+from mc2emu.timing._routes import LEVELS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +19,17 @@ class Prediction:
         comm_us: How long communication is, with its sums and conversions.
         exposed_comm_us: The part of that in which the Cube is idle.
         unfused_us: The time of the whole matmul and then the whole collective, or the reverse.
-        bound: What takes the most time: "cube", "memory", "vector", "links" or "latency".
+        bound: What would save the most time by being faster: "cube", "memory", "vector", "links"
+            or "latency".
         bytes_sent: For each rank, what `comm.stats.bytes_sent` would grow by.
         timeline: Slices with a `track`, a `name`, a `turn`, a `start_us` and a `stop_us`.
         refusals: Why the machine's own operator would refuse the call, if it would.
         uncalibrated: Why no measurement backs this prediction, if none does.
+        typical_error: If some do, their median error, as a fraction of the time.
+        p90_error: The error that nine in ten of them were within.
+        algorithm: The name of the one that was given, or that "auto" chose.
+        engine: What drives the transfers, if the machine names it.
+        bytes_by_level: What all ranks send within a "package", a "server" and over the "network".
     """
 
     time_us: float
@@ -36,6 +42,11 @@ class Prediction:
     timeline: tuple[Slice, ...] = field(repr=False)
     refusals: tuple[str, ...]
     uncalibrated: tuple[str, ...]
+    typical_error: float | None = None
+    p90_error: float | None = None
+    algorithm: str | None = None
+    engine: str | None = None
+    bytes_by_level: Mapping[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def wire_bytes(self) -> int:
@@ -55,23 +66,37 @@ class Prediction:
 
 def one_after_another(parts: Sequence[Prediction], ranks: int) -> Prediction:
     """Join the predictions of calls of which each starts when the one before has ended."""
-    timeline, start, bounds = list[Slice](), 0.0, []
+    timeline, start, bounds = list[Slice](), 0.0, {"latency": 0.0}
     for part in parts:
         timeline += (
             piece._replace(start_us=start + piece.start_us, stop_us=start + piece.stop_us)
             for piece in part.timeline
         )
-        bounds.append(Stage("", "", part.time_us, part.bound))
+        bounds[part.bound] = bounds.get(part.bound, 0.0) + part.time_us
         start += part.time_us
+
+    def mean(errors: Sequence[float | None]) -> float | None:
+        known = [part.time_us * x for part, x in zip(parts, errors, strict=True) if x is not None]
+        return sum(known) / start if start and len(known) == len(parts) else None
+
     return Prediction(
         time_us=start,
         compute_us=sum(part.compute_us for part in parts),
         comm_us=sum(part.comm_us for part in parts),
         exposed_comm_us=sum(part.exposed_comm_us for part in parts),
         unfused_us=sum(part.unfused_us for part in parts),
-        bound=main_cause(bounds),
+        bound=max(bounds, key=bounds.__getitem__),
         bytes_sent=tuple(sum(part.bytes_sent[rank] for part in parts) for rank in range(ranks)),
         timeline=tuple(timeline),
         refusals=tuple(dict.fromkeys(why for part in parts for why in part.refusals)),
         uncalibrated=tuple(dict.fromkeys(why for part in parts for why in part.uncalibrated)),
+        typical_error=mean([part.typical_error for part in parts]),
+        p90_error=mean([part.p90_error for part in parts]),
+        algorithm=_joined(part.algorithm for part in parts),
+        engine=_joined(part.engine for part in parts),
+        bytes_by_level={name: sum(part.bytes_by_level[name] for part in parts) for name in LEVELS},
     )
+
+
+def _joined(names: Iterable[str | None]) -> str | None:
+    return ", ".join(filter(None, dict.fromkeys(names))) or None

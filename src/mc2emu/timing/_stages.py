@@ -14,7 +14,6 @@ class Stage(NamedTuple):
     track: str
     name: str
     us: float
-    cause: str  # what it would take to shorten it: cube, memory, vector, links or latency
 
 
 def duration(stages: Iterable[Stage]) -> float:
@@ -24,15 +23,7 @@ def duration(stages: Iterable[Stage]) -> float:
 
 def in_sequence(stages: Iterable[Stage], start: float, turn: int | None = None) -> Iterator[Slice]:
     """Place stages one after the other."""
-    for track, name, us, _ in stages:
+    for track, name, us in stages:
         if us:
             yield Slice(track, name, turn, start, start + us)
             start += us
-
-
-def main_cause(stages: Iterable[Stage]) -> str:
-    """Name what takes the most time."""
-    totals = {"latency": 0.0}
-    for stage in stages:
-        totals[stage.cause] = totals.get(stage.cause, 0.0) + stage.us
-    return max(totals, key=totals.__getitem__)

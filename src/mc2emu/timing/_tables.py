@@ -5,35 +5,40 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from mc2emu._limits import check_size, rank_count, read_small
-from mc2emu._operators import COLLECTIVES, METHODS, bind_fused
-from mc2emu.formats._dtypes import plain_dtype
-from mc2emu.formats._layout import ceil_div
-from mc2emu.npu._operands import operand_kind
-from mc2emu.timing._calibrate import BareMatmul, Measurement
-from mc2emu.timing._cube_time import product_of
+from mc2emu._limits import read_small
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.machines._machine import Machine
+from mc2emu.timing._measurement import Measurement
 from mc2emu.timing._numbers import Numbers
-from mc2emu.timing._plan import check_predictable
-from mc2emu.timing._predict import collective_of
+from mc2emu.timing._printed_tables import Cells, is_printed, op_in, printed_rows
+from mc2emu.timing._table_row import COLUMNS, NUMERIC, TableRow
 
-_ALL_OPS = ("matmul", *METHODS)
 _NEEDED = ("op", "dtype", "time_us")
-_COLUMNS = (*_NEEDED, "ranks", "algorithm", "out_dtype", "bytes", "m", "k", "n", "format", "tile_m")
-_NUMERIC = "time_us", "ranks", "bytes", "m", "k", "n", "tile_m"
 _TIME_COLUMN = re.compile(r"time[ _]us", re.IGNORECASE)
 
-Cells = Mapping[str, str]
 
+def read_timings(
+    path: Path,
+    machine: Machine,
+    defaults: Mapping[str, str] | None = None,
+    load: Callable[[str], str | Algorithm] = str,
+) -> list[Measurement]:
+    """Read a benchmark's output, or a table with commas, semicolons or tabs.
 
-def read_timings(path: Path) -> list[Measurement]:
-    """Read a table with commas, semicolons or tabs. Columns that we do not know are left alone."""
-    raw = read_small(path)
+    `defaults` fill the cells that a row lacks, and `load` is given each name of an algorithm.
+    Columns that we do not know are left alone.
+    """
+    raw, defaults = read_small(path), dict(defaults or {})
     try:
-        delimiter, rows = _table(raw.decode("utf-8-sig"))
+        lines = list(io.StringIO(raw.decode("utf-8-sig"), newline=""))
+        if is_printed(lines):
+            delimiter, rows = " ", printed_rows(lines)
+            defaults = {"dtype": "float32"} | op_in(path.name) | defaults
+        else:
+            delimiter, rows = _table(lines, [name for name in _NEEDED if name not in defaults])
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8; save it as CSV UTF-8") from None
     except (ValueError, csv.Error) as error:
@@ -41,32 +46,35 @@ def read_timings(path: Path) -> list[Measurement]:
     if not rows:
         raise ValueError(f"{path} has no measurements")
 
-    columns = {name: [row.get(name, "") for row in rows.values()] for name in _NUMERIC}
+    columns = {name: [row.get(name, "").lower() for row in rows.values()] for name in NUMERIC}
     numbers, measurements = Numbers(columns, delimiter), []
     for line, cells in rows.items():
+        row = TableRow(defaults | {name: x for name, x in cells.items() if x}, numbers, machine)
         try:
-            measurements.append(_measurement(cells, numbers))
+            measurements.append(row.measurement(str(path), load))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
     return measurements
 
 
-def _table(text: str) -> tuple[str, dict[int, Cells]]:
+def _table(lines: list[str], needed: list[str]) -> tuple[str, dict[int, Cells]]:
     """Return the delimiter, and the rows that hold anything, by the lines on which they end."""
-    lines = list(io.StringIO(text, newline=""))
     # What stands above the header is a title, or Excel's word on the separator.
     headings = (n for n, line in enumerate(lines) if _TIME_COLUMN.search(line) and line[0] != "#")
     if (above := next(headings, None)) is None:
-        raise ValueError(f"no line is a header with time_us; the columns are {', '.join(_COLUMNS)}")
+        raise ValueError(
+            "no line is a header with time_us, or one of hccl_test or nccl-tests; "
+            f"the columns are {', '.join(COLUMNS)}"
+        )
     delimiter = max(",;\t", key=lines[above].count)
     table = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     names = [name.strip().lower() for name in next(table)]
-    header = _checked([name.replace(" ", "_") for name in names])
+    header = _checked([name.replace(" ", "_") for name in names], needed)
     rows: dict[int, Cells] = {}
     for row in table:
-        cells, line = [cell.strip().lower() for cell in row], above + table.line_num
-        if any(cells) and not cells[0].startswith("#") and cells != names:
-            if any(cells[len(header) :]) or len(cells) <= max(map(header.index, _NEEDED)):
+        cells, line = [cell.strip() for cell in row], above + table.line_num
+        if any(cells) and not cells[0].startswith("#") and [x.lower() for x in cells] != names:
+            if any(cells[len(header) :]) or len(cells) <= max(map(header.index, needed)):
                 raise ValueError(
                     f"line {line} has {len(cells)} fields, and the header {len(header)}"
                 )
@@ -74,47 +82,12 @@ def _table(text: str) -> tuple[str, dict[int, Cells]]:
     return delimiter, rows
 
 
-def _checked(header: list[str]) -> list[str]:
-    for name in _COLUMNS:
+def _checked(header: list[str], needed: list[str]) -> list[str]:
+    for name in COLUMNS:
         if header.count(name) > 1:
             raise ValueError(f"the header has the column {name} twice")
-        if name in _NEEDED and name not in header:
+        if name in needed and name not in header:
             raise ValueError(
-                f"the header has no column {name}; the columns are {', '.join(_COLUMNS)}"
+                f"the header has no column {name}; the columns are {', '.join(COLUMNS)}"
             )
     return header
-
-
-def _measurement(cells: Cells, numbers: Numbers) -> Measurement:
-    def count(name: str) -> int:
-        return int(numbers.read(cells.get(name, ""), name, whole=True))
-
-    time_us = numbers.read(cells["time_us"], "time_us")
-    op = cells["op"].replace("-", "_")
-    if op not in _ALL_OPS:
-        raise ValueError(f"op must be one of {', '.join(_ALL_OPS)}, got {cells['op']!r}")
-    options: dict[str, Any] = {n: cells[n] for n in ("algorithm", "out_dtype") if cells.get(n)}
-    if op in COLLECTIVES:
-        dtype, ranks = plain_dtype(cells["dtype"], "dtype"), rank_count(count("ranks"))
-        elements = ceil_div(count("bytes"), dtype.itemsize)
-        shape: tuple[int, ...] = (elements,)
-        if not (contract := COLLECTIVES[op].contract).reduces:
-            shape = len(contract.holdings(0, ranks)[0]), ceil_div(elements, ranks)
-            if plain_dtype(options.pop("out_dtype", dtype), "out_dtype") != dtype:
-                raise ValueError(f"{op} gives the dtype that it takes")
-        call = collective_of(op, shape, cells.get("format") or dtype, ranks, **options)
-        call.trace()
-        return Measurement(op, call, time_us, source=dtype)
-
-    m, k, n = (count(name) for name in "mkn")
-    a = operand_kind(cells["dtype"], "dtype")
-    if op not in METHODS:
-        check_size(max(m, n), max(min(m, n), k))
-        out = operand_kind(options.get("out_dtype", "bfloat16"), "out_dtype")
-        return Measurement(op, BareMatmul(m, product_of(k, n, a, a, out)), time_us)
-    options["comm_format"] = cells.get("format") or None
-    options["tile_m"] = count("tile_m") if cells.get("tile_m") else None
-    operator = bind_fused(op, rank_count(count("ranks")), (m, k, n), (a, a), options)
-    check_predictable(operator)
-    operator.turn.trace()
-    return Measurement(op, operator, time_us, tiled=options["tile_m"] is not None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,35 +18,35 @@ _DECODE, _ENCODE = 2, 4
 
 
 class Pass(NamedTuple):
-    """What one pass of additions or conversions costs for each element."""
+    """What one pass of additions or conversions costs for each element; or arrays of that."""
 
-    inline_bytes: float  # added by the DMA engine, as for a sum in one plain dtype
-    memory_bytes: float  # read and written by the vector cores
-    instructions: float
+    memory_bytes: Any = 0  # read and written by the vector cores
+    instructions: Any = 0
+    added_bytes: Any = 0  # by the DMA engine, as for a sum in one plain dtype
+    dma_bytes: Any = 0  # that it reads and writes to do so
 
 
 def pass_of(terms: Sequence[Encoding], out: Encoding) -> Pass:
     """Describe the pass that adds these terms, or converts the one."""
     if len(terms) > 1 and not isinstance(out, Format) and all(term == out for term in terms):
-        return Pass((len(terms) - 1) * out.itemsize, 0, 0)
+        return Pass(0, 0, (len(terms) - 1) * out.itemsize, (len(terms) + 1) * out.itemsize)
     steps = sum(_steps(term, _DECODE) for term in terms) + len(terms) - 1 + _steps(out, _ENCODE)
-    return Pass(0, sum(map(_with_scales, (*terms, out))), steps)
+    return Pass(sum(map(_with_scales, (*terms, out))), steps)
 
 
-def pass_us(costs: Array, elements: Array, machine: Machine, loops: int = 1) -> Array:
-    """Time passes, given as the rows of an array of Pass, each over its elements in some loops."""
-    inline, moved, instructions = costs.T
-    each = inline / machine.reduce_gb_per_s + np.maximum(
-        moved / machine.memory_gb_per_s, instructions / machine.vector_gops
+def pass_us(cost: Pass, machine: Machine) -> Array:
+    """Time an element of a pass, or of several."""
+    vector = np.maximum(
+        cost.memory_bytes / machine.memory_gb_per_s, cost.instructions / machine.vector_gops
     )
-    us: Array = each * elements / 1e3 + loops * machine.task_us * (elements > 0)
+    us: Array = (cost.added_bytes / machine.reduce_gb_per_s + vector) / 1e3
     return us
 
 
 def vector_stage(name: str, cost: Pass, elements: int, machine: Machine) -> Stage:
     """Time one pass."""
-    us = pass_us(np.array(cost), np.array(float(elements)), machine)
-    return Stage("vector", name, float(us), "vector")
+    us = float(pass_us(cost, machine)) * elements + machine.task_us * (elements > 0)
+    return Stage("vector", name, us)
 
 
 def conversion(source: Encoding, target: Encoding, elements: int, machine: Machine) -> list[Stage]:

@@ -37,7 +37,7 @@ def bench(
     nthreads: int = _nccl(1, "See -g.", "-t", "--nthreads", min=0),
     npus: int = _nccl(0, "hccl_test's ranks.", "-p", "--npus", min=0),
     ignored: list[str] | None = _nccl(None, "", *_IGNORED.split(), hidden=True),
-    algorithm: str = _ours("fullmesh", "A built-in name, or file.py:name."),
+    algorithm: str = _ours("fullmesh", "A built-in name, auto, or file.py:name."),
     format: str | None = _ours(None, "Quantize the data to this."),
     gather_format: str | None = _ours(None, "What finished sums travel in."),
     machine: str = MACHINE,

@@ -1,36 +1,49 @@
 """mc2emu calibrate"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from mc2emu.cli._flags import check_apart, writable
-from mc2emu.cli._output import emit, print_json, print_table, progress
-from mc2emu.cli.commands._options import JSON, MACHINE, flag
+from mc2emu._limits import read_small
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.cli._flags import check_apart, load_algorithm, writable
+from mc2emu.cli._output import emit, print_json, print_table, progress, visible
+from mc2emu.cli.commands._options import JSON, MACHINE, flag, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
+from mc2emu.machines._machine import constants_of
 from mc2emu.study._blame import blaming_input
 from mc2emu.timing import _calibrate
-from mc2emu.timing._calibrate import FOLDS, Calibration, Measurement
+from mc2emu.timing._calibrate import FOLDS, Calibration
+from mc2emu.timing._measurement import Measurement
 from mc2emu.timing._tables import read_timings
 
 _STAGES = "before", "after", "left_out"
+[_default] = panels("For rows that do not say it")
 
 
 def calibrate(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE.csv...",
-            help="Columns: op, ranks, algorithm, dtype, out_dtype, bytes, m, k, n, time_us.",
+            metavar="FILE...",
+            help="The output of hccl_test or nccl-tests, or a CSV table with columns op, ranks, "
+            "dtype, time_us, and bytes or m, k and n.",
         ),
     ],
     machine: str = MACHINE,
     output: str | None = flag(None, "Write the fitted machine, as .toml."),
     as_json: bool = JSON,
+    op: str | None = _default(None, "Such as all_reduce."),
+    ranks: int | None = _default(None, "How many NPUs.", min=1),
+    dtype: str | None = _default(None, "In a benchmark's output, float32 by default."),
+    algorithm: str | None = _default(None, "The machine's own by default, or file.py:name."),
+    tile_m: str | None = _default(None, "Rows in a turn or `vendor`; by default the planner's."),
 ) -> None:
     """Fit a machine to times measured on hardware, starting from --machine."""
     with blaming_input():
@@ -38,31 +51,41 @@ def calibrate(
         target = writable(output, "--output", ".toml")
         check_apart([target], machine, *files)
         start = parse_machine(machine)
-        rows = [row for path in paths for row in read_timings(path)]
+        given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": algorithm, "tile_m": tile_m}
+        defaults = {name: str(value) for name, value in given.items() if value is not None}
+        rows = [
+            row
+            for path in paths
+            for row in read_timings(path, start, defaults, _loader(path.parent, algorithm))
+        ]
+        check_apart([target], machine)  # from the algorithms' files too
+        before = constants_of(start)
         with progress("Fitting", 1 + FOLDS) as tick:
             done = _calibrate.calibrate(rows, start, tick)
         if target:
             heading = f"{start.name!a}, fitted to {len(rows)} rows of {[p.name for p in paths]!a}."
             notes = dict.fromkeys(done.undetermined, "not determined by the rows")
             notes |= dict.fromkeys(done.fitted, "fitted")
-            notes = {name: f"{note}; was {getattr(start, name):g}" for name, note in notes.items()}
+            notes = {name: f"{note}; was {before[name]:g}" for name, note in notes.items()}
             text = as_toml(done.machine, heading, notes)
             write_whole(target, lambda file: file.write(text.encode()))
 
-    errors = _errors(rows, done)
+    errors, after = _errors(rows, done), constants_of(done.machine)
     constants, undetermined = (
-        {n: {"before": getattr(start, n), "after": getattr(done.machine, n)} for n in names}
+        {n: {"before": before[n], "after": after[n]} for n in names}
         for names in (done.fitted, done.undetermined)
     )
     if as_json:
         found = {"errors": errors, "constants": constants, "undetermined": undetermined}
-        print_json({"machine": start.name, **found, "output": output})
+        print_json({"machine": start.name, **found, "host_us": done.host_us, "output": output})
         return
     for label, table in ("fitted", constants), ("not determined by the rows", undetermined):
         if table:
             cells = [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in table.items()]
             print_table([label, ">before", ">after"], cells)
             emit("\n")
+    for file, us in done.host_us.items():
+        emit(f"The host clock of {visible(file)} adds {us:.1f} us, which no prediction includes.\n")
     emit("Error of the predicted time, as median / 90th percentile:\n")
     print_table(
         ["op", ">rows", ">before", ">after", ">left out of the fit"],
@@ -71,6 +94,20 @@ def calibrate(
             for op, e in errors.items()
         ],
     )
+
+
+def _loader(folder: Path, own: str | None) -> Callable[[str], str | Algorithm]:
+    """Rows name an algorithm as --algorithm does, from here or beside the table, or by its name."""
+
+    @cache
+    def load(spec: str) -> str | Algorithm:
+        file = spec.partition(".py")[0] + ".py"
+        beside = not Path(file).exists() and (folder / file).exists() and ".py" in spec
+        if own and spec != own and getattr(load(own), "name", None) == spec:
+            return load(own)
+        return load_algorithm(f"{folder}/{spec}" if beside else spec, read_small)
+
+    return load
 
 
 def _errors(rows: Sequence[Measurement], done: Calibration) -> dict[str, dict[str, Any]]:

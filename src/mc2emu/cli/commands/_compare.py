@@ -122,7 +122,7 @@ def _cells(row: Row) -> list[str]:
     decibels = (f"{row[key]:.1f}" for key in ("median_row_sqnr_db", "worst_row_sqnr_db"))
     return [
         "*" * row["pareto"],
-        row["algorithm"],
+        "auto: " * row["auto"] + row["algorithm"],
         row["format"],
         *filter(None, tiling),
         f"{row['predicted_time_us']:,.1f}",

@@ -9,7 +9,7 @@ import typer
 from mc2emu._limits import read_small
 from mc2emu._operators import FUSED
 from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, parse_tile_m, writable
-from mc2emu.cli._notes import verdict_lines
+from mc2emu.cli._notes import by_engine, by_level, verdict_lines
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
 from mc2emu.cli._rivals import Rivals, rivals_of, turns_of
@@ -38,7 +38,7 @@ def plan(
     dtype: str = _call("bfloat16", "Of a."),
     b_dtype: str | None = _call(None, "Of b, if it differs."),
     out_dtype: str | None = _call(None, "By default a's, or bfloat16."),
-    algorithm: str | None = _call(None, "fullmesh by default, or file.py:name."),
+    algorithm: str | None = _call(None, "fullmesh by default, auto, or file.py:name."),
     format: str | None = _call(None, "What travels, such as mxfp8.", "--format", "--comm-format"),
     partial_format: str | None = _call(None, "What partial sums round to."),
     gather_format: str | None = _call(None, "What finished sums travel in."),
@@ -98,13 +98,13 @@ def _lines(planned: Plan, p: Prediction, rivals: Rivals) -> dict[str, str]:
         "matmul": f"{call.operands}, m {problem.m}, k {problem.k}, n {problem.n}",
         "turns": f"{turns_of(call)}, sent as {turn.payload}",
         "Mc2Msg": ", ".join(f"{name} {getattr(planned.msg, name)}" for name in _COUNTS),
-        "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}",
+        "predicted time": f"{p.time_us:,.1f} us, bound by {p.bound}{by_engine(p)}",
         "cube": f"{p.compute_us:,.1f} us",
         "communication": f"{p.comm_us:,.1f} us, of which {p.exposed_comm_us:,.1f} exposed; "
         f"overlap efficiency {p.overlap_efficiency:.0%}",
         "unfused": f"{p.unfused_us:,.1f} us; {verdict}",
         **rivals.lines(planned),
-        "wire bytes": f"{p.wire_bytes:,} from all ranks",
+        "wire bytes": f"{p.wire_bytes:,} from all ranks{by_level(p)}",
         **verdict_lines(p, machine),
     }
 

@@ -137,7 +137,9 @@ def transport_on(group: Any, timeout: float) -> GlooTransport:
     group = distributed.group.WORLD if group is None else group
     if not isinstance(group, distributed.ProcessGroup):
         raise TypeError(f"group must be a process group with this rank in it, got {group!r}")
-    return GlooTransport(group.get_group_store(), group.rank(), group.size(), timeout)
+    transport = GlooTransport(group.get_group_store(), group.rank(), group.size(), timeout)
+    transport.places = distributed.get_process_group_ranks(group)
+    return transport
 
 
 def _arrives(work: Any) -> bool:

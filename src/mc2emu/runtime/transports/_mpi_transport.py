@@ -46,6 +46,11 @@ class MpiTransport(Transport["MPI.Request"]):
         elif not isinstance(parent, MPI.Intracomm) or parent == MPI.COMM_NULL:
             raise TypeError(f"mpi_comm must be an intracommunicator with this rank, got {parent!r}")
         super().__init__(parent.Get_rank(), rank_count(parent.Get_size(), "the number of ranks"))
+        own, job = parent.Get_group(), world.Get_group()
+        if MPI.UNDEFINED not in (places := own.Translate_ranks(range(self.size), job)):
+            self.places = places
+        for group in own, job:
+            group.Free()
         for transport in list(_transports):
             transport._free_if_quiet()
         self._test_all, self._mpi_error = MPI.Request.Testall, MPI.Exception

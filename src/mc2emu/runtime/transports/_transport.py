@@ -43,6 +43,7 @@ class Transport(ABC, Generic[Request]):
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
+        self.places: Sequence[int] = range(size)  # each rank's number in the whole job
         self.phases = 0
         self.closed = False
 

@@ -23,9 +23,10 @@ from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.study.compare._grid import Grid, GridPoint
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.tiling._turns import even_cut
-from mc2emu.timing._predict import predict, predict_unfused
+from mc2emu.timing._predict import predict, predict_unfused, timer, unfused_stages
 from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._search import best_cut
+from mc2emu.timing._stages import duration
 
 Row: TypeAlias = dict[str, Any]
 Lengths: TypeAlias = int | Iterable[int] | None
@@ -75,13 +76,14 @@ class Comparison:
 
     def __init__(self, op: str, **given: Any) -> None:
         self._machine = parse_machine(given["machine"])
-        self.grid = Grid(op, given)
+        self.grid = Grid(op, given, self._machine)
         data = self.grid.data
         available = data.rows or max(point.m for point in self.grid.all)
         rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
         self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
+        self._source = None if isinstance(data.kind, Format) else data.kind
         self._pays_from = cache(self._break_even)
-        self._time = cache(lambda point, tiling: self._predict(point, tiling)[1].time_us)
+        self._time = cache(self._time_us)
 
     def rows(self, tick: Callable[[], None] = lambda: None) -> list[Row]:
         """Measure and predict, with a tick after each point."""
@@ -110,7 +112,7 @@ class Comparison:
                 "op": call.op,
                 "machine": self._machine.name,
                 **{name: getattr(point, name) for name in ("ranks", "m", "k", "n")},
-                "algorithm": point.algorithm.name,
+                "algorithm": turn.algorithm.name,
                 "format": str(turn.payload),
                 "tiling": tiling,
                 "turns": turns,
@@ -122,6 +124,9 @@ class Comparison:
                 "pareto": False,
                 "refusals": list(prediction.refusals),
                 "uncalibrated": list(prediction.uncalibrated),
+                "typical_error": prediction.typical_error,
+                "auto": point.algorithm is None,
+                "engine": prediction.engine,
             }
 
     def _tilings(self) -> dict[str | None, int | None]:
@@ -135,22 +140,31 @@ class Comparison:
 
     def _predict(self, point: GridPoint, tiling: str | None) -> tuple[str | None, Prediction]:
         """Return the turns, and the prediction."""
-        call, kind = self.grid.call(point), self.grid.data.kind
+        call = self._tiled(point, tiling)
         if isinstance(call, Collective):
-            return None, predict(call, self._machine, None if isinstance(kind, Format) else kind)
+            return None, predict(call, self._machine, self._source)
         if tiling == "unfused":
             return None, predict_unfused(call, self._machine)
+        return str(call.cut), predict(call, self._machine)
+
+    def _time_us(self, point: GridPoint, tiling: str | None) -> float:
+        call = self._tiled(point, tiling)
+        if isinstance(call, Fused) and tiling == "unfused":
+            return duration(unfused_stages(call, self._machine))
+        return timer(call, self._machine, self._source)(self._machine)
+
+    def _tiled(self, point: GridPoint, tiling: str | None) -> Collective | Fused:
+        call = self.grid.call(point)
+        if isinstance(call, Collective) or tiling == "unfused":
+            return call
         if tiling == VENDOR:
-            call = with_vendor_cut(call, self._machine)
-            cut = call.cut
-        elif tiling == "planned":
-            cut = best_cut(call, self._machine)
-        else:
-            cut = even_cut(call.problem, self._tilings()[tiling])
-        return str(cut), predict(replace(call, cut=cut), self._machine)
+            return with_vendor_cut(call, self._machine)
+        if tiling == "planned":
+            return replace(call, cut=best_cut(call, self._machine))
+        return replace(call, cut=even_cut(call.problem, self._tilings()[tiling]))
 
     def _break_even(self, point: GridPoint, tiling: str | None) -> int | None:
-        """Find by bisection the m from which a format beats the plain one, both tiled alike."""
+        """Find the m from which a format always beats the plain one, both tiled alike."""
         if (
             point.format is None
             or tiling == VENDOR
@@ -173,7 +187,12 @@ class Comparison:
 
         if not sizes or not pays(sizes[-1]):
             return None
-        return sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=pays)]
+        least, last = 0, len(sizes) - 1
+        # A collective's engine changes with its size, so a format may pay, then lose, then pay.
+        while tiling in (None, "unfused") and last and not least:
+            lower = max(bisect.bisect_right(sizes, sizes[last] * 3 // 4) - 1, 0)
+            least, last = (least, lower) if pays(sizes[lower]) else (lower + 1, last)
+        return sizes[bisect.bisect_left(sizes, True, least, last, key=pays)]
 
 
 def problem_of(row: Row) -> str:

@@ -12,13 +12,15 @@ from mc2emu._arguments import whole_number
 from mc2emu._limits import rank_count
 from mc2emu._operators import METHODS, bind_fused, operator_named
 from mc2emu.algorithms._algorithm import Algorithm, traced
-from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
+from mc2emu.algorithms._builtin import AUTO, BUILTIN, is_auto, parse_algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
+from mc2emu.machines._auto import fused_algorithm
 from mc2emu.machines._device import wants_vendor_cut
+from mc2emu.machines._machine import Machine
 from mc2emu.study.compare._user_data import read_user_data
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
@@ -34,6 +36,10 @@ def _height(tile_m: object) -> int | None:
     return None if wants_vendor_cut({"tile_m": tile_m}) else whole_number(tile_m, "tile_m", 1)
 
 
+def _algorithm(spec: str | Algorithm) -> Algorithm | None:
+    return None if is_auto(spec) else parse_algorithm(spec)
+
+
 class GridPoint(NamedTuple):
     """One call, whose error does not depend on the tiling. The first four fields are a problem."""
 
@@ -41,15 +47,15 @@ class GridPoint(NamedTuple):
     m: int
     k: int | None
     n: int
-    algorithm: Algorithm
+    algorithm: Algorithm | None  # None for the machine's own choice
     format: Encoding | None  # None for what the operator sends by default
 
 
 class Grid:
     """Every combination of the arguments of `compare`, checked."""
 
-    def __init__(self, op: str, given: Mapping[str, Any]) -> None:
-        self.operator, self._given = operator_named(op, METHODS), given
+    def __init__(self, op: str, given: Mapping[str, Any], machine: Machine) -> None:
+        self.operator, self._given, self._machine = operator_named(op, METHODS), given, machine
         family, contract = self.operator.family, self.operator.contract
         idle = ["shape"] if family else ["k", "a", "b"]
         idle += sorted({"tile_m", "partial_format", "gather_format"} - self.operator.options)
@@ -68,7 +74,7 @@ class Grid:
             [] if given["tile_m"] is None else self._several("tile_m", None, _height)
         )
         offered = [algorithm for algorithm in BUILTIN.values() if contract.name in algorithm.ops]
-        algorithms = self._several("algorithms", offered, parse_algorithm)
+        algorithms = self._several("algorithms", offered, _algorithm)
         axes = self._ranks(), *self._sizes(), algorithms, self._formats()
         self.all = list(itertools.starmap(GridPoint, itertools.product(*axes)))
         for point in self.all:
@@ -78,23 +84,26 @@ class Grid:
         """Return the call of a point; a fused one has the default turns."""
         ranks, m, k, n, algorithm, format = point
         op, kind = self.operator.name, self.data.kind
-        traced(
-            algorithm, self.operator.contract, ranks, None
-        )  # raises if it is not offered, or wrong
-        options = {"algorithm": algorithm, "scale_rule": self._given["scale_rule"]}
+        if algorithm:  # this raises if it is not offered, or wrong
+            traced(algorithm, self.operator.contract, ranks, None)
+        options = {"algorithm": algorithm or AUTO, "scale_rule": self._given["scale_rule"]}
         options |= self._quantized_options(point)
         if k is None:
             shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
-            return collective_of(op, shape, kind if format is None else format, ranks, **options)
+            payload = kind if format is None else format
+            return collective_of(op, shape, payload, ranks, self._machine, **options)
         options["comm_format"] = format
-        call = bind_fused(op, ranks, (m, k, n), (kind, kind), options)
+        given = op, ranks, (m, k, n), (kind, kind), options
+        options["algorithm"] = algorithm or fused_algorithm(self._machine, *given)
+        call = bind_fused(*given)
         check_predictable(call)
         return call
 
     def _quantized_options(self, point: GridPoint) -> dict[str, Any]:
         if not isinstance(point.format, Format):
             return {}
-        gather = self._given["gather_format"] if point.algorithm.gathers else None
+        gathers = point.algorithm is None or point.algorithm.gathers
+        gather = self._given["gather_format"] if gathers else None
         gather = point.format if str(gather) == "same" else gather
         options = {"partial_format": self._given["partial_format"], "gather_format": gather}
         return {name: value for name, value in options.items() if value is not None}

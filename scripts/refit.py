@@ -1,0 +1,182 @@
+"""Fit the built-in machines to the published measurements, and redraw the manual's figure.
+
+python scripts/refit.py DATA_FOLDER
+
+The manual's page on accuracy says which tables the folder holds. In the machines' files, a constant
+with the comment "fitted to TABLE; starts at X" is fitted anew from X, so a second run changes
+nothing. The errors are printed as that page's tables.
+"""
+
+import re
+import sys
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tomlkit
+from matplotlib.figure import Figure
+
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._layout import byte_count, whole
+from mc2emu.machines._files import BUILTIN_MACHINES, _builtin, parse_machine
+from mc2emu.machines._machine import Machine, constants_of
+from mc2emu.machines._toml_scopes import measured_table
+from mc2emu.timing._calibrate import Calibration, calibrate
+from mc2emu.timing._measurement import BareMatmul, Measurement
+from mc2emu.timing._tables import read_timings
+
+# Each fit builds on those before it. Its constants are marked with its first table.
+FITS = [
+    ("atlas-a2", "a2_hccl_sweep"),
+    ("atlas-a2", "a2_all_gather_matmul"),
+    ("ascend-910b2", "910b2_fused"),
+    ("ascend-910b2", "matmul_bf16"),
+    ("atlas-a3", "a3_hccl_sweep", "a3_hccl"),
+    ("atlas-a3", "a3_all_gather_matmul"),
+    ("atlas-a3", "matmul_bf16"),
+    ("ascend-950dt", "950dt_fused"),
+    ("ascend-950dt", "950dt_quant"),
+]
+FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "accuracy.png"
+SIZES = {"to 64 KiB": 1 << 16, "to 1 MiB": 1 << 20, "to 16 MiB": 1 << 24, "to 256 MiB": 1 << 28}
+MARKED = re.compile(r"(\w+) = \S+ +(# fitted to (\w+); starts at (\S+))")
+MEASURED = "\n# What the measurements cover, with the errors on rows that the fit did not see.\n"
+
+
+class Result(NamedTuple):
+    """One row's relative errors."""
+
+    label: str
+    row: Measurement
+    fitted: float
+    left_out: float
+
+
+def files_of(name: str) -> list[Path]:
+    """Return a machine's file, and its base's."""
+    base = tomllib.loads(BUILTIN_MACHINES[name].read_text()).get("base")
+    return [BUILTIN_MACHINES[each] for each in (name, base) if each]
+
+
+def marked_lines(path: Path) -> Iterator[tuple[str, str, re.Match[str] | None]]:
+    """Yield each line, with the name and the mark of its constant if it is a fitted one."""
+    section = ""
+    for line in path.read_text().partition(MEASURED)[0].splitlines():
+        section = f"{line.strip('[]')}." if line.startswith("[") else section
+        mark = MARKED.fullmatch(line)
+        yield line, section + mark[1] if mark else "", mark
+
+
+def write(path: Path, values: dict[str, float] | None) -> None:
+    """Set some fitted constants of a file, or else put all back to their starts."""
+    lines = []
+    for line, name, mark in marked_lines(path):
+        if mark and (values is None or name in values):
+            value = mark[4] if values is None else f"{values[name]:g}"
+            line = f"{f'{mark[1]} = {value}':30} {mark[2]}"
+        lines.append(line)
+    path.write_text("\n".join(lines) + "\n")
+
+
+def current(name: str) -> Machine:
+    """Read a machine as its files are now."""
+    _builtin.cache_clear()
+    return parse_machine(name)
+
+
+def fit(name: str, paths: list[Path]) -> tuple[Calibration, list[Result]]:
+    """Fit and write the constants that are marked with the first table."""
+    start = current(name)
+    # Where the vendor's cut is not known, the planner's stands in.
+    tables = [read_timings(path, start, {"tile_m": "vendor"}) for path in paths]
+    marked = {
+        file: [key for _, key, mark in marked_lines(file) if mark and mark[3] == paths[0].stem]
+        for file in files_of(name)
+    }
+    rows = [row for table in tables for row in table]
+    done = calibrate(rows, start, only=[key for keys in marked.values() for key in keys])
+    for file, keys in marked.items():
+        write(file, {key: constants_of(done.machine)[key] for key in keys})
+    for table, us in done.host_us.items():
+        print(f"The host constant of {Path(table).name} is {us:.0f} us.")
+    sources = [path.stem for path, own in zip(paths, tables, strict=True) for _ in own]
+    labels = [
+        f"{name}, {source}" + ", matmul alone" * (row.op == "matmul" and "gather" in source)
+        for source, row in zip(sources, rows, strict=True)
+    ]
+    assert done.left_out is not None
+    return done, list(map(Result, labels, rows, done.after, done.left_out))
+
+
+def spread(errors: list[float]) -> str:
+    """Spell the median and the 90th percentile."""
+    return "{:.1%} / {:.1%}".format(*np.percentile(np.abs(errors), [50, 90])) if errors else ""
+
+
+def size_class(row: Measurement) -> str | None:
+    """Name the range that a collective's size is in."""
+    if not isinstance(call := row.call, Collective) or row.host_clock:
+        return None
+    size = byte_count(call.payload, whole(call.size_shape))
+    return next((name for name, most in SIZES.items() if size <= most), "larger")
+
+
+def report(results: list[Result]) -> None:
+    """Print the tables, and draw the figure."""
+    sets = {label: [x for x in results if x.label == label] for label, *_ in results}
+    print("\n| Machine and table | Rows | Left out of the fit | In the fit |\n|---|--:|--:|--:|")
+    operators = [x for x in results if not isinstance(x.row.call, BareMatmul)]
+    for label, own in (sets | {"All but the matmuls alone": operators}).items():
+        errors = (spread([getattr(x, kind) for x in own]) for kind in ("left_out", "fitted"))
+        print(f"| {label} | {len(own)} | {' | '.join(errors)} |")
+    print("\n| Collectives | Atlas A2 | Atlas A3 |\n|---|--:|--:|")
+    for size in *SIZES, "larger":
+        cells = (
+            spread([x.left_out for x in results if chip in x.label and size_class(x.row) == size])
+            for chip in ("atlas-a2", "atlas-a3")
+        )
+        print(f"| {size} | {' | '.join(cells)} |")
+
+    figure = Figure(figsize=(9.5, 6), layout="constrained")
+    axes = figure.subplots()
+    ends = np.array([2, 1e6])
+    axes.fill_between(ends, ends / 1.25, ends * 1.25, color="0.9", label="within a factor of 1.25")
+    for label, own in sets.items():
+        measured, errors = np.array([(x.row.time_us, x.left_out) for x in own]).T
+        alone = isinstance(own[0].row.call, BareMatmul)
+        style = {"color": "0.55", "ms": 2, "zorder": 1} if alone else {"ms": 4}
+        axes.loglog(measured, measured * (1 + errors), ".", label=None if alone else label, **style)
+    axes.plot([], [], ".", color="0.55", ms=2, label="matmuls alone")
+    axes.set(xlabel="measured (us)", ylabel="predicted by a fit without that shape (us)")
+    axes.set(xlim=ends, ylim=ends, aspect="equal")
+    figure.legend(loc="outside right center", markerscale=2)
+    figure.savefig(FIGURE)
+
+
+def main(folder: Path) -> None:
+    """Refit all machines."""
+    fits = [(name, [folder / f"{table}.csv" for table in tables]) for name, *tables in FITS]
+    if missing := [path for _, paths in fits for path in paths if not path.is_file()]:
+        sys.exit(f"refit.py: {missing[0]} is missing")
+    saved = {path: path.read_text() for path in BUILTIN_MACHINES.values()}
+    try:
+        for path in saved:
+            write(path, None)
+        done = [(name, *fit(name, paths)) for name, paths in fits]
+    except BaseException:
+        for path, text in saved.items():
+            path.write_text(text)
+        raise
+    for name, path in BUILTIN_MACHINES.items():
+        if scopes := [s for own, each, _ in done if own == name for s in each.machine.measured]:
+            table = tomlkit.dumps({"measured": measured_table(scopes)})
+            path.write_text(path.read_text() + MEASURED + table)
+    report([result for *_, results in done for result in results])
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

@@ -1,0 +1,71 @@
+"""Describes a call in the terms of a machine file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mc2emu._operators import vendor_name
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._format import Encoding, Format, distinct_name
+from mc2emu.formats._layout import byte_count, ceil_div, whole
+from mc2emu.fused._call import Fused
+from mc2emu.machines._machine import Machine
+from mc2emu.machines._scope import ADJACENT, PLAIN, SAME, CallFacts
+
+
+def described(call: Collective | Fused, machine: Machine) -> CallFacts:
+    """Return the vendor's name for a call, and its facts."""
+    turn = call.turn if isinstance(call, Fused) else call
+    payload, places = turn.payload, places_of(machine, turn.ranks)
+    facts: dict[str, str | int] = {
+        "ranks": turn.ranks,
+        "algorithm": turn.algorithm.name,
+        "servers": len({place // machine.ranks_per_server for place in places}),
+        "placement": ADJACENT if _as_from_rank_0(places, machine) else "scattered",
+    }
+    if turn.contract.reduces:
+        facts["partial_format"] = SAME if turn.partial == payload else _travels(turn.partial)
+    if turn.contract.regathers:
+        usual = turn.out if isinstance(payload, Format) else payload
+        facts["gather_format"] = PLAIN if turn.gather == usual else _travels(turn.gather)
+    if isinstance(call, Fused):
+        problem = call.problem
+        format = PLAIN if payload == problem.elements else _travels(payload)
+        facts |= {"m": problem.m, "k": problem.k, "n": problem.n, "dtype": distinct_name(call.a)}
+        facts["format"] = "static_int8" if call.static_int8 else format
+        facts["b_dtype"] = SAME if call.b == call.a else distinct_name(call.b)
+        facts["comm_mode"] = call.comm_mode or "default"
+        size = byte_count(payload, whole((problem.multiplied_rows, problem.width)))
+    else:
+        size = byte_count(payload, whole(call.size_shape))
+        if isinstance(payload, Format):
+            facts |= {"format": _travels(payload)} | (
+                {"h": call.shape[-1]} if call.contract.reduces else {}
+            )
+        else:
+            facts |= {"dtype": str(payload), "format": PLAIN}
+    facts |= {"bytes": size, "bytes_per_rank": ceil_div(size, turn.ranks)}
+    return CallFacts(vendor_name(call), facts)
+
+
+def places_of(machine: Machine, ranks: int) -> Sequence[int]:
+    """Return the die on which each rank of a call sits."""
+    if machine.places is not None and len(machine.places) != ranks:
+        raise ValueError(f"places must name a die for each of {ranks} ranks, got {machine.places}")
+    return machine.places or range(ranks)
+
+
+def _as_from_rank_0(places: Sequence[int], machine: Machine) -> bool:
+    """Tell whether the same ranks share a package, and a server, as if rank r sat at r."""
+    for size in machine.dies_per_package, machine.ranks_per_server:
+        pairs = {(rank // size, place // size) for rank, place in enumerate(places)}
+        if not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
+            return False
+    return True
+
+
+def _travels(encoding: Encoding) -> str:
+    """The vendor's operators take the bytes, whatever magnitude the quantizer aimed at."""
+    if isinstance(encoding, Format):
+        return Format(encoding.element, encoding.scale, encoding.group).name
+    return str(encoding)

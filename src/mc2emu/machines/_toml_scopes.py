@@ -1,0 +1,161 @@
+"""Sets of calls as TOML tables: a machine file's `accepts`, `measured` and `auto`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from mc2emu._arguments import as_typed, number_above, whole_number
+from mc2emu._operators import OPERATORS
+from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu.formats._dtypes import parse_dtype
+from mc2emu.formats._format import distinct_name, parse_encoding
+from mc2emu.machines._machine import AutoRule
+from mc2emu.machines._scope import (
+    NAMES,
+    NUMBERS,
+    PLAIN,
+    SAME,
+    USUAL,
+    Allowed,
+    FitError,
+    Range,
+    Scope,
+)
+
+_NO_LIMIT = 2**63 - 1
+
+
+def check_keys(table: object, known: Collection[str], place: str) -> None:
+    """Raise unless it is a table with no other keys than these."""
+    if not isinstance(table, dict):
+        raise TypeError(f"{place.rstrip('.')} must be a table, got {table!r}")
+    if unknown := table.keys() - known:
+        key = min(unknown)
+        near = difflib.get_close_matches(key.lower(), known, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
+        raise ValueError(f"unknown key {place + key!r}; {hint}")
+
+
+def read_accepts(table: Any) -> tuple[Scope, ...]:
+    """Read a table for each operator."""
+    check_keys(table, OPERATORS, "accepts.")
+    facts = [name for name in NAMES + NUMBERS if name not in ("input", "engine")]
+    return tuple(Scope(op, _limits(own, facts, f"accepts.{op}.")) for op, own in table.items())
+
+
+def read_measured(table: Any) -> tuple[Scope, ...]:
+    """Read a table, or several, for each operator."""
+    check_keys(table, OPERATORS, "measured.")
+    scopes = []
+    for op, tables in table.items():
+        for own in tables if isinstance(tables, list) else [tables]:
+            limits = _limits(own, NAMES + NUMBERS, place := f"measured.{op}.", FitError._fields)
+            usual = tuple((name, (value,)) for name, value in USUAL.items() if name not in own)
+            scopes.append(Scope(op, limits + usual, _error(own, place)))
+    return tuple(scopes)
+
+
+def read_auto(tables: Any) -> tuple[AutoRule, ...]:
+    """Read a list of rules."""
+    if not isinstance(tables, list):
+        raise TypeError("auto must be a list of tables; begin each with [[auto]]")
+    facts = [name for name in NAMES + NUMBERS if name not in ("input", *AutoRule._fields)]
+    rules = []
+    for own in tables:
+        limits = _limits(own, facts, "auto.", ("ops", "engine", "algorithm"))
+        if not isinstance(ops := own.get("ops"), list) or not ops:
+            raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
+        check_keys(dict.fromkeys(map(str, ops)), OPERATORS, "auto.ops.")
+        algorithm = parse_algorithm(own["algorithm"]).name if "algorithm" in own else None
+        rules.append(AutoRule(tuple(Scope(op, limits) for op in ops), own.get("engine"), algorithm))
+    return tuple(rules)
+
+
+def accepts_table(scopes: Iterable[Scope]) -> dict[str, Any]:
+    """Undo read_accepts."""
+    return {scope.op: _limit_table(scope.limits) for scope in scopes}
+
+
+def measured_table(scopes: Iterable[Scope]) -> dict[str, Any]:
+    """Undo read_measured."""
+    table: dict[str, Any] = {}
+    for scope in scopes:
+        told = [(name, own) for name, own in scope.limits if own != (USUAL.get(name),)]
+        error = scope.error._asdict() if scope.error else {}
+        table.setdefault(scope.op, []).append(_limit_table(told) | error)
+    return table
+
+
+def auto_tables(rules: Iterable[AutoRule]) -> list[dict[str, Any]]:
+    """Undo read_auto."""
+    return [
+        {"ops": [scope.op for scope in scopes], **_limit_table(scopes[0].limits)}
+        | {key: name for key, name in (("engine", engine), ("algorithm", algorithm)) if name}
+        for scopes, engine, algorithm in rules
+    ]
+
+
+def _limits(
+    table: Any, facts: Collection[str], place: str, others: Collection[str] = ()
+) -> tuple[tuple[str, Allowed], ...]:
+    check_keys(table, [*facts, *others], place)
+    return tuple((key, _allowed(key, table[key], place + key)) for key in table if key in facts)
+
+
+def _error(table: Mapping[str, Any], place: str) -> FitError | None:
+    if table.keys().isdisjoint(FitError._fields):
+        return None
+    rows, *errors = FitError._fields
+    median, p90 = (
+        0.0 if table.get(key) == 0 else number_above(table.get(key), place + key, 0, 1e12)
+        for key in errors
+    )
+    return FitError(whole_number(as_typed(table.get(rows)), place + rows, 1), median, p90)
+
+
+def _allowed(name: str, given: Any, place: str) -> Allowed:
+    kind = str if name in NAMES else int
+    if kind is int and isinstance(given, list):
+        given = list(map(as_typed, given))
+    if isinstance(given, list) and given and all(type(item) is kind for item in given):
+        try:
+            return tuple(_canonical(name, item) for item in given)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    if kind is int and isinstance(given, dict):
+        check_keys(given, Range._fields, f"{place}.")
+        given = {key: as_typed(value) for key, value in given.items()}
+        least = whole_number(given.get("min", 0), f"{place}.min", 0)
+        most = whole_number(given.get("max", _NO_LIMIT), f"{place}.max", least)
+        return Range(
+            least, most, whole_number(given.get("multiple_of", 1), f"{place}.multiple_of", 1)
+        )
+    form = "a list of names" if kind is str else "a list of whole numbers, or {min = 1, max = 8}"
+    raise TypeError(f"{place} must be {form}, got {given!r}")
+
+
+def _canonical(key: str, value: Any) -> Any:
+    """Spell a dtype or a format as predictions do. An algorithm may be the user's own."""
+    if not key.endswith(("dtype", "format")):
+        return value
+    if value.lower() in (PLAIN, SAME, "static_int8"):
+        return value.lower()
+    if key.endswith("format"):
+        return str(parse_encoding(value, key))
+    dtype = parse_dtype(value)
+    return distinct_name(parse_encoding(value, key) if dtype is None else dtype)
+
+
+def _limit_table(limits: Iterable[tuple[str, Allowed]]) -> dict[str, Any]:
+    import tomlkit
+
+    table: dict[str, Any] = dict(limits)
+    for name, allowed in table.items():
+        if isinstance(allowed, Range):
+            table[name] = tomlkit.inline_table()
+            table[name].update(min=allowed.min, max=allowed.max)
+            if allowed.multiple_of > 1:
+                table[name]["multiple_of"] = allowed.multiple_of
+    return table

@@ -1,0 +1,224 @@
+"""Robust least squares, over the logarithms of the times and of the constants' changes.
+
+Predicting is slow, but a time is nearly a sum of terms, each proportional to one cost or to the
+inverse of one rate. So the search predicts only to learn those terms, and then solves on their sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from mc2emu._extras import require_extra
+from mc2emu.formats._dtypes import Array
+from mc2emu.fused._call import Fused
+from mc2emu.machines._machine import Machine, about, constants_of, with_constants
+from mc2emu.timing._measurement import BareMatmul, Measurement
+
+# A row that is further off than this counts less and less, as real tables have outliers.
+_TYPICAL_ERROR = 0.05
+# Doubling a constant costs as much as a typical error in one row, so one that the rows do not
+# determine stays where it was. Rows that fit better than is typical weigh up to five times more.
+_STIFFNESS = 0.07
+_FURTHEST = np.log(1000)
+# Nothing is known of a host constant beforehand.
+_HOST_STIFFNESS = 0.1
+# A matmul by itself is often another kernel than the one within the fused operator.
+_MATMUL_BESIDE_FUSED = 0.4
+_ROUNDS, _STEPS, _SETTLED = 3, 12, 0.002
+# The rows determine a constant if they leave at most this share of its prior uncertainty.
+_DETERMINED = 0.125
+
+
+class _Terms(NamedTuple):
+    """The predicted times at a point, and each unknown's part in them."""
+
+    logs: Array
+    times: Array
+    parts: Array  # rows by unknowns
+
+    def at(self, logs: Array) -> tuple[Array, Array]:
+        """Estimate both at another point."""
+        parts = self.parts * np.exp(logs - self.logs)
+        return np.maximum(self.times + (parts - self.parts).sum(1), self.times / 1000), parts
+
+
+class Fit:
+    """Fits the constants that the rows may adjust, or `only` some of them. One that is 0 stays so.
+
+    The unknowns are the logarithms of how much slower each constant is than at the start, and then
+    those of the host constants.
+    """
+
+    def __init__(
+        self, rows: Sequence[Measurement], start: Machine, only: Collection[str] | None = None
+    ) -> None:
+        require_extra("scipy", "fit", "calibrate")
+        self._rows, self._start = rows, start
+        self._measured = np.array([row.time_us for row in rows])
+        values, used = constants_of(start), [set(row.constants(start)) for row in rows]
+        free = set[str]().union(*used) if only is None else only
+        self.names = [name for name, value in values.items() if value and name in free]
+        # A constant that one row adjusts may act on others too, unless an engine has its own.
+        self._acts = np.array([[self._may_act(n, own) for n in self.names] for own in used], bool)
+        self._origin = np.array([values[name] for name in self.names], float)
+        self._signs = np.array([1 if about(name)["zero"] else -1 for name in self.names])
+
+        self._files = list(dict.fromkeys(row.host_clock for row in rows if row.host_clock))
+        clocks = np.array([[row.host_clock == f for f in self._files] for row in rows], bool)
+        self._hosts = clocks * [self._measured[own].min() / 2 for own in clocks.T]
+        beside = _MATMUL_BESIDE_FUSED if any(isinstance(row.call, Fused) for row in rows) else 1
+        self._weights = np.array([beside if isinstance(r.call, BareMatmul) else 1 for r in rows])
+        self._prior = _STIFFNESS * np.array(
+            [1] * len(self.names) + [_HOST_STIFFNESS] * len(self._files)
+        )
+        self._bounds = self._limits()
+        self._best = self._solved()
+
+    def machine(self, logs: Array | None = None, digits: int = 4) -> Machine:
+        """Return the machine at a point, by default the best."""
+        own = (self._best.logs if logs is None else logs)[: len(self.names)]
+        values = dict(zip(self.names, self._origin * np.exp(self._signs * own), strict=True))
+        if values.get("cube_efficiency", 0) > 1:  # a chip that beats the start's peak
+            values["clock_ghz"] = self._start.clock_ghz * values["cube_efficiency"]
+        within = {n: float(f"{min(x, about(n)['most']):.{digits}g}") for n, x in values.items()}
+        return with_constants(self._start, within)
+
+    def host_us(self, logs: Array | None = None) -> dict[str, float]:
+        """Return each file's host constant there."""
+        own = (self._best.logs if logs is None else logs)[len(self.names) :]
+        return dict(zip(self._files, (self._hosts.max(0) * np.exp(own)).tolist(), strict=True))
+
+    def without(self, unseen: Array) -> Array:
+        """Return the best point if the rows of a mask count for nothing."""
+        return self._minimum(self._best, weights=self._weights * ~unseen)
+
+    def determined(self) -> list[str]:
+        """Name the constants that no others can stand in for, and that the rows bound both ways."""
+        up, down = (
+            self._terms(self._best.logs, step).parts * (self._weights / self._best.times)[:, None]
+            for step in (0.2, -0.2)
+        )
+        weaker = np.linalg.norm(up, axis=0) < np.linalg.norm(down, axis=0)
+        slopes = np.where(weaker, up, down) / self._prior[0 if self.names else slice(None)]
+        # Latencies add, so a small one may stand in for a large one by growing many times over.
+        prior = [1 / 16 if n.endswith("_us") else 1 for n in self.names] + [1 / 16] * len(
+            self._files
+        )
+        variances = np.diag(np.linalg.inv(slopes.T @ slopes + np.diag(prior)))
+        return list(compress(self.names, variances < _DETERMINED**2))
+
+    @staticmethod
+    def _may_act(name: str, own: set[str]) -> bool:
+        replaced = any(other.endswith(f".{name}") for other in own)
+        return name in own or not ("." in name or replaced)
+
+    def _limits(self) -> Array:
+        most = [np.inf if name == "cube_efficiency" else about(name)["most"] for name in self.names]
+        ends = np.minimum(np.log(most / self._origin), _FURTHEST), np.full(len(most), -_FURTHEST)
+        hosts = np.tile([[-_FURTHEST], [_FURTHEST]], len(self._files))
+        return np.hstack([np.sort(self._signs * np.array(ends), axis=0), hosts])
+
+    def _solved(self) -> _Terms:
+        """The best tiling depends on the constants, so planning and fitting take turns."""
+        logs, prior = np.zeros(len(self._prior)), self._prior
+        for _ in range(_ROUNDS):
+            machine = self.machine(logs, 17)
+            self._timers = [row.timer(machine) for row in self._rows]
+            best = self._descend(self._terms(logs))
+            for other in self._other_starts(best):
+                if self._cost_at(other, self._minimum(other)) < 0.98 * self._cost_at(best):
+                    best = min(best, self._descend(self._terms(other.logs)), key=self._cost_at)
+            previous, logs = logs, best.logs
+            if np.allclose(logs, previous, atol=0.01):
+                break
+            noise = 2 * np.median(np.abs(np.log(best.times / self._measured) * self._weights))
+            self._prior = prior * np.clip(noise / _TYPICAL_ERROR, 0.2, 1)
+        return best
+
+    def _descend(self, here: _Terms) -> _Terms:
+        """Step to the minimum of the estimate, or less far where the estimate proves wrong."""
+        reach = 2.0
+        for _ in range(_STEPS):
+            logs, cost = self._minimum(here, reach), self._cost_at(here)
+            if self._cost_at(here, logs) >= (1 - _SETTLED) * cost:
+                break
+            if self._cost(logs, times := self._times(logs)) < cost:
+                here = self._terms(logs, times=times)
+            else:
+                reach = np.abs(logs - here.logs).max() / 3
+        return here
+
+    def _other_starts(self, here: _Terms) -> Iterator[_Terms]:
+        """Move each constant that has no effect here to where it begins to have one.
+
+        A time is often the larger of two terms, and the smaller has no slope to follow.
+        """
+        for index in np.flatnonzero(~here.parts.any(axis=0)).tolist():
+            for factor in (1 / 2, 2, 1 / 4, 4, 1 / 16, 16, 1 / 64, 64):
+                moved = here.logs + np.log(factor) * np.eye(len(here.logs))[index]
+                logs = np.clip(moved, *self._bounds)
+                if not np.allclose(times := self._times(logs), here.times):
+                    parts = here.parts.copy()
+                    parts[:, index] = self._part(logs, times, index, 0.02)
+                    yield _Terms(logs, times, parts)
+                    break
+
+    def _minimum(self, here: _Terms, reach: float = np.inf, weights: Array | None = None) -> Array:
+        from scipy.optimize import least_squares
+
+        scale = self._weights if weights is None else weights
+
+        def slopes(logs: Array) -> Array:
+            times, parts = here.at(logs)
+            return np.vstack([parts * (scale / times)[:, None], np.diag(self._prior)])
+
+        found: Array = (
+            least_squares(
+                lambda logs: self._misfit(logs, here.at(logs)[0], scale),
+                here.logs,
+                slopes,
+                bounds=np.clip([here.logs - reach, here.logs + reach], *self._bounds),
+                loss="soft_l1",
+                f_scale=_TYPICAL_ERROR,
+                ftol=1e-5,
+            ).x
+            if len(here.logs)
+            else here.logs
+        )
+        return found
+
+    def _misfit(self, logs: Array, times: Array, weights: Array) -> Array:
+        return np.concatenate([np.log(times / self._measured) * weights, self._prior * logs])
+
+    def _cost(self, logs: Array, times: Array) -> float:
+        misfit = self._misfit(logs, times, self._weights) / _TYPICAL_ERROR
+        return float(np.sum(np.sqrt(1 + misfit**2) - 1))
+
+    def _cost_at(self, here: _Terms, logs: Array | None = None) -> float:
+        logs = here.logs if logs is None else logs
+        return self._cost(logs, here.at(logs)[0])
+
+    def _terms(self, logs: Array, step: float = 0.02, times: Array | None = None) -> _Terms:
+        times = self._times(logs) if times is None else times
+        parts = [self._part(logs, times, index, step) for index in range(len(self.names))]
+        hosts = self._hosts * np.exp(logs[len(self.names) :])
+        return _Terms(logs, times, np.column_stack([*parts, hosts]))
+
+    def _part(self, logs: Array, times: Array, index: int, step: float) -> Array:
+        """Measure one constant's part in the times, by a step that stays within its limits."""
+        step *= 1 if self._bounds[0, index] <= logs[index] + step <= self._bounds[1, index] else -1
+        acts, part = self._acts[:, index], np.zeros(len(times))
+        moved = self._times(logs + step * np.eye(len(logs))[index], acts)
+        part[acts] = (moved - times[acts]) / np.expm1(step)
+        return part
+
+    def _times(self, logs: Array, rows: Array | None = None) -> Array:
+        rows = np.ones(len(self._rows), bool) if rows is None else rows
+        machine = self.machine(logs, 17)
+        own = np.array([time_on(machine) for time_on in compress(self._timers, rows)])
+        times: Array = np.maximum(own, 1e-9) + self._hosts[rows] @ np.exp(logs[len(self.names) :])
+        return times

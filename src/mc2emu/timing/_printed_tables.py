@@ -1,0 +1,113 @@
+"""Reads what nccl-tests and hccl_test print, into the cells of our own table."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mc2emu._operators import COLLECTIVES
+
+Cells = dict[str, str]
+
+# Both name a program after its collective, with or without the underscores.
+_OPS = {op.replace("_", ""): op for op in COLLECTIVES} | {"alltoallv": "all_to_all"}
+_OP_IN_NAME = re.compile("|".join(_OPS))
+_PROGRAM = re.compile(r"(?<![\w-])(?!hccl_test)([a-z_]+?)_(?:perf|perf_mpi|test)(?=\s|$)")
+_RANK = re.compile(r"#\s+Rank\s+(\d+)\s+Group\s+(\d+).* on\s+(\S+)|#\s+Rank\s+(\d+).* on\s+(\S+)")
+_NCCL_HEADER = re.compile(r"#\s+size\s+count\s")
+_HCCL_HEADER = re.compile(r"data_size\(Bytes\).*time\(us\)")
+# An operator for any other type is timed as for float32 of the same bytes.
+_TYPES = {"half": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bfp16": "bfloat16"}
+_SIMULATED_US = "1000.00"
+
+
+@dataclass
+class _Run:
+    """What has been printed of one run of a program."""
+
+    told: Cells = field(default_factory=dict)
+    hosts: dict[str, str] = field(default_factory=dict)  # of the ranks of the first group
+    columns: list[str] = field(default_factory=list)
+    rows: dict[int, Cells] = field(default_factory=dict)
+
+
+def is_printed(lines: Sequence[str]) -> bool:
+    """Tell whether some line is the header of such a table."""
+    return any(_NCCL_HEADER.search(line) or _HCCL_HEADER.search(line) for line in lines)
+
+
+def printed_rows(lines: Sequence[str]) -> dict[int, Cells]:
+    """Return the rows of every run, by line. What a run does not say is left out."""
+    runs = [_Run()]
+    for number, line in enumerate(lines, 1):
+        try:
+            _take(line.strip(), number, runs)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    return {number: cells for run in runs for number, cells in _finished(run)}
+
+
+def op_in(name: str) -> Cells:
+    """Return the collective that a file is named after, if any."""
+    found = _OP_IN_NAME.search(re.sub(r"[_-]", "", name.lower()))
+    return {"op": _OPS[found[0]]} if found else {}
+
+
+def _take(line: str, number: int, runs: list[_Run]) -> None:
+    program, rank = None if " INFO " in line else _PROGRAM.search(line), _RANK.search(line)
+    header = _NCCL_HEADER.search(line) or _HCCL_HEADER.search(line)
+    if runs[-1].rows and (header or rank or (program and "concluded" not in line)):
+        # hccl_test's output may follow again, under one pasted command.
+        runs.append(_Run(told={} if program or rank else dict(runs[-1].told)))
+    run = runs[-1]
+    if program:
+        run.told["op"] = _OPS.get(program[1].replace("_", ""), program[1])
+        run.told |= _command(line[: program.start()], line[program.end() :])
+    elif rank:
+        if rank[2] in (None, "0"):
+            run.hosts[rank[1] or rank[4]] = rank[3] or rank[5]
+    elif header:
+        run.columns = _fields(line[header.start() :].lstrip("#"))
+    elif run.columns and (cells := _row(_fields(line), run.columns)):
+        run.rows[number] = cells
+
+
+def _command(launcher: str, flags: str) -> Cells:
+    ranks = re.search(r"\s--?np?[\s=]+(\d+)", launcher)
+    ranks = ranks or re.search(r"\s(?:-p|--npus)[\s=]+(\d+)", flags)
+    dtype = re.search(r"\s(?:-d|--datatype)[\s=]+(\w+)", flags)
+    told = {"ranks": ranks and ranks[1], "dtype": dtype and _TYPES.get(dtype[1], "float32")}
+    return {name: value for name, value in told.items() if value}
+
+
+def _fields(line: str) -> list[str]:
+    return line.replace("|", " ").replace(":", " ").split()
+
+
+def _row(fields: list[str], columns: list[str]) -> Cells | None:
+    """Read a line of a table. It may be another program's, such as NCCL's log."""
+    if len(fields) < 2 or not all(re.fullmatch(r"\d[\d.e+]*", x) for x in fields[:2]):
+        return None
+    # Old versions print no redop for a gather, and hccl_test may print no verdict.
+    missing = len(columns) - len(fields)
+    if missing == 1 and "redop" in columns:
+        columns = [name for name in columns if name != "redop"]
+    elif missing and not (missing == 1 and columns[-1] == "check_result"):
+        raise ValueError(f"the row has {len(fields)} fields, and its header {len(columns)}")
+    named = list(zip(columns, fields, strict=False))
+    for name, value in named:
+        if (name == "#wrong" and value not in ("0", "N/A")) or value.lower() == "failed":
+            raise ValueError("the benchmark's own check failed, so its time proves nothing")
+    # nccl-tests prints the time out of place first.
+    time = next(value for name, value in named if "time" in name)
+    dtype = {"dtype": _TYPES.get(dict(named)["type"], "float32")} if "type" in columns else {}
+    return {"bytes": fields[0], "time_us": time, **dtype} if fields[0] != "0" else None
+
+
+def _finished(run: _Run) -> Iterator[tuple[int, Cells]]:
+    if len(run.rows) > 1 and all(row["time_us"] == _SIMULATED_US for row in run.rows.values()):
+        raise ValueError(f"every time is {_SIMULATED_US} us, as HCCL's simulator prints it")
+    counts = {"ranks": len(run.hosts), "servers": len(set(run.hosts.values()))}
+    told = run.told | {name: str(count) for name, count in counts.items() if count}
+    return ((number, told | cells) for number, cells in run.rows.items())
