@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import tomlkit
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
 from mc2emu.collectives._collective import Collective
@@ -141,6 +142,7 @@ def report(results: list[Result]) -> None:
 
     figure = Figure(figsize=(9.5, 6), layout="constrained")
     axes = figure.subplots()
+    axes.set_prop_cycle(color=[name for name in TABLEAU_COLORS if name != "tab:gray"])
     ends = np.array([2, 1e6])
     axes.fill_between(ends, ends / 1.25, ends * 1.25, color="0.9", label="within a factor of 1.25")
     for label, own in sets.items():

@@ -22,7 +22,7 @@ def time_us(machine: str, algorithm: str, mib: float, ranks: int) -> float:
 
 
 figure = Figure(figsize=(9, 6), layout="constrained")
-figure.suptitle("Predicted all-reduce in bfloat16; no measurement of an all-reduce backs it")
+figure.suptitle("Predicted all-reduce in bfloat16, on the engine that each size gets")
 columns = figure.subplots(2, 2, sharey="row").T
 for (machine, links), (by_size, by_ranks) in zip(MACHINES.items(), columns, strict=True):
     for algorithm, style in ("fullmesh", "s-"), ("doublering", "o-"), ("switchwing", "^--"):

@@ -18,7 +18,7 @@ LAYERS = {
 }
 
 figure = Figure(figsize=(10, 3.6), layout="constrained")
-figure.suptitle("Predicted time on 8 ranks of atlas-a2, in bfloat16; uncalibrated for that dtype")
+figure.suptitle("Predicted time on 8 ranks of atlas-a2, in bfloat16; uncalibrated on that chip")
 figure.supylabel("us", fontsize=10)
 panels = figure.subplots(1, len(LAYERS), sharey=True)
 for (op, (m, k, n, rows)), axes in zip(LAYERS.items(), panels, strict=True):

@@ -113,7 +113,7 @@ def test_any_cell_can_prove_the_decimal_mark(tmp_path, row, time_us):
     delimiter = next(mark for mark in ";\t," if mark in row)
     head = "op,ranks,dtype,bytes,time_us\nall_reduce,8,float32,".replace(",", delimiter)
     (tmp_path / "t.csv").write_text(head + row)
-    [got] = read_timings(tmp_path / "t.csv")
+    [got] = read_timings(tmp_path / "t.csv", TRUE)
     assert (got.time_us, got.call.shape) == (time_us, (83886080 // 4,))
 
 
@@ -136,9 +136,9 @@ def test_a_columns_own_cells_decide_first(tmp_path, rows, times):
     (tmp_path / "t.csv").write_text("\n".join(lines))
     if times is None:
         with pytest.raises(ValueError, match="could be thousands or a fraction"):
-            read_timings(tmp_path / "t.csv")
+            read_timings(tmp_path / "t.csv", TRUE)
     else:
-        assert [row.time_us for row in read_timings(tmp_path / "t.csv")] == times
+        assert [row.time_us for row in read_timings(tmp_path / "t.csv", TRUE)] == times
 
 
 def test_neither_of_two_constants_is_fitted_where_only_their_sum_shows(cli):
@@ -183,8 +183,8 @@ def european(text):
 def test_tables_as_people_save_them(tmp_path, text):
     (tmp_path / "clean.csv").write_text(TABLE)
     (tmp_path / "other.csv").write_bytes(text.encode())
-    got = read_timings(tmp_path / "other.csv")
-    assert got == read_timings(tmp_path / "clean.csv")
+    got = read_timings(tmp_path / "other.csv", TRUE)
+    assert got == read_timings(tmp_path / "clean.csv", TRUE)
     assert [row.time_us for row in got] == [176.75, 1415.125, 339.125]
 
 
@@ -218,7 +218,7 @@ def test_a_bad_row_is_named(cli, old, new, message):
 def test_a_garbled_table_is_read_or_named(tmp_path, blows):
     (path := tmp_path / "t.csv").write_bytes(garble(TABLE.encode(), blows))
     try:
-        outcome = len(read_timings(path)) <= 3
+        outcome = len(read_timings(path, TRUE)) <= 3
     except ValueError as error:
         outcome = str(error).startswith(str(path))
     assert outcome

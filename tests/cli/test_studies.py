@@ -43,7 +43,7 @@ def test_compare_prints_the_same_rows_in_each_form(cli):
         r["pareto"] for r in rows
     )
     assert "refused: atlas-a2 has no quant_all_reduce" in text
-    assert "uncalibrated: no all_reduce was measured" in text
+    assert "uncalibrated: no quant_all_reduce was measured" in text
 
 
 def test_a_users_name_stays_text(cli):

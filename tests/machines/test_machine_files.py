@@ -52,8 +52,20 @@ def test_a_bom_and_windows_line_ends(machine_of):
 
 def test_a_base_gives_all_but_what_was_measured_on_it(machine_of):
     base = parse_machine("atlas-a3")
-    wanted = dataclasses.replace(base, name="mine", step_us=0, measured=())
-    assert machine_of('base = "Atlas-A3"\nstep_us = 0') == wanted
+    wanted = dataclasses.replace(base, name="mine", l2_mib=1, measured=())
+    assert machine_of('base = "Atlas-A3"\nl2_mib = 1') == wanted
+
+
+def test_a_constant_over_a_base_holds_for_its_engines_unless_one_is_given_its_own(machine_of):
+    def small_us(machine):
+        call = {"shape": 64, "format": "bf16", "ranks": 8, "machine": machine}
+        return predict_collective("all_gather", **call).time_us
+
+    head = "base = 'atlas-a3'\ncollective_launch_us = 1000\n"
+    rest = small_us(machine_of(head)) - 1000
+    assert 0 < rest < small_us("atlas-a3")
+    own = machine_of(head + "[engines.aiv]\ncollective_launch_us = 70")
+    assert small_us(own) == pytest.approx(70 + rest)
 
 
 def test_names_in_a_table_may_be_spelt_as_anywhere_else(machine_of):
@@ -98,6 +110,15 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
                 ("cube_cores = true", "cube_cores cannot be true"),
                 ("topology = 'torus'", "'mesh' or 'switch'"),
                 ("[accepts.all_reduce]\ndtype = ['bf17']", "all_reduce.dtype: dtype 'bf17' is not"),
+                ("[engines.x]\nstep_us = -1", "engines.x.step_us must be above 0"),
+                ("[engines.x]\nstep_us = true", "engines.x.step_us cannot be true"),
+                ("[engines.x]\ntopology = 'mesh'", "unknown key 'engines.x.topology'"),
+                ("[auto]\nengine = 'host'", "begin each with"),
+                ("[[auto]]\nengine = 'host'", "auto.ops must be a list"),
+                ("[[auto]]\nops = ['gather']", "did you mean all_gather"),
+                ("[[auto]]\nops = ['all_gather']\nengine = 'x'", "there is no engine 'x'"),
+                ("[[auto]]\nops = ['all_gather']\nalgorithm = 'x'", "algorithm must be one of"),
+                ("[measured.all_reduce]\nrows = 3", "median_error must be a number"),
                 ("accepts = 3", "accepts must be a table"),
                 ("[accepts.allreduce]", "unknown key 'accepts.allreduce'; did you mean all_reduce"),
                 ("[accepts.all_reduce]\nranks = 8", "accepts.all_reduce.ranks must be a list"),

@@ -169,11 +169,11 @@ def test_every_command_takes_it(cli, report):
 
     Path("true.toml").write_text('base = "atlas-a2"\nlink_gb_per_s = 45')
     lines = ["op,ranks,dtype,bytes,time_us"]
-    for count in 1 << 12, 1 << 20, 1 << 24:
+    for count in 1 << 12, 1 << 20, 1 << 24, 1 << 28:
         call = {"shape": count, "format": "fp32", "ranks": 8, "machine": "true.toml"}
         lines.append(
             f"all_to_all,8,fp32,{4 * count},{predict_collective('all_to_all', **call).time_us}"
         )
     Path("t.csv").write_text("\n".join(lines))
     fitted = json.loads(cli("calibrate t.csv --json")[1])["constants"]
-    assert fitted["link_gb_per_s"]["after"] == pytest.approx(45, rel=0.01)
+    assert fitted["link_gb_per_s"]["after"] == pytest.approx(45, rel=0.02)

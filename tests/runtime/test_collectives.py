@@ -10,6 +10,7 @@ import mc2emu
 from mc2emu import quantize, reference
 from mc2emu.algorithms import Algorithm, Receive, Send, Sum
 from mc2emu.runtime import _executor
+from mc2emu.runtime._communicator import links_of
 
 from support import ALGORITHMS, BF16, FORMATS, GATHERING, PLAIN, assert_same, example, payloads
 
@@ -254,4 +255,5 @@ def test_sub_communicators():
         assert_same(got, wanted[0])
         assert_same(whole.all_reduce(inputs[world.rank]), reference.all_reduce(inputs)[0])
         assert part.name != whole.name
+        assert links_of(part).places == tuple(members)
     half.Free()

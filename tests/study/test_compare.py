@@ -60,7 +60,7 @@ def test_each_ranks_sample_is_multiplied_once(monkeypatch):
 
 
 def test_pareto_rows_are_those_that_the_machine_takes_and_nothing_beats():
-    rows = compare("reduce_scatter", shape=(16384, 1024), machine="ascend-950", error_rows=16)
+    rows = compare("reduce_scatter", m=16384, ranks=4, machine="ascend-950", error_rows=16)
     assert [row["format"] for row in rows if row["pareto"]] == ["int8", "bfloat16"]
     assert (rows[0]["format"], rows[0]["pareto"], len(rows[0]["refusals"])) == (
         "mxfp4_e2m1",

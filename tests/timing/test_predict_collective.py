@@ -39,7 +39,7 @@ def test_links_alone(op, phases, ranks):
     ("algorithm", "steps", "messages", "sums"),
     [
         ("fullmesh", 2, 14, 1),
-        ("doublering", 14, 28, 14),
+        ("doublering", 14, 28, 7),
         ("switchwing", 14, 14, 1),
         ("oneshot", 1, 7, 1),
     ],
@@ -169,8 +169,10 @@ def test_what_the_real_operator_refuses(options, reason):
         ({}, None),
         ({"algorithm": "switchwing"}, "algorithm doublering, not switchwing"),
         ({"format": "mxfp8"}, "format plain, not mxfp8_e4m3"),
-        ({"ranks": 32}, "ranks 8 to 16, not 32"),
-        ({"shape": (1, 4096)}, "not 131,072"),
+        ({"ranks": 32}, None),
+        ({"shape": (1, 4096), "algorithm": "auto"}, None),
+        ({"shape": (1 << 20, 4096)}, "not 137,438,953,472"),
+        ({"places": [*range(0, 16, 2), *range(1, 16, 2)]}, "placement adjacent, not scattered"),
         ({"machine": "ascend-950"}, "no all_gather was measured on ascend-950"),
     ],
 )

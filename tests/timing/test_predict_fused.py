@@ -48,6 +48,8 @@ def test_a_gather_hides_behind_the_ranks_own_rows():
         ({}, {"dtype": "int8"}, 4),
         ({}, {"k": 1025}, 8 * 1.25),  # a fifth load of 256
         ({}, {"m": 32}, (32 + 256) / (128 + 256)),
+        ({"cube_cores": 4}, {"m": 32}, (32 + 64) / (128 + 256)),  # four narrow blocks
+        ({"unaligned_penalty": 0.5}, {"n": 254, "transpose_b": True}, 8 * (128 + 254) / 384),
         ({"unaligned_penalty": 0.5}, {"n": 254}, 8 * 1.5 * (128 + 254) / (128 + 256)),
         ({"l2_penalty": 1, "l2_mib": 3}, {}, 8 * 1.25),  # 0.75 MiB are in use at a time
         ({"block_us": BLOCK_US, "cube_efficiency": 0.5}, {}, 24),

@@ -26,6 +26,9 @@ _STIFFNESS = 0.07
 _FURTHEST = np.log(1000)
 # Nothing is known of a host constant beforehand.
 _HOST_STIFFNESS = 0.1
+# These act much as the links' rate does, so they move only where that cannot explain the rows.
+_CORRECTIONS = "link_share", "reduce_gb_per_s", "stage_us_per_mb", "copy_us_per_mb"
+_FIRMER = 12
 # A matmul by itself is often another kernel than the one within the fused operator.
 _MATMUL_BESIDE_FUSED = 0.4
 _ROUNDS, _STEPS, _SETTLED = 3, 12, 0.002
@@ -72,9 +75,9 @@ class Fit:
         self._hosts = clocks * [self._measured[own].min() / 2 for own in clocks.T]
         beside = _MATMUL_BESIDE_FUSED if any(isinstance(row.call, Fused) for row in rows) else 1
         self._weights = np.array([beside if isinstance(r.call, BareMatmul) else 1 for r in rows])
-        self._prior = _STIFFNESS * np.array(
-            [1] * len(self.names) + [_HOST_STIFFNESS] * len(self._files)
-        )
+        firm = [only is None and name.rpartition(".")[2] in _CORRECTIONS for name in self.names]
+        self._firmness = np.append(np.where(firm, _FIRMER, 1), [_HOST_STIFFNESS] * len(self._files))
+        self._stiffness = _STIFFNESS
         self._bounds = self._limits()
         self._best = self._solved()
 
@@ -103,13 +106,15 @@ class Fit:
             for step in (0.2, -0.2)
         )
         weaker = np.linalg.norm(up, axis=0) < np.linalg.norm(down, axis=0)
-        slopes = np.where(weaker, up, down) / self._prior[0 if self.names else slice(None)]
+        slopes = np.where(weaker, up, down) / self._stiffness
         # Latencies add, so a small one may stand in for a large one by growing many times over.
-        prior = [1 / 16 if n.endswith("_us") else 1 for n in self.names] + [1 / 16] * len(
-            self._files
+        loose = [name.endswith("_us") for name in self.names] + [True] * len(self._files)
+        prior = self._firmness / np.where(loose, 4, 1)
+        held, free = (
+            np.diag(np.linalg.inv(slopes.T @ slopes + np.diag(own**2)))
+            for own in (prior, np.minimum(prior, 1))
         )
-        variances = np.diag(np.linalg.inv(slopes.T @ slopes + np.diag(prior)))
-        return list(compress(self.names, variances < _DETERMINED**2))
+        return list(compress(self.names, np.where(prior > 1, free, held) < _DETERMINED**2))
 
     @staticmethod
     def _may_act(name: str, own: set[str]) -> bool:
@@ -124,7 +129,7 @@ class Fit:
 
     def _solved(self) -> _Terms:
         """The best tiling depends on the constants, so planning and fitting take turns."""
-        logs, prior = np.zeros(len(self._prior)), self._prior
+        logs = np.zeros(len(self._firmness))
         for _ in range(_ROUNDS):
             machine = self.machine(logs, 17)
             self._timers = [row.timer(machine) for row in self._rows]
@@ -136,7 +141,7 @@ class Fit:
             if np.allclose(logs, previous, atol=0.01):
                 break
             noise = 2 * np.median(np.abs(np.log(best.times / self._measured) * self._weights))
-            self._prior = prior * np.clip(noise / _TYPICAL_ERROR, 0.2, 1)
+            self._stiffness = _STIFFNESS * np.clip(noise / _TYPICAL_ERROR, 0.2, 1)
         return best
 
     def _descend(self, here: _Terms) -> _Terms:
@@ -174,7 +179,9 @@ class Fit:
 
         def slopes(logs: Array) -> Array:
             times, parts = here.at(logs)
-            return np.vstack([parts * (scale / times)[:, None], np.diag(self._prior)])
+            return np.vstack(
+                [parts * (scale / times)[:, None], np.diag(self._stiffness * self._firmness)]
+            )
 
         found: Array = (
             least_squares(
@@ -192,7 +199,8 @@ class Fit:
         return found
 
     def _misfit(self, logs: Array, times: Array, weights: Array) -> Array:
-        return np.concatenate([np.log(times / self._measured) * weights, self._prior * logs])
+        pull = self._stiffness * self._firmness * logs
+        return np.concatenate([np.log(times / self._measured) * weights, pull])
 
     def _cost(self, logs: Array, times: Array) -> float:
         misfit = self._misfit(logs, times, self._weights) / _TYPICAL_ERROR

@@ -23,7 +23,7 @@ _SIMULATED_US = "1000.00"
 
 
 @dataclass
-class _Run:
+class _Printout:
     """What has been printed of one run of a program."""
 
     told: Cells = field(default_factory=dict)
@@ -39,7 +39,7 @@ def is_printed(lines: Sequence[str]) -> bool:
 
 def printed_rows(lines: Sequence[str]) -> dict[int, Cells]:
     """Return the rows of every run, by line. What a run does not say is left out."""
-    runs = [_Run()]
+    runs = [_Printout()]
     for number, line in enumerate(lines, 1):
         try:
             _take(line.strip(), number, runs)
@@ -54,12 +54,14 @@ def op_in(name: str) -> Cells:
     return {"op": _OPS[found[0]]} if found else {}
 
 
-def _take(line: str, number: int, runs: list[_Run]) -> None:
+def _take(line: str, number: int, runs: list[_Printout]) -> None:
+    if "host time, on this CPU" in line:
+        raise ValueError("mc2emu bench printed this table, and measured no NPU for it")
     program, rank = None if " INFO " in line else _PROGRAM.search(line), _RANK.search(line)
     header = _NCCL_HEADER.search(line) or _HCCL_HEADER.search(line)
     if runs[-1].rows and (header or rank or (program and "concluded" not in line)):
         # hccl_test's output may follow again, under one pasted command.
-        runs.append(_Run(told={} if program or rank else dict(runs[-1].told)))
+        runs.append(_Printout(told={} if program or rank else dict(runs[-1].told)))
     run = runs[-1]
     if program:
         run.told["op"] = _OPS.get(program[1].replace("_", ""), program[1])
@@ -105,7 +107,7 @@ def _row(fields: list[str], columns: list[str]) -> Cells | None:
     return {"bytes": fields[0], "time_us": time, **dtype} if fields[0] != "0" else None
 
 
-def _finished(run: _Run) -> Iterator[tuple[int, Cells]]:
+def _finished(run: _Printout) -> Iterator[tuple[int, Cells]]:
     if len(run.rows) > 1 and all(row["time_us"] == _SIMULATED_US for row in run.rows.values()):
         raise ValueError(f"every time is {_SIMULATED_US} us, as HCCL's simulator prints it")
     counts = {"ranks": len(run.hosts), "servers": len(set(run.hosts.values()))}

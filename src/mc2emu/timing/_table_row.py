@@ -56,7 +56,7 @@ class TableRow:
         time_us = self._numbers.read(cells.get("time_us", ""), "time_us")
         if (op := self._text("op").replace("-", "_")) not in _ALL_OPS:
             raise ValueError(f"op must be one of {', '.join(_ALL_OPS)}, got {cells['op']!r}")
-        host_clock = file if cells.get("clock") == "host" else None
+        host_clock = file if "host" in cells.get("clock", "") else None
         if op not in METHODS:
             return Measurement(op, self._matmul(), time_us, host_clock=host_clock)
 

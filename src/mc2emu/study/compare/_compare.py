@@ -64,7 +64,7 @@ def compare(
     of `input` (each rank's tensor or product), of the operands `a` and `b`, or of generated data.
     The other options apply to the quantized formats, and `gather_format="same"` gathers in each.
 
-    >>> rows = compare("reduce_scatter", shape=(8192, 1024), machine="ascend-950", error_rows=16)
+    >>> rows = compare("reduce_scatter", m=8192, ranks=4, machine="ascend-950", error_rows=16)
     >>> [row["format"] for row in rows if row["pareto"]]
     ['int8', 'bfloat16']
     """
