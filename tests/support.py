@@ -32,7 +32,7 @@ BARE = Machine(
     name="bare",
     cube_cores=1,
     l2_mib=1,
-    **{c.name: 0 if c.metadata["zero"] else c.metadata["most"] for c in CONSTANTS}
+    **{c.name: 0 if c.metadata["cost"] else c.metadata["most"] for c in CONSTANTS}
     | dict.fromkeys(
         ["link_gb_per_s", "clock_ghz", "cube_efficiency", "link_share", "fused_link_share"], 1
     ),

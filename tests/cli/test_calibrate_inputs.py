@@ -83,13 +83,30 @@ HCCL_ROWS = [
         (NCCL + HCCL + NCCL, NCCL_ROWS + HCCL_ROWS + NCCL_ROWS),
         ("\ufeff" + HCCL.replace("\n", "\r\n").replace("aveg", "avg"), HCCL_ROWS),
         (HCCL + HCCL.partition("\n")[2], 2 * HCCL_ROWS),
+        ("me@lab:~/nccl_test $ date\nStarting bw_test\n" + NCCL, NCCL_ROWS),
+        (HCCL.replace(" /opt", " \\\n /opt").replace(" -d", " \\\n -d"), HCCL_ROWS),
         (NCCL.partition("\n")[2], NCCL_ROWS),
         (NCCL.replace("Group  0 ", "").replace(" sum ", " "), NCCL_ROWS),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_the_benchmarks_print(tmp_path, text, rows):
     assert read(tmp_path, text) == rows
+
+
+def test_hccl_tests_npus_per_server_give_the_places(tmp_path):
+    got = read(tmp_path, HCCL.replace("-n 16", "-n 4").replace("-p 8", "-p 2"))
+    assert got[0][4] == (0, 1, 8, 9)
+
+
+@pytest.mark.parametrize("start", ["ascend-950", ROOT / "tests" / "data" / "version1.toml"])
+def test_a_start_with_a_constant_at_its_limit_still_moves(tmp_path, start):
+    rows = (
+        f"all_gather,8,bf16,{1 << power},{5 + (1 << power) / 8e5}" for power in range(12, 30, 2)
+    )
+    (path := tmp_path / "t.csv").write_text("\n".join(["op,ranks,dtype,bytes,time_us", *rows]))
+    done = calibrate(read_timings(path, machine := parse_machine(start)), machine)
+    assert abs(done.after).max() < 0.05 < 0.5 < abs(done.before).max()
 
 
 def test_the_files_name_and_the_flags_say_what_the_output_does_not(tmp_path):

@@ -166,6 +166,9 @@ def test_an_algorithms_name_does_not_change_its_time():
             predicted("all_reduce", size, 8, "atlas-a3", algorithm=x) for x in (copy, "doublering")
         )
         assert own.time_us == other.time_us
+    impostor = dataclasses.replace(TREE, name="fullmesh")
+    got = predicted("all_reduce", MIB, 8, "atlas-a3", algorithm=impostor, format="bf16")
+    assert got.uncalibrated[0].endswith("not your own fullmesh")
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def fused_algorithm(
 
 def with_engine(machine: Machine, engine: str | None) -> Machine:
     """Return a machine that takes one engine for every collective, if one is given."""
-    rule = AutoRule(tuple(Scope(op, ()) for op in COLLECTIVES), engine)
+    rule = AutoRule(tuple(Scope(op, ()) for op in COLLECTIVES), str(engine).lower())
     return machine if engine is None else replace(machine, auto=(rule, *machine.auto))
 
 

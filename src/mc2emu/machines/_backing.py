@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mc2emu.algorithms._builtin import BUILTIN
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import DType
 from mc2emu.formats._format import Format
@@ -15,14 +16,17 @@ from mc2emu.machines._facts import described
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import NAMES, Allowed, CallFacts, FitError, Range, Scope
 
-# A table gives a collective's size, but not the length of its rows. The others add nothing.
-_UNTOLD = "h", "bytes_per_rank", "comm_mode"
+# A table gives a collective's size, but not the length of its rows. The engine tells the mode.
+_UNTOLD = "h", "comm_mode"
 
 
 def grounds(call: Collective | Fused, machine: Machine, source: DType | None) -> CallFacts:
     """Describe all that a prediction rests on. `source` is what a payload is quantized from."""
     op, facts = described(call, machine)
     more = {"engine": engine} if (engine := engine_of(call, machine)) else {}
+    algorithm = (call.turn if isinstance(call, Fused) else call).algorithm
+    if BUILTIN.get(algorithm.name.lower(), algorithm) != algorithm:
+        more["algorithm"] = f"your own {algorithm.name}"
     if isinstance(call, Collective) and isinstance(call.payload, Format):
         more["input"] = "quantized" if source is None else "unquantized"
     return CallFacts(op, {**facts, **more})
@@ -37,6 +41,7 @@ def backing(call: CallFacts, machine: Machine) -> tuple[FitError | None, tuple[s
     reasons = tuple(
         f"{call.op} was measured with {name} {inside}, not {value}"
         for name, value, inside in scopes[nearest]
+        if name != "bytes_per_rank" or len(scopes[nearest]) == 1
     )
     return None if reasons else nearest.error, reasons
 
@@ -52,7 +57,7 @@ def scopes_around(rows: Iterable[tuple[CallFacts, float]]) -> tuple[Scope, ...]:
 
 def _scope(calls: tuple[CallFacts, ...], errors: tuple[float, ...]) -> Scope:
     op, facts = calls[0]
-    untold = {*_UNTOLD, "bytes"} if "m" in facts else _UNTOLD
+    untold = {*_UNTOLD, "bytes", "bytes_per_rank"} if "m" in facts else _UNTOLD
     limits = tuple(
         (name, _hull(name, {call.facts[name] for call in calls}))
         for name in facts
@@ -64,4 +69,6 @@ def _scope(calls: tuple[CallFacts, ...], errors: tuple[float, ...]) -> Scope:
 
 def _hull(name: str, values: set[str | int]) -> Allowed:
     ordered = tuple(sorted(values))
-    return ordered if name in NAMES else Range(int(ordered[0]), int(ordered[-1]))
+    if name in NAMES:
+        return ordered
+    return Range(0 if name == "bytes_per_rank" else int(ordered[0]), int(ordered[-1]))

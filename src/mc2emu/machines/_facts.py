@@ -58,10 +58,17 @@ def places_of(machine: Machine, ranks: int) -> Sequence[int]:
 def _as_from_rank_0(places: Sequence[int], machine: Machine) -> bool:
     """Tell whether the same ranks share a package, and a server, as if rank r sat at r."""
     for size in machine.dies_per_package, machine.ranks_per_server:
-        pairs = {(rank // size, place // size) for rank, place in enumerate(places)}
-        if not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
+        usual = [rank // size for rank in range(len(places))]
+        own = [place // size for place in places]
+        if _first_of_each(own) != _first_of_each(usual):
             return False
     return True
+
+
+def _first_of_each(groups: list[int]) -> list[int]:
+    """Name each rank's group by its first rank."""
+    first: dict[int, int] = {}
+    return [first.setdefault(group, rank) for rank, group in enumerate(groups)]
 
 
 def _travels(encoding: Encoding) -> str:

@@ -109,7 +109,7 @@ def _engines(table: Any) -> tuple[Engine, ...]:
     for name, own in table.items():
         scopes.check_keys(own, [key.name for key in CONSTANTS], place := f"engines.{name}.")
         _refuse_booleans(own, place)
-    return tuple(Engine(name, tuple(own.items())) for name, own in table.items())
+    return tuple(Engine(name.lower(), tuple(own.items())) for name, own in table.items())
 
 
 def _refuse_booleans(table: Mapping[str, Any], place: str) -> None:

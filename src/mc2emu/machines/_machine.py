@@ -41,13 +41,13 @@ def _rate(default: float, fitted_by: str = "", cause: str = "", most: float = _M
 
     `fitted_by` is the kind of measurement that depends on it, and `cause` its name in `bound`.
     """
-    about = {"fitted_by": fitted_by, "cause": cause, "zero": False, "most": most}
+    about = {"fitted_by": fitted_by, "cause": cause, "cost": False, "most": most}
     return field(default=default, metadata=about)
 
 
 def _cost(default: float, fitted_by: str = "", cause: str = "", most: float = _MOST) -> Any:
     """The same for a constant that 0 turns off."""
-    about = {"fitted_by": fitted_by, "cause": cause, "zero": True, "most": most}
+    about = {"fitted_by": fitted_by, "cause": cause, "cost": True, "most": most}
     return field(default=default, metadata=about)
 
 
@@ -123,6 +123,7 @@ class Machine:
         if str(self.topology).lower() not in TOPOLOGIES:
             raise ValueError(f"topology must be 'mesh' or 'switch', got {self.topology!r}")
         object.__setattr__(self, "topology", self.topology.lower())
+        object.__setattr__(self, "engine", self.engine and self.engine.lower())
         for name, value in constants_of(self).items():
             _check_constant(name, value)
         known = [name for name in (self.engine, *dict(self.engines)) if name]
@@ -176,9 +177,9 @@ def driven_by(machine: Machine, engine: str | None) -> Machine:
 
 
 def _check_constant(name: str, value: float) -> None:
-    zero, most = about(name)["zero"], about(name)["most"]
-    if value != 0 or not zero:
-        number_above(value, name, 0 if zero else _LEAST, _MOST)
+    cost, most = about(name)["cost"], about(name)["most"]
+    if value != 0 or not cost:
+        number_above(value, name, 0 if cost else _LEAST, _MOST)
     if value > most and not isinstance(value, FirstFit):
         raise ValueError(
             f"{name} is a fraction of at most {most}, got {value!r}; "

@@ -69,7 +69,8 @@ def read_auto(tables: Any) -> tuple[AutoRule, ...]:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
         check_keys(dict.fromkeys(map(str, ops)), OPERATORS, "auto.ops.")
         algorithm = parse_algorithm(own["algorithm"]).name if "algorithm" in own else None
-        rules.append(AutoRule(tuple(Scope(op, limits) for op in ops), own.get("engine"), algorithm))
+        engine = str(own["engine"]).lower() if "engine" in own else None
+        rules.append(AutoRule(tuple(Scope(op, limits) for op in ops), engine, algorithm))
     return tuple(rules)
 
 

@@ -22,5 +22,5 @@ def _each_part_faster(machine: Machine) -> list[Machine]:
     faster: dict[str, dict[str, float]] = {cause: {} for cause in _CAUSES}
     for name, value in constants_of(machine).items():
         if cause := about(name)["cause"]:
-            faster[cause][name] = value / _FASTER if about(name)["zero"] else value * _FASTER
+            faster[cause][name] = value / _FASTER if about(name)["cost"] else value * _FASTER
     return [with_constants(machine, values) for values in faster.values()]

@@ -6,7 +6,7 @@ inverse of one rate. So the search predicts only to learn those terms, and then 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -31,7 +31,9 @@ _CORRECTIONS = "link_share", "reduce_gb_per_s", "stage_us_per_mb", "copy_us_per_
 _FIRMER = 12
 # A matmul by itself is often another kernel than the one within the fused operator.
 _MATMUL_BESIDE_FUSED = 0.4
-_ROUNDS, _STEPS, _SETTLED = 3, 12, 0.002
+_ROUNDS, _STEPS = 3, 12
+# A search ends when a step would save less than this for each row.
+_SETTLED = 2e-4
 # The rows determine a constant if they leave at most this share of its prior uncertainty.
 _DETERMINED = 0.125
 
@@ -68,7 +70,7 @@ class Fit:
         # A constant that one row adjusts may act on others too, unless an engine has its own.
         self._acts = np.array([[self._may_act(n, own) for n in self.names] for own in used], bool)
         self._origin = np.array([values[name] for name in self.names], float)
-        self._signs = np.array([1 if about(name)["zero"] else -1 for name in self.names])
+        self._signs = np.array([1 if about(name)["cost"] else -1 for name in self.names])
 
         self._files = list(dict.fromkeys(row.host_clock for row in rows if row.host_clock))
         clocks = np.array([[row.host_clock == f for f in self._files] for row in rows], bool)
@@ -134,9 +136,8 @@ class Fit:
             machine = self.machine(logs, 17)
             self._timers = [row.timer(machine) for row in self._rows]
             best = self._descend(self._terms(logs))
-            for other in self._other_starts(best):
-                if self._cost_at(other, self._minimum(other)) < 0.98 * self._cost_at(best):
-                    best = min(best, self._descend(self._terms(other.logs)), key=self._cost_at)
+            for index in np.flatnonzero(~best.parts.any(axis=0)).tolist():
+                best = self._past_flat_spot(best, index)
             previous, logs = logs, best.logs
             if np.allclose(logs, previous, atol=0.01):
                 break
@@ -149,7 +150,7 @@ class Fit:
         reach = 2.0
         for _ in range(_STEPS):
             logs, cost = self._minimum(here, reach), self._cost_at(here)
-            if self._cost_at(here, logs) >= (1 - _SETTLED) * cost:
+            if cost - self._cost_at(here, logs) < _SETTLED * len(self._rows):
                 break
             if self._cost(logs, times := self._times(logs)) < cost:
                 here = self._terms(logs, times=times)
@@ -157,46 +158,49 @@ class Fit:
                 reach = np.abs(logs - here.logs).max() / 3
         return here
 
-    def _other_starts(self, here: _Terms) -> Iterator[_Terms]:
-        """Move each constant that has no effect here to where it begins to have one.
+    def _past_flat_spot(self, here: _Terms, index: int) -> _Terms:
+        """Search again from where a constant that has no effect here has one, if that is promising.
 
         A time is often the larger of two terms, and the smaller has no slope to follow.
         """
-        for index in np.flatnonzero(~here.parts.any(axis=0)).tolist():
-            for factor in (1 / 2, 2, 1 / 4, 4, 1 / 16, 16, 1 / 64, 64):
-                moved = here.logs + np.log(factor) * np.eye(len(here.logs))[index]
-                logs = np.clip(moved, *self._bounds)
-                if not np.allclose(times := self._times(logs), here.times):
-                    parts = here.parts.copy()
-                    parts[:, index] = self._part(logs, times, index, 0.02)
-                    yield _Terms(logs, times, parts)
-                    break
+        promise, start = self._cost_at(here) - 10 * _SETTLED * len(self._rows), None
+        for factor in 1 / 64, 1 / 8, 1 / 2, 2, 4, 16, 64:
+            moved = here.logs + np.log(factor) * np.eye(len(here.logs))[index]
+            logs = np.clip(moved, *self._bounds)
+            if not np.allclose(times := self._times(logs), here.times):
+                other = _Terms(logs, times, here.parts.copy())
+                other.parts[:, index] = self._part(logs, times, index, 0.02)
+                if (cost := self._cost_at(other, self._minimum(other))) < promise:
+                    promise, start = cost, logs
+        if start is None:
+            return here
+        return min(here, self._descend(self._terms(start)), key=self._cost_at)
 
     def _minimum(self, here: _Terms, reach: float = np.inf, weights: Array | None = None) -> Array:
         from scipy.optimize import least_squares
 
         scale = self._weights if weights is None else weights
+        if not len(here.logs):
+            return here.logs
+        # SciPy's first step is as long as the first point is far from 0, so that point is all ones.
+        shift = here.logs - 1
 
-        def slopes(logs: Array) -> Array:
-            times, parts = here.at(logs)
-            return np.vstack(
-                [parts * (scale / times)[:, None], np.diag(self._stiffness * self._firmness)]
-            )
+        def slopes(x: Array) -> Array:
+            times, parts = here.at(x + shift)
+            pull = np.diag(self._stiffness * self._firmness)
+            return np.vstack([parts * (scale / times)[:, None], pull])
 
-        found: Array = (
-            least_squares(
-                lambda logs: self._misfit(logs, here.at(logs)[0], scale),
-                here.logs,
-                slopes,
-                bounds=np.clip([here.logs - reach, here.logs + reach], *self._bounds),
-                loss="soft_l1",
-                f_scale=_TYPICAL_ERROR,
-                ftol=1e-5,
-            ).x
-            if len(here.logs)
-            else here.logs
+        limits = np.clip([here.logs - reach, here.logs + reach], *self._bounds) - shift
+        found = least_squares(
+            lambda x: self._misfit(x + shift, here.at(x + shift)[0], scale),
+            np.clip(1, *limits),
+            slopes,
+            bounds=limits,
+            loss="soft_l1",
+            f_scale=_TYPICAL_ERROR,
+            ftol=1e-5,
         )
-        return found
+        return np.asarray(found.x + shift)
 
     def _misfit(self, logs: Array, times: Array, weights: Array) -> Array:
         pull = self._stiffness * self._firmness * logs

@@ -127,7 +127,7 @@ def _costs(load: Load, level: Array, machine: Machine, slowdown: float) -> _Cost
     copying = (machine.stage_us_per_mb * size + machine.copy_us_per_mb * in_its_step(size)) / 1e6
     # A message within a package has a link of its own, but leaves the die by the same port.
     link, package = machine.link_gb_per_s / slowdown, machine.package_gb_per_s / slowdown
-    rates = np.array([max(link, package), link, machine.network_gb_per_s])
+    rates = np.array([link, link, machine.network_gb_per_s])
     kilobytes = size / (1e3 * machine.link_share)
     alone = kilobytes / package * (level == PACKAGE)
     return _Costs(latency * moves, copying * moves, kilobytes / rates[level], alone)

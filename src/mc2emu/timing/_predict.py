@@ -139,7 +139,7 @@ def _verdicts(call: Collective | Fused, machine: Machine, source: DType | None) 
     own = grounds(call, machine, source)
     error, uncalibrated = backing(own, machine)
     return {
-        "algorithm": own.facts["algorithm"],
+        "algorithm": (call.turn if isinstance(call, Fused) else call).algorithm.name,
         "engine": own.facts.get("engine"),
         "refusals": refusals(call, machine),
         "uncalibrated": uncalibrated,

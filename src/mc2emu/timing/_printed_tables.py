@@ -7,13 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mc2emu._operators import COLLECTIVES
+from mc2emu.formats._layout import ceil_div
 
 Cells = dict[str, str]
 
 # Both name a program after its collective, with or without the underscores.
-_OPS = {op.replace("_", ""): op for op in COLLECTIVES} | {"alltoallv": "all_to_all"}
+_OPS = {op.replace("_", ""): op for op in COLLECTIVES}
+_OPS |= dict.fromkeys(["alltoallv", "alltoallvc"], "all_to_all")
+_OTHERS = "broadcast", "reduce", "scatter", "gather", "sendrecv", "hypercube"
 _OP_IN_NAME = re.compile("|".join(_OPS))
-_PROGRAM = re.compile(r"(?<![\w-])(?!hccl_test)([a-z_]+?)_(?:perf|perf_mpi|test)(?=\s|$)")
+_NAMES = "|".join("_?".join(name) for name in (*_OPS, *_OTHERS))
+_PROGRAM = re.compile(rf"(?<![\w-])({_NAMES})_(?:perf|perf_mpi|test)(?=\s|$)")
 _RANK = re.compile(r"#\s+Rank\s+(\d+)\s+Group\s+(\d+).* on\s+(\S+)|#\s+Rank\s+(\d+).* on\s+(\S+)")
 _NCCL_HEADER = re.compile(r"#\s+size\s+count\s")
 _HCCL_HEADER = re.compile(r"data_size\(Bytes\).*time\(us\)")
@@ -39,10 +43,13 @@ def is_printed(lines: Sequence[str]) -> bool:
 
 def printed_rows(lines: Sequence[str]) -> dict[int, Cells]:
     """Return the rows of every run, by line. What a run does not say is left out."""
-    runs = [_Printout()]
-    for number, line in enumerate(lines, 1):
+    runs, continued = [_Printout()], ""
+    for number, text in enumerate(lines, 1):
+        line = f"{continued} {text}".strip()
+        if continued := line[:-1] if line.endswith("\\") else "":
+            continue
         try:
-            _take(line.strip(), number, runs)
+            _take(line, number, runs)
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
     return {number: cells for run in runs for number, cells in _finished(run)}
@@ -57,7 +64,9 @@ def op_in(name: str) -> Cells:
 def _take(line: str, number: int, runs: list[_Printout]) -> None:
     if "host time, on this CPU" in line:
         raise ValueError("mc2emu bench printed this table, and measured no NPU for it")
-    program, rank = None if " INFO " in line else _PROGRAM.search(line), _RANK.search(line)
+    if " NCCL INFO " in line:
+        return
+    program, rank = _PROGRAM.search(line), _RANK.search(line)
     header = _NCCL_HEADER.search(line) or _HCCL_HEADER.search(line)
     if runs[-1].rows and (header or rank or (program and "concluded" not in line)):
         # hccl_test's output may follow again, under one pasted command.
@@ -76,11 +85,15 @@ def _take(line: str, number: int, runs: list[_Printout]) -> None:
 
 
 def _command(launcher: str, flags: str) -> Cells:
+    """Read the ranks, hccl_test's NPUs on each server, and the type."""
     ranks = re.search(r"\s--?np?[\s=]+(\d+)", launcher)
-    ranks = ranks or re.search(r"\s(?:-p|--npus)[\s=]+(\d+)", flags)
-    dtype = re.search(r"\s(?:-d|--datatype)[\s=]+(\w+)", flags)
-    told = {"ranks": ranks and ranks[1], "dtype": dtype and _TYPES.get(dtype[1], "float32")}
-    return {name: value for name, value in told.items() if value}
+    each = re.search(r"\s(?:-p|--npus)[\s=]+([1-9]\d*)", flags)
+    told = {"ranks": count[1]} if (count := ranks or each) else {}
+    if ranks and each:
+        told["servers"] = str(ceil_div(int(ranks[1]), int(each[1])))
+    if dtype := re.search(r"\s(?:-d|--datatype)[\s=]+(\w+)", flags):
+        told["dtype"] = _TYPES.get(dtype[1], "float32")
+    return told
 
 
 def _fields(line: str) -> list[str]:

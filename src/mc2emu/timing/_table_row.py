@@ -39,6 +39,7 @@ _BOOLEANS = {
     "1.0": True,
     "true": True,
 }
+_CLOCKS = "host", "device"  # a number there is a frequency, which we leave alone
 _ALL_OPS = ("matmul", *METHODS)
 
 
@@ -56,7 +57,9 @@ class TableRow:
         time_us = self._numbers.read(cells.get("time_us", ""), "time_us")
         if (op := self._text("op").replace("-", "_")) not in _ALL_OPS:
             raise ValueError(f"op must be one of {', '.join(_ALL_OPS)}, got {cells['op']!r}")
-        host_clock = file if "host" in cells.get("clock", "") else None
+        if (clock := cells.get("clock", "device")) not in _CLOCKS and not clock[0].isdigit():
+            raise ValueError(f"clock must be {' or '.join(_CLOCKS)}, got {clock!r}")
+        host_clock = file if clock == "host" else None
         if op not in METHODS:
             return Measurement(op, self._matmul(), time_us, host_clock=host_clock)
 
@@ -83,9 +86,10 @@ class TableRow:
     def _places(self, ranks: int) -> list[int] | None:
         """Deal the ranks evenly to their servers, if those are more than the ranks would fill."""
         size = self._machine.ranks_per_server
-        if "servers" not in self._cells or (servers := self._count("servers")) <= ceil_div(
-            ranks, size
-        ):
+        servers = self._count("servers") if "servers" in self._cells else 1
+        if servers > ranks:
+            raise ValueError(f"{ranks} ranks cannot be on {servers} servers")
+        if servers <= ceil_div(ranks, size):
             return None
         each = ceil_div(ranks, servers)
         return [rank // each * size + rank % each for rank in range(ranks)]

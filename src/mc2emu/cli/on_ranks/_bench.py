@@ -8,6 +8,7 @@ from typing import Any
 
 from mc2emu._arguments import as_typed, number_above
 from mc2emu._operators import COLLECTIVES
+from mc2emu.algorithms._builtin import is_auto
 from mc2emu.cli._flags import Reader, load_algorithm, parse_op
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import emit, print_json, visible
@@ -38,7 +39,8 @@ def main(flags: Flags) -> int:
                 emit(
                     _heading(f"{op}, {flags['algorithm']}, {row['ranks']} ranks", flags["machine"])
                 )
-            emit(_line(row, "sum" if COLLECTIVES[op].contract.reduces else "none", notes))
+            redop = "sum" if COLLECTIVES[op].contract.reduces else "none"
+            emit(_line(row, redop, notes, is_auto(flags["algorithm"])))
 
     def conclude(rows: list[Row]) -> int:
         wrong = sum(row["wrong"] or 0 for row in rows)
@@ -134,11 +136,12 @@ def _heading(job: str, machine: str) -> str:
     return "".join(f"#{visible(line).rstrip()}\n" for line in lines)
 
 
-def _line(row: Row, redop: str, notes: Footnotes) -> str:
+def _line(row: Row, redop: str, notes: Footnotes, auto: bool) -> str:
     host, predicted = (
         (f"{x['time_us']:.1f}", f"{x['algbw_gb_per_s']:.2f}", f"{x['busbw_gb_per_s']:.2f}")
         for x in (row["host"], row["predicted"])
     )
     wrong = "N/A" if row["wrong"] is None else row["wrong"]
     cells = row["size"], row["count"], row["type"], redop, -1, *host, wrong, *predicted
-    return _LINE.format(*cells, notes.marks(row["predicted"])).rstrip() + "\n"
+    chosen = "{algorithm}/{engine} ".format(**row["predicted"]).replace("/None", "") * auto
+    return _LINE.format(*cells, chosen + notes.marks(row["predicted"])).rstrip() + "\n"

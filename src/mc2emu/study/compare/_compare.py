@@ -189,9 +189,12 @@ class Comparison:
             return None
         least, last = 0, len(sizes) - 1
         # A collective's engine changes with its size, so a format may pay, then lose, then pay.
-        while tiling in (None, "unfused") and last and not least:
+        while tiling in (None, "unfused") and last:
             lower = max(bisect.bisect_right(sizes, sizes[last] * 3 // 4) - 1, 0)
-            least, last = (least, lower) if pays(sizes[lower]) else (lower + 1, last)
+            if not pays(sizes[lower]):
+                least = lower + 1
+                break
+            last = lower
         return sizes[bisect.bisect_left(sizes, True, least, last, key=pays)]
 
 
