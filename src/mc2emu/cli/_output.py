@@ -40,11 +40,16 @@ def print_fields(fields: Mapping[str, str]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print columns. One whose heading begins with > is flush right."""
+    """Print columns."""
+    emit(as_table(headings, rows))
+
+
+def as_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Spell columns. One whose heading begins with > is flush right."""
     lines = [[heading.lstrip(">") for heading in headings], *([*map(visible, r)] for r in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     specs = [f"{'>' if h[:1] == '>' else '<'}{w}" for h, w in zip(headings, widths, strict=True)]
-    emit("".join("  ".join(map(format, line, specs)).rstrip() + "\n" for line in lines))
+    return "".join("  ".join(map(format, line, specs)).rstrip() + "\n" for line in lines)
 
 
 @contextmanager
@@ -59,8 +64,13 @@ def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
 
 
 def print_json(fields: object) -> None:
-    """Print strict JSON, which has no infinity or NaN: those become null."""
-    emit(json.dumps(_finite(fields), indent=2) + "\n")
+    """Print JSON."""
+    emit(as_json(fields))
+
+
+def as_json(fields: object) -> str:
+    """Spell strict JSON, which has no infinity or NaN: those become null."""
+    return json.dumps(_finite(fields), indent=2) + "\n"
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-_ENGINES = "launch", "cube", "vector", "norm", "comm", "links"
+_ENGINES = "call", "launch", "cube", "vector", "norm", "comm", "links"
 
 
 class Slice(NamedTuple):

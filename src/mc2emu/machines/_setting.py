@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from mc2emu.machines._chips import CHIPS
+from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._files import BUILTIN_MACHINES, parse_machine
 from mc2emu.machines._machine import Machine
 
@@ -34,6 +34,17 @@ def as_setting(spec: str | os.PathLike[str]) -> str:
 def chosen_machines() -> tuple[Machine, ...]:
     """Return those of which one must accept a call, or none if the rules are relaxed."""
     return tuple(map(_with_window, _machines(os.environ.get(VARIABLE) or ANY)))
+
+
+def usual_machine() -> Machine:
+    """Return the machine to pass for, which is Atlas A2 unless one was picked."""
+    return candidate_machines(None)[0]
+
+
+def wants_fixed_order(machine: Machine | None) -> bool:
+    """Tell whether HCCL_DETERMINISTIC asks for an order that the chip does not always have."""
+    asked = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
+    return asked and not ((chip := chip_of(machine)) and chip.always_deterministic)
 
 
 def candidate_machines(own: Machine | None) -> tuple[Machine, ...]:

@@ -9,6 +9,9 @@ from mc2emu._extras import require_extra as _require_extra
 
 _require_extra("torch", "torch", "mc2emu.torch_npu")
 
+# Under `mc2emu exec` this loads the stand-in, which must not find any module below half imported.
+import torch as _torch  # noqa: F401
+
 from mc2emu.torch_npu._all_reduce import npu_mm_all_reduce_add_rms_norm, npu_mm_all_reduce_base
 from mc2emu.torch_npu._codes import (
     bfloat16,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from mc2emu.machines._chips import chip_of
 from mc2emu.machines._device import fused_on
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._rules import int4_refusals, refusals
+from mc2emu.machines._setting import wants_fixed_order
 from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._rules import Group, either, require_machine, rule
@@ -50,11 +50,10 @@ def run(
     # The device gives the same bits in every run, which float32 BLAS would not on every host.
     options: dict[str, Any] = {"accumulate": "float64", "comm_mode": comm_mode, **arguments}
     matmul = Matmul(options.pop("a"), options.pop("b"), options)
-    fixed = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
 
     def bind(machine: Machine | None) -> Fused:
         chip, given = chip_of(machine), options
-        if fixed and FUSED[op].contract.reduces and not (chip and chip.always_deterministic):
+        if FUSED[op].contract.reduces and wants_fixed_order(machine):
             given = options | {"deterministic": True}
         return fused_on(
             machine if chip else None, op, group.size, matmul.shape, matmul.kinds, given

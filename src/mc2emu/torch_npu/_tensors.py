@@ -89,6 +89,11 @@ def kind_of(code: DTypeCode, argument: str) -> str:
     return _KINDS[code]
 
 
+def on_host(x: Tensor) -> Tensor:
+    """Return a CPU tensor on the same memory, without a gradient."""
+    return torch.ops.mc2emu.host_alias(x.detach()) if x.device.type == "npu" else x.detach()
+
+
 def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
     """Take a tensor, whose bytes a `code` says to read as another type."""
     if not isinstance(x, torch.Tensor):
@@ -99,7 +104,7 @@ def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
     dtype = np.dtype(np.uint8 if kind in AS_BYTES else kind)
     if dtype.itemsize != x.element_size() or dtype.kind == "c":
         raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
-    array = x.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+    array = on_host(x).view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
     is_nz = getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ
     return Given(name, array, kind, is_nz, kind_of(x.dtype, name))
 

@@ -10,13 +10,14 @@ import typer
 
 from mc2emu._limits import read_small
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.cli._flags import check_apart, load_algorithm, writable
+from mc2emu.cli._flags import check_apart, writable
 from mc2emu.cli._output import emit, print_json, print_table, progress, visible
 from mc2emu.cli.commands._options import JSON, MACHINE, flag, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
 from mc2emu.machines._machine import constants_of
+from mc2emu.study._algorithm_files import load_algorithm
 from mc2emu.study._blame import blaming_input
 from mc2emu.timing import _calibrate
 from mc2emu.timing._calibrate import FOLDS, Calibration

@@ -12,7 +12,6 @@ from mc2emu._limits import read_small
 from mc2emu._operators import METHODS
 from mc2emu.cli._flags import (
     check_apart,
-    load_algorithm,
     parse_counts,
     parse_op,
     parse_shape,
@@ -25,6 +24,7 @@ from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.fused._call import VENDOR
+from mc2emu.study._algorithm_files import load_algorithm
 from mc2emu.study._blame import blaming_input
 from mc2emu.study.compare._compare import Comparison, Row, problem_of
 from mc2emu.study.compare._grid import FORMATS

@@ -2,21 +2,38 @@
 
 import os
 import signal
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import mc2emu
+from _mc2emu_torch import STAND_IN
 from mc2emu._extras import require_extra
-from mc2emu.cli._output import print_json
-from mc2emu.cli.commands._options import flag
+from mc2emu._limits import read_small
+from mc2emu.algorithms._builtin import is_auto, parse_algorithm
+from mc2emu.cli import _job_output, _output
+from mc2emu.cli._flags import check_apart, writable
+from mc2emu.cli.commands._options import flag, panels
+from mc2emu.files._atomic import write_whole
+from mc2emu.files._rankfiles import path_of
+from mc2emu.files._trace import write_trace
+from mc2emu.formats._format import parse_encoding
 from mc2emu.machines._files import BUILTIN_MACHINES
-from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting
+from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
+from mc2emu.study._algorithm_files import load_algorithm
 from mc2emu.study._blame import blaming_input
+from mc2emu.study._job import NPUS, JobSettings
+from mc2emu.study._job_report import summary, timelines
+from mc2emu.study._ledger import read_ledger
 
-_STAND_IN = Path(mc2emu.__file__).parent / "torch_npu" / "_stand_in"
+_sums, _out = panels("How floating-point sums travel", "Output")
+_MOST_NPUS = 127  # torch's limit
 
 
 def exec_(
@@ -28,28 +45,108 @@ def exec_(
         f"Whose rules hold: {', '.join(BUILTIN_MACHINES)}, a .toml file, {ANY} built-in "
         f"machine (the default), or {RELAXED}.",
     ),
-    as_json: bool = flag(
+    npus: int | None = flag(None, "How many NPUs the program sees; by default a server's.", min=1),
+    format: str | None = _sums(None, "Such as mxfp8; by default each tensor's dtype."),
+    gather_format: str | None = _sums(None, "For finished sums; by default --format."),
+    algorithm: str | None = _sums(None, "A name, auto or file.py:name; by default the machine's."),
+    plain_below: int = _sums(0, "Tensors of fewer bytes keep their dtype.", min=0),
+    report: str | None = _out(None, "Write bytes, predicted time and error: .json, text, or -."),
+    trace: str | None = _out(None, "Write the predicted timeline, as JSON for Perfetto."),
+    as_json: bool = _out(
         False, "Print the command and its variables, and do not run it.", "--json"
     ),
 ) -> int:
-    """Run a program written for torch_npu, with a stand-in for it. The status is the program's."""
+    """Run a PyTorch program unchanged, on emulated NPUs. The status is the program's."""
     with blaming_input():
         require_extra("torch", "torch", "mc2emu exec")
+        if npus and npus > _MOST_NPUS:
+            raise ValueError(f"--npus must be at most {_MOST_NPUS}, got {npus}")
+        job = JobSettings(
+            format and str(parse_encoding(format, "--format")),
+            gather_format and str(parse_encoding(gather_format, "--gather-format")),
+            _algorithm(algorithm, gather_format),
+            plain_below,
+        )
         variables = {
             VARIABLE: as_setting(machine or os.environ.get(VARIABLE) or ANY),
-            "PYTHONPATH": _in_front(_STAND_IN, "PYTHONPATH"),
+            "PYTHONPATH": _in_front(STAND_IN, "PYTHONPATH"),
             # So that `python` and `torchrun` are ours, in an environment that is not activated too.
             "PATH": _in_front(Path(sys.executable).parent, "PATH"),
-        }
+        } | ({NPUS: str(npus)} if npus else {})
+        targets = (
+            writable(None if report == "-" else report, "--report"),
+            writable(trace, "--trace"),
+        )
+        scripts = (word for word in command if word.endswith(".py") and Path(word).is_file())
+        check_apart(targets, variables[VARIABLE], *scripts)
         if as_json:
-            print_json({"command": command, "environment": variables})
+            _output.print_json({"command": command, "environment": variables | job.variables()})
             return 0
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        try:
-            os.execvpe(command[0], command, os.environ | variables)
-        except OSError as error:
-            raise ValueError(f"cannot run {command[0]}: {error.strerror}") from None
+        os.environ.update(variables)
+        if report is None and trace is None:
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            with _starting(command):
+                os.execvpe(command[0], command, os.environ | job.variables())
+        with tempfile.TemporaryDirectory(prefix="mc2emu-", ignore_cleanup_errors=True) as folder:
+            status = _wait_for(command, job._replace(ledger=folder).variables())
+            _write(Path(folder), job, status, report, *targets)
+        return status
+
+
+def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
+    """Check it, and spell it so that it holds in any folder."""
+    if spec is None or is_auto(spec):
+        return spec
+    algorithm = parse_algorithm(load_algorithm(spec, read_small))
+    if gather_format and not algorithm.gathers:
+        raise ValueError(
+            f"--gather-format does not apply: {algorithm.name} has no all-gather phase"
+        )
+    file, found, rest = spec.rpartition(".py:")
+    return f"{path_of(f'{file}.py', 0).absolute()}:{rest}" if found else spec
 
 
 def _in_front(folder: Path, variable: str) -> str:
     return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+@contextmanager
+def _starting(command: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _wait_for(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    """Run the command, pass on the signals that would end it, and return its status."""
+    with _starting(command):
+        child = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
+    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
+        signal.signal(number, lambda got, _: child.send_signal(got))
+    if any(map(os.isatty, range(3))):  # a terminal sends this to the child by itself
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return 128 - status if (status := child.wait()) < 0 else status
+
+
+def _write(
+    ledger: Path,
+    job: JobSettings,
+    status: int,
+    name: str | None,
+    report: Path | None,
+    trace: Path | None,
+) -> None:
+    machine = usual_machine().name
+    if name:
+        settings = {key: value for key, value in job._asdict().items() if key != "ledger"}
+        fields = {"machine": machine, **settings, "status": status, **summary(read_ledger(ledger))}
+        spell = _output.as_json if name.lower().endswith(".json") else _job_output.as_text
+        if report:
+            write_whole(report, lambda file: file.write(spell(fields).encode()))
+        else:
+            _output.emit(spell(fields))
+    if trace:
+        write_whole(
+            trace, partial(write_trace, timelines(read_ledger(ledger)), f"predicted for {machine}")
+        )

@@ -8,7 +8,7 @@ import typer
 
 from mc2emu._limits import read_small
 from mc2emu._operators import FUSED
-from mc2emu.cli._flags import check_apart, load_algorithm, parse_op, parse_tile_m, writable
+from mc2emu.cli._flags import check_apart, parse_op, parse_tile_m, writable
 from mc2emu.cli._notes import by_engine, by_level, verdict_lines
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import prediction_fields
@@ -17,6 +17,7 @@ from mc2emu.cli.commands import _plots
 from mc2emu.cli.commands._options import COMM_MODE_HELP, JSON, MACHINE, panels
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
+from mc2emu.study._algorithm_files import load_algorithm
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._inputs import MessageFile
 from mc2emu.tiling._field_set import FieldSet

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeAlias
 
 from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
-from mc2emu.cli._flags import Reader
 from mc2emu.cli._process import handle_signals
 from mc2emu.cli.launch._own_job import run_as_job
 from mc2emu.runtime._communicator import Communicator, links_of
@@ -18,6 +17,7 @@ from mc2emu.runtime._control import share_object
 from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._spawn import spawn
 from mc2emu.runtime.transports._mpi import is_rank_of_users_job, unlink_shared_memory
+from mc2emu.study._algorithm_files import Reader
 from mc2emu.study._blame import InputError, blaming_input, on_all_ranks
 
 # A command's flags by name; one that was not given is None.

@@ -9,12 +9,13 @@ from typing import Any
 from mc2emu._arguments import as_typed, number_above
 from mc2emu._operators import COLLECTIVES
 from mc2emu.algorithms._builtin import is_auto
-from mc2emu.cli._flags import Reader, load_algorithm, parse_op
+from mc2emu.cli._flags import parse_op
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import emit, print_json, visible
 from mc2emu.cli.launch._placement import Flags, run_on_ranks
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
+from mc2emu.study._algorithm_files import Reader, load_algorithm
 from mc2emu.study._blame import blaming_input
 from mc2emu.study._sweep import Row, Sweep
 

@@ -8,20 +8,14 @@ from typing import Any
 
 from mc2emu._operators import FUSED, OPERATORS, SUMS
 from mc2emu.algorithms import BUILTIN
-from mc2emu.cli._flags import (
-    Reader,
-    load_algorithm,
-    parse_counts,
-    parse_op,
-    parse_shape,
-    parse_tile_m,
-)
+from mc2emu.cli._flags import parse_counts, parse_op, parse_shape, parse_tile_m
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import as_fields, as_lines
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.npu._operands import operand_kind
+from mc2emu.study._algorithm_files import Reader, load_algorithm
 from mc2emu.study._blame import check_scale_rule
 from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, Source
 from mc2emu.study.goldens._case_folder import open_case

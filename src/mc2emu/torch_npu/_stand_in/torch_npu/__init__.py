@@ -1,23 +1,52 @@
 """What `import torch_npu` finds under `mc2emu exec`. Importing it gives torch an "npu" device."""
 
 import enum
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
 
-import mc2emu.torch_npu
-from mc2emu.torch_npu import _device, _handover, _hccl
+import torch
+
+import mc2emu
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
+from mc2emu.torch_npu.c10d import _backends
+from mc2emu.torch_npu.device import _handover, _library, _native, _schemas, _subclass
 
-from . import npu
+from . import _missing
+
+_missing.install()
+
+from . import _C, npu  # noqa: E402, F401
 
 __version__ = f"0+mc2emu.{mc2emu.__version__}"
 Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
+__getattr__ = _missing.at_the_top
+
+_device = _native if _library.load() else _subclass
+
+
+def _on_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return _device.placed_like(function(*args, **kwargs), (args, kwargs))
+
+    return call
+
+
+def get_npu_format(tensor: Any) -> int:
+    return int(getattr(tensor.untyped_storage(), "npu_format", ND))
+
 
 _device.install(npu)
-_hccl.install()
+_backends.install_hccl()
 _handover.install()
-for _name in mc2emu.torch_npu.__all__:
-    _found = getattr(mc2emu.torch_npu, _name)
-    globals()[_name] = _device.giving_npu_tensors(_found) if callable(_found) else _found
 
-
-def __getattr__(name: str) -> object:
-    raise AttributeError(f"torch_npu.{name} is not in mc2emu's stand-in for torch_npu")
+_ours = importlib.import_module("mc2emu.torch_npu")
+if not hasattr(_ours, "__all__"):  # it is half imported, having imported torch and so this
+    importlib.reload(_ours)
+_public = {name: getattr(_ours, name) for name in _ours.__all__}
+_functions = {name: _on_the_device(f) for name, f in _public.items() if name.startswith("npu_")}
+globals().update(_public | _functions)
+_schemas.install(_functions)
+torch.distributed.is_hccl_available = lambda: True

@@ -2,7 +2,7 @@
 
 torch has the parent fetch them from the child. Ascend's tests count on the child still being there,
 as it is while a real NPU shuts down. Others join the child first, so the bytes cannot go down the
-queue's pipe either. They wait in a file.
+queue's pipe either. They wait in a file. An NPU tensor always goes as a copy.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
+from mc2emu.formats._dtypes import Array
+
 _FOLDER = "MC2EMU_HANDOVER"
 
 
@@ -31,14 +33,22 @@ def install() -> None:
 
 
 def _leave(storage: Any) -> Any:
-    if storage.is_shared() or parent_process() is None:
+    device = str(storage.device)
+    if device == "cpu" and (storage.is_shared() or parent_process() is None):
         return reduce_storage(storage)
+    data = torch.empty(0, dtype=torch.uint8, device=device).set_(storage).cpu().numpy()
+    if parent_process() is None:
+        return _storage, (data, device)
     with tempfile.NamedTemporaryFile(dir=os.environ[_FOLDER], delete=False) as file:
-        file.write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
-    return _fetch, (Path(file.name),)
+        file.write(data)
+    return _fetch, (Path(file.name), device)
 
 
-def _fetch(path: Path) -> Any:
+def _fetch(path: Path, device: str) -> Any:
     data = np.fromfile(path, np.uint8)
     path.unlink()
-    return torch.tensor(data).untyped_storage()
+    return _storage(data, device)
+
+
+def _storage(data: Array, device: str) -> Any:
+    return torch.tensor(data).to(device).untyped_storage()

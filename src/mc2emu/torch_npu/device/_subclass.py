@@ -1,9 +1,8 @@
-"""Gives torch an "npu" device, whose tensors are CPU tensors of a class of their own."""
+"""The device where its library cannot be built: CPU tensors of a class of their own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -81,11 +80,20 @@ def install(npu: ModuleType) -> None:
         0, lambda _: None, lambda storage, place: storage if place.startswith("npu") else None
     )
     _Placing().__enter__()
+    barrier = torch.distributed.ProcessGroup.barrier
+
+    def barrier_on_cpu(self: Any, opts: Any = None, **timeout: Any) -> Any:
+        if opts is None:
+            return barrier(self, **timeout)
+        opts.device = torch.device("cpu")
+        return barrier(self, opts)
+
+    torch.distributed.ProcessGroup.barrier = barrier_on_cpu
 
 
-def giving_npu_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Put a function's results on the NPU."""
-    return wraps(function)(lambda *args, **kwargs: _on_npu(function(*args, **kwargs)))
+def placed_like(result: Any, operands: Any) -> Any:
+    """Put the tensors of a result on the NPU."""
+    return _on_npu(result)
 
 
 def _on_npu(x: Any) -> Any:

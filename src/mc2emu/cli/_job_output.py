@@ -1,0 +1,46 @@
+"""Spells the report of `mc2emu exec`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mc2emu.cli._notes import Footnotes
+from mc2emu.cli._output import as_table, visible
+
+_HEADINGS = "call", ">ranks", "format", "algorithm", ">count", ">bytes", ">wire MB", ">predicted us"
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    """Return a table with a row for each kind of call, and one for the whole job."""
+    notes = Footnotes()
+    rows = [
+        [
+            row["op"],
+            str(row["ranks"]),
+            row["format"],
+            row["algorithm"],
+            *_figures(row),
+            notes.marks(row),
+        ]
+        for row in report["calls"]
+    ]
+    rows.append(["whole job", str(report["ranks"]), "", "", *_figures(report), ""])
+    lines = [
+        f"Times are predicted for {visible(report['machine'])}, for the calls alone.",
+        "The dB are measured: the SQNR of the sums that the format changed.",
+        *notes.lines(),
+    ]
+    return as_table([*_HEADINGS, ">dB", "notes"], rows) + "".join(f"{line}\n" for line in lines)
+
+
+def _figures(row: Mapping[str, Any]) -> list[str]:
+    sizes = dict.fromkeys(f"{row[key]:,}" for key in ("min_bytes", "max_bytes"))
+    decibels = "-" if row["sqnr_db"] is None else f"{row['sqnr_db']:.1f}"
+    return [
+        f"{row['count']:,}",
+        " to ".join(sizes),
+        f"{row['wire_bytes'] / 1e6:,.2f}",
+        f"{row['predicted_us']:,.1f}",
+        "exact" if decibels == "inf" else decibels,
+    ]

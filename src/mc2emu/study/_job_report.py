@@ -1,0 +1,88 @@
+"""Adds up a job's ledger. A rank's calls follow one another, and the slowest rank sets the time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mc2emu.files._trace import Slice
+from mc2emu.study._ledger import Energies, Quote
+
+Calls = Iterable[tuple[Quote, Energies | None]]
+
+
+@dataclass
+class _Total:
+    sizes: Counter[int] = field(default_factory=Counter)
+    wire_bytes: int = 0
+    us_by_rank: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    error_us: float = 0.0  # of all ranks
+    refusals: dict[str, None] = field(default_factory=dict)
+    uncalibrated: dict[str, None] = field(default_factory=dict)
+    energies: Energies | None = None
+
+    def add(self, quote: Quote, error: Energies | None) -> None:
+        self.sizes.update([quote.size] * quote.counts)
+        self.wire_bytes += quote.bytes_sent
+        self.us_by_rank[quote.rank] += quote.predicted_us
+        typical = math.nan if quote.typical_error is None else quote.typical_error
+        self.error_us += quote.predicted_us * typical
+        self.refusals |= dict.fromkeys(quote.refusals)
+        self.uncalibrated |= dict.fromkeys(quote.uncalibrated)
+        if error:
+            signal, noise, largest = self.energies or (0.0, 0.0, 0.0)
+            self.energies = signal + error[0], noise + error[1], max(largest, error[2])
+
+    def fields(self) -> dict[str, Any]:
+        signal, noise, largest = self.energies or (None, None, None)
+        total_us = sum(self.us_by_rank.values())
+        return {
+            "count": self.sizes.total(),
+            "min_bytes": min(self.sizes, default=0),
+            "max_bytes": max(self.sizes, default=0),
+            "tensor_bytes": sum(size * count for size, count in self.sizes.items()),
+            "wire_bytes": self.wire_bytes,
+            "predicted_us": max(self.us_by_rank.values(), default=0.0),
+            "typical_error": self.error_us / total_us if total_us and self.error_us >= 0 else None,
+            "sqnr_db": None if signal is None or noise is None else _decibels(signal, noise),
+            "largest_error": largest,
+            "refusals": list(self.refusals),
+            "uncalibrated": list(self.uncalibrated),
+        }
+
+
+def summary(calls: Calls) -> dict[str, Any]:
+    """Return the figures of the whole job, and in "calls" those of each kind, slowest first."""
+    whole, kinds = _Total(), defaultdict[tuple[str, int, str, str], _Total](_Total)
+    for quote, error in calls:
+        for total in whole, kinds[quote.kind, quote.ranks, quote.format, quote.algorithm]:
+            total.add(quote, error)
+    names = "op", "ranks", "format", "algorithm"
+    rows: list[dict[str, Any]] = [
+        dict(zip(names, kind, strict=True)) | x.fields() for kind, x in kinds.items()
+    ]
+    rows.sort(key=lambda row: -row["predicted_us"])
+    return {"ranks": len(whole.us_by_rank), **whole.fields(), "calls": rows}
+
+
+def timelines(calls: Calls) -> list[list[Slice]]:
+    """Return each rank's predicted slices, with one for each whole call."""
+    slices, clocks = defaultdict[int, list[Slice]](list), defaultdict[int, float](float)
+    for quote, _ in calls:
+        start = clocks[quote.rank]
+        clocks[quote.rank] = stop = start + quote.predicted_us
+        slices[quote.rank].append(Slice("call", quote.kind, None, start, stop, quote.size))
+        slices[quote.rank] += (
+            x._replace(start_us=start + x.start_us, stop_us=start + x.stop_us)
+            for x in quote.timeline
+        )
+    return [slices[rank] for rank in range(max(slices, default=-1) + 1)]
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if not noise or not signal / noise > 0:
+        return -math.inf if noise else math.inf
+    return 10 * math.log10(signal / noise)

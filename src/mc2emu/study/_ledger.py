@@ -1,0 +1,143 @@
+"""Notes a rank's calls with their predictions, for `mc2emu exec` to add up when the job is over.
+
+Each process appends lines of JSON to a file of its own, so a rank that is killed loses nothing. A
+line has the number of a Quote, the call's error, and the first time the Quote itself.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from mc2emu._operators import bind_collective, vendor_name
+from mc2emu.algorithms._contracts import ALL_GATHER
+from mc2emu.collectives._collective import Collective
+from mc2emu.files._trace import Slice
+from mc2emu.formats._dtypes import DType
+from mc2emu.fused._call import Fused
+from mc2emu.machines._auto import with_places
+from mc2emu.machines._facts import described
+from mc2emu.machines._setting import usual_machine
+from mc2emu.timing._predict import predict
+
+# The sums of the squares of a result and of its error, and the largest error.
+Energies = tuple[float, float, float]
+
+
+class Entry(NamedTuple):
+    """A call that a rank has made."""
+
+    kind: str
+    call: Collective | Fused
+    size: int  # in bytes, of the program's own tensor
+    source: DType | None = None  # what the payload was made from
+    error: Energies | None = None
+
+
+class Quote(NamedTuple):
+    """What one rank pays for a call."""
+
+    rank: int  # in the whole job
+    kind: str
+    ranks: int
+    format: str
+    algorithm: str
+    size: int
+    counts: bool  # for just one rank of each call
+    bytes_sent: int
+    predicted_us: float
+    typical_error: float | None
+    refusals: Sequence[str]
+    uncalibrated: Sequence[str]
+    timeline: Sequence[Slice]
+
+
+class Ledger:
+    """That of one rank of one group. Without a folder it notes nothing."""
+
+    def __init__(self, folder: str | None, rank: int, places: Sequence[int]) -> None:
+        self._folder, self._rank, self._places = folder, rank, tuple(places)
+        self.is_kept = folder is not None
+
+    def note(self, entry: Entry) -> None:
+        """Note a collective."""
+        if self._folder:
+            _book(self._folder, os.getpid()).write(entry, self._rank, self._places)
+
+    def note_operator(self, call: Collective | Fused) -> None:
+        """Note a call of one of the vendor's functions."""
+        if self._folder:
+            size = int(described(call, usual_machine()).facts["bytes"])
+            self.note(Entry(vendor_name(call), call, size))
+
+    def note_message(self, peer: int, size: int, sends: bool) -> None:
+        """Note one end of a send, which is timed as a gather to which only the sender gives."""
+        if self._folder and peer != self._rank:
+            ends = (self._rank, peer) if sends else (peer, self._rank)
+            call = bind_collective(ALL_GATHER.name, 2, (0,), np.dtype(np.uint8), "floor", {})
+            entry = Entry("send", replace(call, lengths=(size, 0)), size)
+            places = tuple(self._places[end] for end in ends)
+            _book(self._folder, os.getpid()).write(entry, ends.index(self._rank), places)
+
+
+class _Book:
+    """A process's file."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._numbers: dict[object, int] = {}
+
+    def write(self, entry: Entry, rank: int, places: tuple[int, ...]) -> None:
+        key = entry._replace(error=None), rank, places
+        with self._lock:
+            quote = None if key in self._numbers else _quote(entry, rank, places)
+            number = self._numbers.setdefault(key, len(self._numbers))
+            print(json.dumps([number, entry.error, quote]), file=self._file, flush=True)
+
+
+@cache
+def _book(folder: str, process: int) -> _Book:
+    return _Book(os.fdopen(tempfile.mkstemp(dir=folder, prefix=f"{time.time_ns()}-")[0], "w"))
+
+
+def _quote(entry: Entry, rank: int, places: tuple[int, ...]) -> Quote:
+    call = entry.call
+    got = predict(call, with_places(usual_machine(), places), entry.source)
+    turn = call.turn if isinstance(call, Fused) else call
+    return Quote(
+        rank=places[rank],
+        kind=entry.kind,
+        ranks=len(places),
+        format=str(turn.payload) if turn.payload != np.uint8 else "bytes",
+        algorithm=turn.algorithm.name,
+        size=entry.size,
+        counts=rank == 0,
+        bytes_sent=got.bytes_sent[rank],
+        predicted_us=got.time_us,
+        typical_error=got.typical_error,
+        refusals=got.refusals,
+        uncalibrated=got.uncalibrated,
+        timeline=got.timeline,
+    )
+
+
+def read_ledger(folder: Path) -> Iterator[tuple[Quote, Energies | None]]:
+    """Yield every call of every process, each process's in order."""
+    for path in sorted(folder.iterdir()):
+        quotes: list[Quote] = []
+        with path.open() as file:
+            # A process may have been killed in the middle of its last line.
+            for number, error, fields in (json.loads(x) for x in file if x.endswith("\n")):
+                if fields:
+                    quotes.append(Quote(*fields)._replace(timeline=[Slice(*x) for x in fields[-1]]))
+                yield quotes[number], error

@@ -1,0 +1,60 @@
+"""The vendor's names that we lack. Frameworks import many that they never call."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache, partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+_MODULES = "_afd _inductor asd atb contrib distributed dynamo onnx op_plugin optim profiler utils"
+_OTHERS = """HiFloat8Tensor copy_memory_ empty_with_format empty_with_swapped_memory erase_stream
+fast_gelu matmul_checksum one_ scatter_update scatter_update_"""
+
+
+class _Lacking(type):
+    """The class of a class that stands for any name: it can be named, and not be called."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{cls.__qualname__} is not emulated by mc2emu")
+
+    def __getattr__(cls, name: str) -> type:
+        return within(cls.__qualname__, name)
+
+
+@cache
+def within(owner: str, name: str) -> type:
+    """Return the stand-in for any attribute of a module. This serves as its __getattr__."""
+    if name.startswith("__"):
+        raise AttributeError(f"{owner} has no attribute {name!r}")
+    return _Lacking(name, (), {"__qualname__": f"{owner}.{name}", "__module__": "torch_npu"})
+
+
+def at_the_top(name: str) -> Any:
+    """The same for torch_npu itself, for the names that look like the vendor's."""
+    if name in _MODULES.split():
+        return __import__(f"torch_npu.{name}", fromlist=["__name__"])
+    if name.lstrip("_").startswith("npu_") or name in _OTHERS.split():
+        return within("torch_npu", name)
+    raise AttributeError(f"torch_npu.{name} is not in mc2emu's stand-in for torch_npu")
+
+
+class _Finder:
+    """Makes up those of the vendor's modules that are not found."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        top, _, rest = name.partition(".")
+        known = top == "torch_npu" and rest.partition(".")[0] in (*_MODULES.split(), "npu", "_C")
+        return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = partial(within, module.__name__)
+
+
+def install() -> None:
+    """Let those modules be imported, after all that exist."""
+    sys.meta_path.append(_Finder())

@@ -1,0 +1,1 @@
+"""torch.distributed's process group, over the Communicator."""

@@ -1,0 +1,38 @@
+"""Decides which names of backends get our process group."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from torch import distributed
+from torch.distributed import distributed_c10d
+
+from mc2emu.study._job import JobSettings
+from mc2emu.torch_npu.c10d._group import ProcessGroupHCCL
+
+
+def install_hccl() -> None:
+    """Offer "hccl", which takes CPU tensors too."""
+
+    def make(settings: Any, options: Any) -> ProcessGroupHCCL:
+        return ProcessGroupHCCL(settings, options)
+
+    distributed.Backend.register_backend("hccl", make, True, devices=["cpu", "npu"])
+    take_over_gloo()
+
+
+@cache
+def take_over_gloo() -> None:
+    """Serve a program that asks for Gloo, if the job is to see or change its calls."""
+    if not JobSettings.from_environment().sees_every_call:
+        return
+    configure = distributed_c10d.BackendConfig.__init__
+
+    def with_ours(self: Any, backend: str) -> None:
+        configure(self, backend)
+        ours = distributed.Backend("hccl" if "HCCL" in distributed.Backend._plugins else "mc2emu")
+        own = self.device_backend_map
+        own.update({device: ours for device, name in own.items() if name == "gloo"})
+
+    distributed_c10d.BackendConfig.__init__ = with_ours

@@ -1,0 +1,153 @@
+"""What a process group does on its Communicator: sums as the job wants them, and moves of bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from mc2emu._limits import read_small
+from mc2emu._operators import COLLECTIVES
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.algorithms._builtin import is_auto, parse_algorithm
+from mc2emu.algorithms._contracts import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+    Contract,
+)
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import FLOAT32, Array, as_array
+from mc2emu.formats._format import Encoding, parse_encoding
+from mc2emu.machines._auto import collective_algorithm
+from mc2emu.machines._chips import chip_of
+from mc2emu.machines._device import collective_on
+from mc2emu.machines._setting import usual_machine, wants_fixed_order
+from mc2emu.runtime._communicator import Communicator, perform
+from mc2emu.study._algorithm_files import load_algorithm
+from mc2emu.study._job import JobSettings
+from mc2emu.study._ledger import Entry, Ledger
+from mc2emu.torch_npu._tensors import Tensor, as_torch
+from mc2emu.torch_npu.c10d._bytes import tensor_of
+
+_SUMMED = torch.float32, torch.float16, torch.bfloat16
+_FOLDS = {
+    "SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+class Calls:
+    """One rank's. `kind` is what the program called, for the report."""
+
+    def __init__(self, comm: Communicator, places: Sequence[int]) -> None:
+        self._comm, self._job = comm, JobSettings.from_environment()
+        self.ledger = Ledger(self._job.ledger, comm.rank, places)
+
+    def gather(self, kind: str, data: Array) -> list[Array]:
+        """Return every rank's bytes."""
+        call, joined = self._perform(ALL_GATHER, data, data.dtype, {})
+        self.ledger.note(Entry(kind, call, joined.nbytes))
+        return np.split(joined, np.cumsum(call.lengths[:-1]))
+
+    def exchange(self, kind: str, parts: Sequence[Array]) -> list[Array]:
+        """Send each rank its bytes, and return those from each."""
+        data, counts = np.concatenate(parts), [len(part) for part in parts]
+        call, joined = self._perform(ALL_TO_ALL, data, data.dtype, {"send_counts": counts})
+        self.ledger.note(Entry(kind, call, max(data.nbytes, joined.nbytes)))
+        lengths = [call.lengths[block] for block in call.holdings(self._comm.rank)[1]]
+        return np.split(joined, np.cumsum(lengths[:-1]))
+
+    def reduce(self, kind: str, x: Tensor, op: Any, scatters: bool = False) -> Tensor:
+        """Combine the ranks' CPU tensors, and return all of that or this rank's share of axis 0."""
+        name = getattr(op, "op", op).name
+        if name == "PREMUL_SUM":
+            x = x * torch.as_tensor(op.__getstate__()[1]).cpu().reshape(()).item()
+        quantizes = x.is_floating_point() and x.nbytes >= self._job.plain_below
+        quantizes = quantizes and bool(self._job.format or self._job.gather_format)
+        adds = name in ("SUM", "AVG", "PREMUL_SUM")
+        if adds and (quantizes or x.dtype in _SUMMED):
+            total = self._sum(kind, x, REDUCE_SCATTER if scatters else ALL_REDUCE, quantizes)
+        else:
+            total = self._fold(kind, x, _FOLDS["SUM" if adds else name], scatters)
+        if name == "AVG":
+            rounding = None if x.is_floating_point() else "trunc"
+            total = total.div(self._comm.size, rounding_mode=rounding)
+        return total.to(x.dtype)
+
+    def _sum(self, kind: str, x: Tensor, contract: Contract, quantizes: bool) -> Tensor:
+        values = as_array(torch.atleast_1d(x if x.dtype in _SUMMED else x.float()))
+        options: dict[str, Any] = {"out_dtype": values.dtype}
+        payload: Encoding = values.dtype
+        if quantizes:
+            payload = parse_encoding(self._job.format or payload, "format")
+            options["gather_format"] = self._job.gather_format or payload
+        call, total = self._perform(contract, convert(values, payload), payload, options)
+        error = None
+        if quantizes and self.ledger.is_kept:
+            exact = getattr(self._comm, contract.name)(convert(values, FLOAT32))
+            error = _energies(total, exact)
+        self.ledger.note(Entry(kind, call, x.nbytes, values.dtype, error))
+        return as_torch(total)
+
+    def _fold(self, kind: str, x: Tensor, combine: Any, scatters: bool) -> Tensor:
+        """Reduce what the Communicator does not, exactly and in rank order."""
+        comm, data = self._comm, x.view(-1).view(torch.uint8).numpy()
+        like = x.chunk(comm.size)[comm.rank] if scatters and len(x) else x
+        joined = comm.all_to_all(data) if scatters else comm.all_gather(data)
+        terms = [tensor_of(part, like) for part in np.split(joined, comm.size)]
+        # The device would move these bytes as it does for a sum.
+        contract, words = REDUCE_SCATTER if scatters else ALL_REDUCE, math.ceil(x.nbytes / 4)
+        self.ledger.note(Entry(kind, self._bound(contract, (words,), FLOAT32, {}), x.nbytes))
+        narrow = x.is_floating_point() and x.itemsize == 1
+        return reduce(combine, [term.float() if narrow else term for term in terms])
+
+    def _perform(
+        self, contract: Contract, x: Any, payload: Encoding, options: dict[str, Any]
+    ) -> tuple[Collective, Array]:
+        return perform(self._comm, self._bound(contract, x.shape, payload, options), x)
+
+    def _bound(
+        self, contract: Contract, shape: tuple[int, ...], payload: Encoding, options: dict[str, Any]
+    ) -> Collective:
+        """Bind a call with the job's algorithm if that offers it, and the machine's defaults."""
+        op, ranks, machine = contract.name, self._comm.size, usual_machine()
+        options = {name: x for name, x in options.items() if name in COLLECTIVES[op].options}
+        algorithm = _algorithm(self._job.algorithm)
+        if is_auto(self._job.algorithm):
+            algorithm = collective_algorithm(machine, op, ranks, shape, payload, options)
+        if algorithm and op in algorithm.ops:
+            options["algorithm"] = algorithm
+            if not algorithm.gathers:
+                options.pop("gather_format", None)
+        if contract.reduces and wants_fixed_order(machine):
+            options["deterministic"] = parse_algorithm(options.get("algorithm")).reorderable
+        device = machine if chip_of(machine) else None
+        return collective_on(device, op, ranks, shape, payload, "floor", options)
+
+
+@cache
+def _algorithm(spec: str | None) -> Algorithm | None:
+    return (
+        None if spec is None or is_auto(spec) else parse_algorithm(load_algorithm(spec, read_small))
+    )
+
+
+@np.errstate(all="ignore")
+def _energies(got: Array, exact: Array) -> tuple[float, float, float]:
+    """Return the sums of the squares of a result and of its error, and the largest error."""
+    finite = np.isfinite(exact)
+    signal = exact[finite].astype(np.float64)
+    error = np.abs(got[finite].astype(np.float64) - signal)
+    return float(signal @ signal), float(error @ error), float(error.max(initial=0))

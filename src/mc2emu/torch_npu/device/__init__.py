@@ -1,0 +1,1 @@
+"""Gives torch the "npu" device, on host memory."""

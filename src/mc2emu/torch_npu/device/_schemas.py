@@ -1,0 +1,45 @@
+"""Declares our functions under torch.ops.npu, from their own signatures."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+_TYPES = {"Tensor": "Tensor", "DTypeCode": "int", "Sequence[int]": "int[]"}
+_TYPES |= {name: name for name in ("int", "float", "bool", "str")}
+
+# A library's operators last as long as it does.
+_libraries: list[Any] = []
+
+
+def install(functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Make an operator of each function."""
+    _libraries.append(library := torch.library.Library("npu", "FRAGMENT"))
+    for name, function in functions.items():
+        library.define(name + _schema(inspect.signature(function)))
+        library.impl(name, function, "CompositeExplicitAutograd")
+        # Their results have no gradient, as those of the functions have none.
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _schema(signature: inspect.Signature) -> str:
+    arguments = []
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments:
+            arguments.append("*")
+        default = "" if parameter.default is parameter.empty else f"={_text(parameter.default)}"
+        arguments.append(f"{_type(parameter.annotation)} {name}{default}")
+    results = signature.return_annotation.removeprefix("tuple[").removesuffix("]").split(", ")
+    return f"({', '.join(arguments)}) -> ({', '.join(map(_type, results))})"
+
+
+def _type(annotation: str) -> str:
+    own = annotation.removesuffix(" | None")
+    return _TYPES[own] + "?" * (own != annotation)
+
+
+def _text(default: object) -> str:
+    return f'"{default}"' if isinstance(default, str) else str(default)

@@ -1,0 +1,149 @@
+// The device's operators, which are the CPU's kernels on aliases.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <span>
+
+#include "aliases.h"
+
+namespace mc2emu {
+
+using Stack = torch::jit::Stack;
+constexpr c10::DispatchKeySet kCpuKernel(c10::DispatchKey::CPU);
+
+// Replace each tensor within an argument or a result.
+template <class F>
+void map_tensors(c10::IValue& value, const F& replace) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = replace(value.toTensor());
+  } else if (value.isList()) {
+    auto list = value.toList();
+    auto kind = list.elementType()->kind();
+    if (kind != c10::TypeKind::TensorType && kind != c10::TypeKind::OptionalType &&
+        kind != c10::TypeKind::ListType)
+      return;
+    list = list.copy();
+    for (size_t index = 0; index < list.size(); ++index) {
+      c10::IValue item = list.get(index);
+      map_tensors(item, replace);
+      list.set(index, std::move(item));
+    }
+    value = std::move(list);
+  }
+}
+
+inline std::span<c10::IValue> top(Stack* stack, size_t count) {
+  return std::span(*stack).last(count);
+}
+
+inline void warn_of_operand(const c10::OperatorHandle& op, c10::Device own, c10::Device others) {
+  TORCH_WARN_ONCE("mc2emu: ", op.operator_name().name, " has an operand on ", own,
+                  " beside one on ", others, ", which a real NPU would refuse");
+}
+
+// Run the CPU's kernel. Unless the operator `mixes` devices, an operand on another gets a warning.
+template <bool mixes>
+void on_host(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  auto arguments = top(stack, schema.arguments().size());
+  Aliases aliases;
+  std::optional<c10::Device> device;
+  c10::SmallVector<at::Tensor, 2> elsewhere;
+  for (auto& argument : arguments) {
+    map_tensors(argument, [&](const at::Tensor& x) {
+      if (!device && x.is_privateuseone()) device = x.device();
+      if (device != x.device()) elsewhere.push_back(x);
+      return x.is_privateuseone() ? aliases.on_host(x) : x;
+    });
+    if (argument.isDevice() && argument.toDevice().is_privateuseone()) {
+      device = npu(argument.toDevice().index());
+      argument = c10::Device(c10::kCPU);
+    }
+  }
+  device = device.value_or(npu());
+  for (const auto& x : elsewhere) {
+    bool is_index =
+        !at::isFloatingType(x.scalar_type()) && schema.name().find("index") != std::string::npos;
+    if (!mixes && x.dim() && !is_index) warn_of_operand(op, x.device(), *device);
+  }
+  static const auto generator_type = c10::OptionalType::get(c10::GeneratorType::get());
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    auto& argument = arguments[index];
+    if (argument.isGenerator() && !argument.toGenerator().device().is_cpu())
+      argument = next_draw(argument.toGenerator());
+    else if (argument.isNone() && *schema.arguments()[index].type() == *generator_type)
+      argument = next_draw(default_generator(device->index()));
+  }
+
+  c10::impl::ExcludeDispatchKeyGuard as_given(c10::DispatchKey::AutocastCPU);
+  op.redispatchBoxed(kCpuKernel, stack);
+  aliases.carry_back();
+  for (auto& result : top(stack, schema.returns().size())) {
+    map_tensors(result, [&](const at::Tensor& x) {
+      auto same = [&](const at::Tensor& operand) { return operand.is_same(x); };
+      // The device has dense tensors only.
+      bool stays = x.layout() != at::kStrided || x.is_nested() || x.is_quantized() ||
+                   std::any_of(elsewhere.begin(), elsewhere.end(), same);
+      return stays ? x : aliases.on_device(x, *device);
+    });
+  }
+}
+
+// Autograd wants each gradient on its operand's device. So before it sees an operator, an operand
+// on another device than the result is moved, by a copy that has a gradient.
+inline void on_one_device(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  bool moved = false;
+  if (at::GradMode::is_enabled()) {
+    const auto& declared = op.schema().arguments();
+    auto arguments = top(stack, declared.size());
+    std::optional<c10::Device> device;
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      bool written = declared[index].alias_info() && declared[index].alias_info()->isWrite();
+      map_tensors(arguments[index], [&](const at::Tensor& x) {
+        if (!device && (written || x.is_privateuseone())) device = x.device();
+        return x;
+      });
+    }
+    for (auto& argument : arguments)
+      map_tensors(argument, [&](const at::Tensor& x) {
+        if (!device || x.device() == device || !x.dim()) return x;
+        if (!x.requires_grad() && !device->is_cpu()) return x;
+        warn_of_operand(op, x.device(), *device);
+        moved = true;
+        return x.to(*device);
+      });
+  }
+  if (moved) return op.callBoxed(stack);
+  // This key has the same autograd kernel as any device's.
+  keys = keys - c10::DispatchKeySet(c10::DispatchKey::AutogradFunctionality);
+  op.redispatchBoxed(keys.add(c10::DispatchKey::AutogradOther), stack);
+}
+
+// A view's kernel touches no memory, and serves any device as it is.
+inline void in_place_of_cpu(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(kCpuKernel, stack);
+}
+
+// A 16-bit matmul is exact before its rounding, and so has the bits of a fused one.
+inline void widened(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& declared = op.schema().arguments();
+  auto arguments = top(stack, declared.size());
+  auto type = arguments[0].toTensor().scalar_type();
+  auto differs = [&](auto& x) { return x.isTensor() && x.toTensor().scalar_type() != type; };
+  if ((type != at::kHalf && type != at::kBFloat16) || std::ranges::any_of(arguments, differs))
+    return on_host<false>(op, stack);
+
+  at::Tensor written;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    if (!arguments[index].isTensor()) continue;
+    at::Tensor x = arguments[index].toTensor();
+    if (declared[index].alias_info()) written = x;
+    arguments[index] = x.to(at::kDouble);
+  }
+  on_host<false>(op, stack);
+  at::Tensor product = stack->back().toTensor().to(at::kFloat).to(type);
+  stack->back() = written.defined() ? written.resize_(product.sizes()).copy_(product) : product;
+}
+
+}  // namespace mc2emu

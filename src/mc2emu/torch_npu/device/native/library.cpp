@@ -1,0 +1,154 @@
+// Registers the device with torch. It is compiled at first use, as torch has no stable ABI for
+// this.
+
+#include <ATen/native/transformers/attention.h>
+
+#include <numeric>
+#include <set>
+
+#include "autocast.h"
+
+namespace mc2emu {
+namespace {
+
+using Key = c10::DispatchKey;
+using Kernel = torch::CppFunction;
+
+at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> type,
+                 std::optional<at::Layout>, std::optional<c10::Device> device, std::optional<bool>,
+                 std::optional<c10::MemoryFormat> format) {
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_generic(size, device_memory, c10::DispatchKeySet(Key::PrivateUse1),
+                                   c10::dtype_or_default(type), format);
+}
+
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef strides,
+                         std::optional<at::ScalarType> type, std::optional<at::Layout>,
+                         std::optional<c10::Device> device, std::optional<bool>) {
+  c10::OptionalDeviceGuard guard(device);
+  return at::detail::empty_strided_generic(size, strides, device_memory,
+                                           c10::DispatchKeySet(Key::PrivateUse1),
+                                           c10::dtype_or_default(type));
+}
+
+at::Tensor& set_empty(at::Tensor& x) { return x.set_(at::empty({0}, x.options())); }
+
+// The CPU's kernel would draw from the CPU's generator.
+std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& x, double p,
+                                           std::optional<bool> train) {
+  if (!train.value_or(true)) return {x.clone(), at::ones_like(x, at::kBool)};
+  at::Tensor kept = at::empty_like(x, at::kBool).bernoulli_(1 - p);
+  return {x.mul(kept).mul_(p == 1 ? 0 : 1 / (1 - p)), kept};
+}
+
+// With this, Module.to keeps each parameter, and so its class and its ties.
+bool can_take_data(const at::Tensor& self, const at::Tensor& from) {
+  auto plain = [](const at::Tensor& x) {
+    return (x.is_cpu() || x.is_privateuseone()) && x.layout() == at::kStrided &&
+           !x.is_quantized() && !x.is_nested() && !x.key_set().has(Key::Python);
+  };
+  return (plain(self) && plain(from)) ||
+         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+at::Tensor host_alias(const at::Tensor& x) { return Aliases().on_host(x); }
+
+int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double p, bool is_causal,
+                         std::optional<double> scale, bool enable_gqa) {
+  // The CPU's fused kernel gives a mask no gradient, which its alias would not ask for.
+  if (mask && mask->defined() && mask->requires_grad()) return int64_t(at::SDPBackend::math);
+  return at::_fused_sdp_choice(query, key, value, mask, p, is_causal, scale, enable_gqa);
+}
+
+Kernel kernel_for(const c10::FunctionSchema& schema) {
+  static const std::set<std::string> matmuls{"mm",    "bmm",     "mv",     "dot",    "addmm",
+                                             "addmv", "baddbmm", "addmm_", "addmv_", "baddbmm_"};
+  auto name = schema.name().substr(std::strlen("aten::"));
+  auto* result = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  if ((result && !result->isWrite()) || name == "set_" || name == "is_set_to")
+    return Kernel::makeFromBoxedFunction<&in_place_of_cpu>();
+  if (matmuls.contains(name)) return Kernel::makeFromBoxedFunction<&widened>();
+  return Kernel::makeFromBoxedFunction<&on_host<false>>();
+}
+
+void register_operators(torch::Library& aten) {
+  aten.impl("empty.memory_format", &empty);
+  aten.impl("empty_strided", &empty_strided);
+  aten.impl("set_", &set_empty);
+  aten.impl("native_dropout", &dropout);
+  aten.impl("record_stream", [](at::Tensor&, c10::Stream) {});
+  aten.impl("_has_compatible_shallow_copy_type", &can_take_data);
+  aten.impl("copy_", Kernel::makeFromBoxedFunction<&on_host<true>>());
+  // These are composites that would call a vendor's kernels.
+  for (auto name : {"clone", "convolution", "convolution_backward"})
+    aten.impl(name, Kernel::makeFromBoxedFunction<&on_host<false>>());
+
+  // A fallback would not do, as the composite kernel of an operator outranks it.
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (op && name.name.starts_with("aten::") && op->hasKernelForDispatchKey(Key::CPU) &&
+        !op->hasKernelForDispatchKey(Key::PrivateUse1))
+      aten.impl(c10::toString(name).c_str(), kernel_for(op->schema()));
+  }
+}
+
+void register_moves(torch::Library& aten) {
+  auto operands = [](int count, const c10::Argument& argument) {
+    auto type = argument.type()->str();
+    return count + (argument.is_out() || !type.starts_with("Tensor") ? 0 : 1 + type.ends_with("]"));
+  };
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (!op || !name.name.starts_with("aten::") || name.name == "aten::copy_") continue;
+    const auto& arguments = op->schema().arguments();
+    if (op->hasKernelForDispatchKey(Key::Autograd) &&
+        !op->hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+        std::accumulate(arguments.begin(), arguments.end(), 0, operands) > 1)
+      aten.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_one_device>());
+  }
+}
+
+// Gloo takes NPU tensors as the CPU's. This replaces torch's kernels, which it would warn of.
+void register_collectives(torch::Library& c10d) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  for (const auto& name : c10::Dispatcher::singleton().getAllOpNames())
+    if (name.name.starts_with("c10d::"))
+      c10d.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_host<true>>());
+}
+
+void start(int64_t devices) {
+  device_count = static_cast<c10::DeviceIndex>(std::min<int64_t>(devices, kMostDevices));
+  c10::SetAllocator(kNpu, device_memory);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&attention_kernel);
+}
+
+}  // namespace
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+TORCH_LIBRARY(mc2emu, library) {
+  library.def("start", &start);
+  library.def("host_alias", &host_alias);
+  library.def("default_generator",
+              [](int64_t index) { return std::optional(default_generator(index)); });
+}
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { register_operators(library); }
+TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) { register_collectives(library); }
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(Kernel::makeFromBoxedFunction<&on_host<false>>());
+}
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", &can_take_data);
+  register_moves(library);
+}
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) { register_autocast(library); }
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(Kernel::makeFallthrough()); }
+
+}  // namespace mc2emu

@@ -1,0 +1,211 @@
+// What torch needs of a device besides its operators: memory, a current index, streams, events and
+// generators. Every operator has finished when it returns, so there is never anything to wait for.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <mutex>
+#include <unordered_set>
+
+namespace mc2emu {
+
+constexpr auto kNpu = c10::DeviceType::PrivateUse1;
+constexpr int kMostDevices = 127;
+
+// Autograd starts a thread for each.
+inline c10::DeviceIndex device_count = 1;
+inline thread_local c10::DeviceIndex current_index = 0;
+
+inline c10::Device npu(c10::DeviceIndex index = -1) {
+  TORCH_CHECK(index < device_count, "there is no NPU ", +index, "; see mc2emu exec --npus");
+  return {kNpu, index < 0 ? current_index : index};
+}
+
+inline void copy_bytes(void* to, const void* from, size_t count) {
+  if (count) std::memcpy(to, from, count);
+}
+
+struct DeviceMemory final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override {
+    void* data = c10::alloc_cpu(size);
+    return {data, data, &c10::free_cpu, npu()};
+  }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    copy_bytes(to, from, count);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {}
+};
+
+// These are never destroyed, as tensors may outlive the library's other objects.
+inline auto* const device_memory = new DeviceMemory;
+
+// Ordinary host memory, but torch asks which blocks are pinned.
+struct PinnedMemory final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override;
+  void copy_data(void* to, const void* from, size_t count) const override {
+    copy_bytes(to, from, count);
+  }
+  std::mutex mutex;
+  std::unordered_set<const void*> blocks;
+};
+
+inline auto* const pinned_memory = new PinnedMemory;
+
+inline c10::DataPtr PinnedMemory::allocate(size_t size) {
+  auto release = [](void* data) {
+    std::lock_guard lock(pinned_memory->mutex);
+    pinned_memory->blocks.erase(data);
+    c10::free_cpu(data);
+  };
+  void* data = c10::alloc_cpu(std::max<size_t>(size, 1));
+  std::lock_guard lock(mutex);
+  blocks.insert(data);
+  return {data, data, release, c10::kCPU};
+}
+
+// A seed and an offset, as DTensor and checkpointing expect of an accelerator.
+struct Generator final : c10::GeneratorImpl {
+  explicit Generator(c10::DeviceIndex index)
+      : GeneratorImpl(npu(index), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
+  uint64_t current_seed() const override { return state[0]; }
+  void set_offset(uint64_t offset) override { state[1] = offset; }
+  uint64_t get_offset() const override { return state[1]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state[0];
+  }
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof state, "the state of an NPU's generator has 16 bytes");
+    std::memcpy(state.data(), bytes.data(), sizeof state);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    auto bytes = at::detail::empty_cpu({sizeof state}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), state.data(), sizeof state);
+    return bytes.getIntrusivePtr();
+  }
+  Generator* clone_impl() const override {
+    auto* other = new Generator(device().index());
+    other->state = state;
+    return other;
+  }
+
+  std::array<uint64_t, 2> state{c10::default_rng_seed_val, 0};
+};
+
+// Return the CPU generator for one operator. The first after a seed draws what the CPU would.
+inline at::Generator next_draw(at::Generator source) {
+  std::lock_guard lock(source.mutex());
+  uint64_t offset = source.get_offset(), mixed = offset * 0x9e3779b97f4a7c15;
+  source.set_offset(offset + 4);
+  // The CPU's generator reads only the lower half of its seed.
+  return at::detail::createCPUGenerator(source.current_seed() ^ mixed >> 32);
+}
+
+inline const at::Generator& default_generator(c10::DeviceIndex index) {
+  static std::array<at::Generator, kMostDevices> generators;
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  auto& own = generators[npu(index).index()];
+  if (!own.defined()) own = at::make_generator<Generator>(index);
+  return own;
+}
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return default_generator(index);
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Generator>(index);
+  }
+  at::Device getDeviceFromPtr(void*) const override { return npu(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_memory; }
+  bool isPinnedPtr(const void* data) const override {
+    std::lock_guard lock(pinned_memory->mutex);
+    return pinned_memory->blocks.contains(data);
+  }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    c10::DataPtr data = device_memory->allocate(size);
+    data.unsafe_set_device(storage.device());
+    copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()));
+    storage.set_data_ptr_noswap(std::move(data));
+    storage.set_nbytes(size);
+  }
+};
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  using Clock = std::chrono::steady_clock;
+
+  c10::DeviceType type() const override { return kNpu; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
+  c10::Device getDevice() const override { return npu(); }
+  void setDevice(c10::Device device) const override { current_index = npu(device.index()).index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_index = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    c10::Device before = getDevice();
+    setDevice(device);
+    return before;
+  }
+  void synchronizeDevice(c10::DeviceIndex) const override {}
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, current_streams[npu(device.index()).index()]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static std::atomic<c10::StreamId> last = 0;
+    return stream(device, ++last);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    c10::Stream before = getStream(next.device());
+    current_streams[before.device_index()] = next.id();
+    return before;
+  }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override {}
+
+  // An event is the host time at which it was recorded.
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    destroyEvent(*event, 0);
+    *event = new Clock::time_point(Clock::now());
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  double elapsedTime(void* start, void* stop, c10::DeviceIndex) const override {
+    auto time = *static_cast<Clock::time_point*>(stop) - *static_cast<Clock::time_point*>(start);
+    return std::chrono::duration<double, std::milli>(time).count();
+  }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+
+ private:
+  static c10::Stream stream(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, npu(device.index()), id);
+  }
+  static inline thread_local std::array<c10::StreamId, kMostDevices> current_streams{};
+};
+
+}  // namespace mc2emu

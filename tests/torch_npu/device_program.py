@@ -1,0 +1,234 @@
+"""The device in one process. It runs under `mc2emu exec --npus 4`, and knows nothing of mc2emu."""
+
+import copy
+import io
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+FP8 = torch.float8_e4m3fn
+
+
+def same(got, wanted):
+    assert got.is_npu
+    torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0)
+
+
+def test_importing_torch_is_enough_and_any_order_will_do():
+    for imports in "torch", "torch_npu, torch", "mc2emu.torch_npu, torch":
+        code = f"import {imports}; torch.ops.npu.npu_dtype_cast(torch.ones(1).npu(), 5)"
+        subprocess.run([sys.executable, "-W", "error", "-c", code], check=True, timeout=120)
+
+
+def test_each_thread_has_its_own_current_device():
+    def place(index):
+        torch.npu.set_device(index)
+        return str(torch.ones(2).to("npu").device)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert (pool.submit(place, 3).result(), torch.npu.current_device()) == ("npu:3", 0)
+    with torch.npu.device(2):
+        assert torch.arange(3, device="npu").device == torch.device("npu", 2)
+    assert torch.npu.device_count() == torch.accelerator.device_count() == 4
+    with pytest.raises(RuntimeError, match="no NPU 4"):
+        torch.npu.set_device(4)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (
+            lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2)),
+            (2, 3, 8, 8),
+        ),
+        (lambda: nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), (2, 5, 16)),
+        (lambda: nn.Sequential(nn.RMSNorm(8), nn.SiLU(), nn.GroupNorm(2, 4)), (3, 4, 8)),
+        (lambda: nn.LSTM(4, 6, 2), (5, 2, 4)),
+        (lambda: nn.GRU(4, 6), (5, 2, 4)),
+    ],
+)
+def test_a_model_trains_as_on_the_cpu(make, shape):
+    torch.manual_seed(0)
+    models, x = [model := make(), copy.deepcopy(model).to("npu:1")], torch.randn(shape)
+    for model, given in zip(models, [x, x.to("npu:1")], strict=True):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _ in range(2):
+            optimizer.zero_grad()
+            y = model(given)
+            (y[0] if isinstance(y, tuple) else y).square().mean().backward()
+            optimizer.step()
+    wanted, got = (model.state_dict() for model in models)
+    torch.testing.assert_close(got, wanted, check_device=False)
+
+
+def test_views_resizes_and_outputs():
+    x, wanted = torch.arange(12.0).npu(), torch.arange(12.0)
+    for own in x, wanted:
+        own.view(3, 4).t()[1:].mul_(2)
+        own[own > 20] = -1
+        own.resize_(20)[12:] = 7
+    same(x, wanted)
+    same(torch.cat([x, x], out=torch.empty(0, device="npu")), torch.cat([wanted, wanted]))
+    same(
+        torch.view_as_complex(x.view(-1, 2)).conj() * 2,
+        torch.view_as_complex(wanted.view(-1, 2)).conj() * 2,
+    )
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].add_(x[:-1])
+    x.untyped_storage().resize_(0)
+    assert (x.untyped_storage().nbytes(), x.set_().device.type) == (0, "npu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_matmul_is_rounded_once_in_backward_too(dtype):
+    a, b, g = (torch.randn(shape).to(dtype) for shape in [(64, 2048), (2048, 512), (64, 512)])
+    x = a.npu().requires_grad_()
+    (y := x @ b.npu()).backward(g.npu())
+    same(y, (a.double() @ b.double()).float().to(dtype))
+    same(x.grad, (g.double() @ b.double().t()).float().to(dtype))
+
+
+def test_parameters_keep_their_class_and_their_ties():
+    class Own(nn.Parameter):
+        pass
+
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    model[1].weight = model[0].weight = weight = Own(torch.ones(5, 3))
+    model.npu()
+    assert model[0].weight is model[1].weight is weight
+    assert (type(weight), weight.is_npu, model.cpu()[0].weight.is_cpu) == (Own, True, True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_dropout_has_the_gradient_of_its_own_mask(reentrant):
+    x = torch.ones(1000, device="npu", requires_grad=True)
+    y = checkpoint(lambda x: nn.functional.dropout(x, 0.5) * x, x, use_reentrant=reentrant)
+    y.sum().backward()
+    same(x.grad, 2 * y.detach().cpu())
+    assert 400 < y.count_nonzero() < 600
+
+
+def test_generators():
+    torch.manual_seed(5)
+    host, state = torch.get_rng_state(), torch.npu.get_rng_state()
+    first, second = torch.randn(9, device="npu"), torch.randn(9, device="npu")
+    assert not torch.equal(first, second)
+    assert torch.equal(host, torch.get_rng_state())
+    torch.npu.set_rng_state(state)
+    same(torch.randn(9, device="npu"), first.cpu())
+    same(torch.randn(9, device="npu", generator=torch.Generator("npu").manual_seed(5)), first.cpu())
+    assert torch.npu.default_generators[0].initial_seed() == 5
+
+
+def test_autocast_and_a_scaler():
+    model, scaler = nn.Linear(4, 4).npu(), torch.npu.amp.GradScaler(init_scale=4)
+    with torch.autocast("npu", torch.bfloat16):
+        y = model(torch.ones(2, 4, device="npu"))
+        loss = y.softmax(-1)[:, 0].sum()
+    assert (y.dtype, loss.dtype) == (torch.bfloat16, torch.float32)
+    before = model.weight.clone()
+    scaler.scale(loss).backward()
+    scaler.step(torch.optim.AdamW(model.parameters()))
+    assert (model.weight.grad.dtype, torch.equal(before, model.weight)) == (torch.float32, False)
+
+
+def test_streams_events_and_pinned_memory():
+    side, start, stop = torch.npu.Stream(), *(torch.npu.Event(enable_timing=True) for _ in "ab")
+    start.record()
+    with torch.npu.stream(side):
+        assert torch.npu.current_stream() == side != torch.npu.default_stream()
+        (x := torch.ones(3).pin_memory().npu(non_blocking=True)).record_stream(side)
+    torch.npu.current_stream().wait_stream(side)
+    stop.record(), stop.synchronize(), torch.npu.synchronize()
+    assert (start.elapsed_time(stop) > 0, torch.npu.current_stream() == side) == (True, False)
+    assert (x.cpu().is_pinned(), x.cpu().pin_memory().is_pinned()) == (False, True)
+
+
+def test_an_operator_that_is_registered_for_the_device():
+    library = torch.library.Library("theirs", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: 2 * x, "PrivateUse1")
+    same(torch.ops.theirs.twice(torch.ones(2).npu()), torch.full((2,), 2.0))
+
+
+def test_our_functions_as_operators():
+    import torch_npu
+
+    x = torch.randn(4, 64, dtype=torch.bfloat16, device="npu:2")
+    for got, wanted in zip(
+        torch.ops.npu.npu_dynamic_mx_quant(x, dst_type=FP8),
+        torch_npu.npu_dynamic_mx_quant(x, dst_type=FP8),
+        strict=True,
+    ):
+        same(got.view(torch.uint8), wanted.cpu().view(torch.uint8))
+        assert got.device == x.device
+    assert torch_npu.get_npu_format(torch_npu.npu_format_cast(x, 29)[1:]) == 29
+
+
+def echo(x, results):
+    results.put(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, FP8])
+def test_a_tensor_survives_a_file_and_a_child(dtype):
+    x = torch.randn(4, 6).to(dtype).to("npu:1").t()[1:]
+    torch.save(x, file := io.BytesIO())
+    context = mp.get_context("spawn")
+    child = context.Process(target=echo, args=(x, results := context.Queue()))
+    child.start()
+    for got in torch.load(io.BytesIO(file.getvalue())), results.get(timeout=90), copy.deepcopy(x):
+        same(got.float(), x.cpu().float())
+        assert (got.device, got.dtype) == (x.device, dtype)
+    child.join()
+
+
+def test_what_only_the_real_device_refuses_gives_one_warning_each():
+    layer, x = nn.Linear(3, 1), torch.ones(2, 3, device="npu")
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        x[torch.tensor([0])].mul(torch.tensor(2))
+        assert not told
+        for _ in range(2):
+            layer(x).sum().backward()
+            assert x.numpy().sum() == 6
+    assert [str(each.message)[:7] for each in told] == ["mc2emu:"] * 2
+    torch.testing.assert_close(layer.weight.grad, torch.full((1, 3), 4.0))
+
+
+def test_a_name_that_is_not_emulated_raises_when_it_is_called():
+    import torch_npu
+    from torch_npu import npu_fusion_attention
+    from torch_npu.profiler.analysis import Parser
+
+    for lacking, name in [
+        (npu_fusion_attention, "torch_npu.npu_fusion_attention"),
+        (Parser, "torch_npu.profiler.analysis.Parser"),
+        (torch_npu.optim.NpuFusedAdam, "torch_npu.optim.NpuFusedAdam"),
+        (torch.npu.NPUGraph, "torch.npu.NPUGraph"),
+    ]:
+        with pytest.raises(NotImplementedError, match=name):
+            lacking()
+    assert not hasattr(torch_npu, "no_such_name")
+
+
+def test_a_program_for_cuda():
+    code = """
+import torch, torch.distributed as dist
+from torch_npu.contrib import transfer_to_npu
+torch.cuda.set_device("cuda:1")
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.Linear(2, 2).cuda()
+x = torch.randn(1, 2, device=torch.device("cuda"), generator=torch.Generator("cuda"))
+with torch.autocast("cuda", torch.bfloat16):
+    y = model(x + torch.ones(2).to("cuda") + torch.ones(2, device=torch.cuda.current_device()))
+print(y.device, y.dtype, y.is_cuda, dist.get_backend(), torch.cuda.is_available())
+"""
+    out = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+    assert out == "npu:1 torch.bfloat16 True hccl True\n"
