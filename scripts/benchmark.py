@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/benchmark.py [PART ...] [--other-mpi LIBRARY] [--write]
 
-torch and torchao are peers too, if they are installed.
+torch, torchao and transformers take part if they are installed.
 """
 
 import argparse
@@ -15,11 +15,11 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 import mc2emu
-from benchmarks import attention, collectives, fused, kernels, predictor, scale
+from benchmarks import attention, collectives, device, fused, kernels, predictor, scale
 from benchmarks.harness import facts
 
 PARTS = {
-    m.__name__.split(".")[1]: m for m in (kernels, collectives, scale, fused, predictor, attention)
+    m.__name__.split(".")[1]: m for m in (kernels, collectives, scale, fused, predictor, attention, device)
 }
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 

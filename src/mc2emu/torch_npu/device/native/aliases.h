@@ -33,6 +33,16 @@ inline at::Tensor laid_on(c10::Storage storage, const at::Tensor& x) {
   return other;
 }
 
+// Move a CPU tensor whose memory nothing else knows of, which saves making another.
+inline const at::Tensor& adopted(const at::Tensor& x, c10::Device device) {
+  auto* storage = x.storage().unsafeGetStorageImpl();
+  storage->mutable_data_ptr().unsafe_set_device(device);
+  storage->set_allocator(device_memory);
+  x.unsafeGetTensorImpl()->_change_backend_component_keys(device);
+  x.unsafeGetTensorImpl()->set_storage_keep_dtype(x.storage());
+  return x;
+}
+
 // The aliases for one call of a CPU kernel. Tensors that share a storage have aliases that do.
 class Aliases {
  public:
@@ -64,6 +74,8 @@ class Aliases {
     if (result._is_zerotensor()) return on_device(result.clone(), device);
     for (auto& pair : storages_)
       if (pair.host.is_alias_of(result.storage())) return laid_on(pair.npu, result);
+    if (result.use_count() == 1 && result.storage().unique() && result.storage().resizable())
+      return adopted(result, device);
     storages_.push_back({relabelled(result.storage(), device), result.storage()});
     return laid_on(storages_.back().npu, result);
   }

@@ -1,6 +1,7 @@
 // Registers the device with torch. It is compiled at first use, as torch has no stable ABI for
 // this.
 
+#include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
 
 #include <numeric>
@@ -75,6 +76,9 @@ Kernel kernel_for(const c10::FunctionSchema& schema) {
 void register_operators(torch::Library& aten) {
   aten.impl("empty.memory_format", &empty);
   aten.impl("empty_strided", &empty_strided);
+  // The commonest views skip the cost of boxing.
+  aten.impl("as_strided", &at::native::as_strided_tensorimpl);
+  aten.impl("view", &at::native::view);
   aten.impl("set_", &set_empty);
   aten.impl("native_dropout", &dropout);
   aten.impl("record_stream", [](at::Tensor&, c10::Stream) {});
