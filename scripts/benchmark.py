@@ -19,7 +19,8 @@ from benchmarks import attention, collectives, device, fused, kernels, predictor
 from benchmarks.harness import facts
 
 PARTS = {
-    m.__name__.split(".")[1]: m for m in (kernels, collectives, scale, fused, predictor, attention, device)
+    m.__name__.split(".")[1]: m
+    for m in (kernels, collectives, scale, fused, predictor, attention, device)
 }
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 

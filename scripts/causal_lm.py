@@ -108,7 +108,9 @@ def rows(arguments: argparse.Namespace, folder: Path) -> Iterator[dict[str, Any]
     ranks = "--nproc-per-node", str(arguments.ranks), __file__, arguments.model, str(folder)
     for (algorithm, format), command in jobs.items():
         job = [*command, "--report", str(report), "--", *torchrun, *ranks]
-        subprocess.run(job, check=True, stdout=sys.stderr, env={"OMP_NUM_THREADS": "1"} | os.environ)
+        subprocess.run(
+            job, check=True, stdout=sys.stderr, env={"OMP_NUM_THREADS": "1"} | os.environ
+        )
         sums = [kind for kind in json.loads(report.read_bytes())["calls"] if kind["op"] in SUMS]
         yield row(algorithm, format, torch.load(folder / "scores"), sums)
 
@@ -146,7 +148,9 @@ def main() -> None:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except subprocess.CalledProcessError as error:  # it has said why
         sys.exit(error.returncode)
-    print(f"Bytes and time are those of the sums, and the time is predicted for {arguments.machine}")
+    print(
+        f"Bytes and time are those of the sums, and the time is predicted for {arguments.machine}"
+    )
 
 
 if __name__ == "__main__":

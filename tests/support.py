@@ -20,6 +20,13 @@ from mc2emu.machines._machine import CONSTANTS
 
 ROOT = Path(__file__).parent.parent
 MC2EMU = Path(sys.executable).with_name("mc2emu")
+TORCHRUN = (
+    MC2EMU.with_name("torchrun"),
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+    "--nproc-per-node",
+)
 BF16 = np.dtype(ml_dtypes.bfloat16)
 PLAIN = ["float32", "float16", "bfloat16"]
 ELEMENTS = ["int8", "fp8_e4m3", "fp8_e5m2", "hif8", "fp4_e2m1", "fp4_e1m2", "int4"]

@@ -25,7 +25,9 @@ def forward_passes() -> Figures:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 1000}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, num_attention_heads=4, **sizes)).eval()
+    model = LlamaForCausalLM(
+        LlamaConfig(num_hidden_layers=4, num_attention_heads=4, **sizes)
+    ).eval()
     works = {
         device: partial(copy.deepcopy(model).to(device), torch.arange(8, device=device)[None])
         for device in ("cpu", "npu")

@@ -200,7 +200,7 @@ def main() -> int:
         print(json.dumps(rows, indent=2))
     else:
         print(f"{sum(map(len, windows)):,} tokens on {ranks} ranks\n{as_table(rows)}")
-        print(f"predicted_us is for the row-parallel layers on {arguments.machine}; uncalibrated")
+        print(f"predicted_us is for the row-parallel layers on {arguments.machine}")
     return 0
 
 

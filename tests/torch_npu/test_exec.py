@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import MC2EMU, python, run, started
+from support import MC2EMU, TORCHRUN, python, run, started
 from tensors import npu
 
 pytestmark = pytest.mark.torch
@@ -36,8 +36,7 @@ def test_a_picked_machine_skips_the_tests_of_others():
 
 
 def test_torchrun_with_no_barrier_at_the_end():
-    torchrun = "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
-    done = run(MC2EMU, "exec", "--", *torchrun, PROGRAM, timeout=120)
+    done = run(MC2EMU, "exec", "--", "torchrun", *TORCHRUN[1:], 2, PROGRAM, timeout=120)
     assert (done.returncode, done.stdout) == (0, "[1024.0]\n" * 2), done.stderr
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import distributed
 
-from mc2emu.runtime._errors import RankExitError, RankTimeoutError
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._bytes import bytes_of, fill
 
@@ -53,5 +52,5 @@ class PendingMessage(distributed.Work):
             yield
         except RuntimeError as error:
             peer = "any rank" if self._peer is None else f"rank {self._peer}"
-            kind = RankTimeoutError if "Timed out" in str(error) else RankExitError
-            raise kind(f"rank {self._rank} waits for {peer} in vain: {error}") from None
+            message = f"rank {self._rank} failed to reach {peer}: {error}"
+            raise distributed.DistBackendError(message) from None

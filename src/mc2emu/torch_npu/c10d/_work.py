@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import distributed
 
+from mc2emu.runtime._errors import RankTimeoutError
+
 # How long a process that is ending waits for collectives that nobody has waited for.
 _PATIENCE = 5.0
 
@@ -28,6 +30,8 @@ class PendingCollective(distributed.Work):
         try:
             with torch.inference_mode():  # which may write to any tensor
                 result = task()
+        except RankTimeoutError as error:  # programs expect torch's own kind
+            self._outcome.set_exception(distributed.DistBackendError(str(error)))
         except Exception as error:
             self._outcome.set_exception(error)
         else:
