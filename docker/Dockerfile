@@ -8,7 +8,7 @@ RUN command -v python3 || { \
       apt-get update && apt-get install --yes --no-install-recommends python3 \
       && rm -rf /var/lib/apt/lists/*; }
 RUN useradd --create-home --uid 1000 mc2emu
-ENV PATH=/opt/mc2emu/bin:$PATH
+ENV PATH=/opt/mc2emu/bin:$PATH MC2EMU_CACHE=/opt/mc2emu/cache
 
 FROM python AS build
 RUN apt-get update \
@@ -21,10 +21,15 @@ COPY src /source/src
 RUN --mount=type=secret,id=pip_cert pip wheel --no-deps --wheel-dir /wheel /source
 # mpich or openmpi
 ARG MPI=mpich
-# More of the package's extras, such as plot,fit
+# More of the package's extras, such as plot,fit,torch
 ARG EXTRAS=$MPI
 RUN case "$MPI" in mpich | openmpi) ;; *) echo "MPI must be mpich or openmpi" >&2; exit 2 ;; esac
-RUN --mount=type=secret,id=pip_cert pip install "$(echo /wheel/*.whl)[$MPI,$EXTRAS]"
+# Wheels that lie beside this file are installed too, such as torch's build for CPUs.
+COPY docker /source/docker
+RUN --mount=type=secret,id=pip_cert \
+    pip install --no-cache-dir "$(echo /wheel/*.whl)[$MPI,$EXTRAS]" $(find /source/docker -name '*.whl')
+RUN if pip show --quiet torch 2>/dev/null; then \
+      python -c "from mc2emu.torch_npu.device._library import built; built()"; fi
 
 FROM build AS build-test
 ARG PIP_CERT

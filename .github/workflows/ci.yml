@@ -42,3 +42,8 @@ jobs:
       - uses: actions/checkout@v4
       - run: .ci/run container
       - run: scripts/container test
+      - name: The device needs no compiler in an image with torch
+        if: matrix.mpi == 'mpich'
+        run: |
+          EXTRAS=torch scripts/container build
+          scripts/container exec -- python -c "import torch; torch.ones(1, device='npu')"

@@ -23,7 +23,7 @@ class Footnotes:
         """Return a row's marks, such as "R1 U2", or "~5%" for its typical error."""
         marks = []
         for key, numbers in self._numbers.items():
-            for reason in map(_in_general, row[key]):
+            for reason in dict.fromkeys(map(_in_general, row[key])):
                 marks.append(f"{_KINDS[key][0]}{numbers.setdefault(reason, len(numbers) + 1)}")
         if (error := row["typical_error"]) is not None:
             self._errors = True

@@ -29,7 +29,10 @@ def grounds(call: Collective | Fused, machine: Machine, source: DType | None) ->
         more["algorithm"] = f"your own {algorithm.name}"
     if isinstance(call, Collective) and isinstance(call.payload, Format):
         more["input"] = "quantized" if source is None else "unquantized"
-    return CallFacts(op, {**facts, **more})
+    facts = {**facts, **more}
+    if isinstance(call, Collective) and not call.contract.reduces:
+        facts.pop("dtype", None)  # it only moves bytes
+    return CallFacts(op, facts)
 
 
 def backing(call: CallFacts, machine: Machine) -> tuple[FitError | None, tuple[str, ...]]:
