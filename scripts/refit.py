@@ -39,6 +39,8 @@ FITS = [
     ("atlas-a3", "matmul_bf16"),
     ("ascend-950dt", "950dt_fused"),
     ("ascend-950dt", "950dt_quant"),
+    ("atlas-a3", "moe"),
+    ("ascend-950", "moe"),
 ]
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "accuracy.png"
 SIZES = {"to 64 KiB": 1 << 16, "to 1 MiB": 1 << 20, "to 16 MiB": 1 << 24, "to 256 MiB": 1 << 28}
@@ -87,11 +89,20 @@ def current(name: str) -> Machine:
     return parse_machine(name)
 
 
+def rows_for(machine: Machine, path: Path) -> list[Measurement]:
+    """Read a table. One of several machines has each row's in its first column."""
+    # Where the vendor's cut is not known, the planner's stands in.
+    rows = read_timings(path, machine, {"tile_m": "vendor"})
+    names = [line.partition(",")[0] for line in path.read_text().splitlines()[1:]]
+    if len(set(names) & BUILTIN_MACHINES.keys()) < 2:
+        return rows
+    return [row for row, name in zip(rows, names, strict=True) if name == machine.name]
+
+
 def fit(name: str, paths: list[Path]) -> tuple[Calibration, list[Result]]:
     """Fit and write the constants that are marked with the first table."""
     start = current(name)
-    # Where the vendor's cut is not known, the planner's stands in.
-    tables = [read_timings(path, start, {"tile_m": "vendor"}) for path in paths]
+    tables = [rows_for(start, path) for path in paths]
     marked = {
         file: [key for _, key, mark in marked_lines(file) if mark and mark[3] == paths[0].stem]
         for file in files_of(name)

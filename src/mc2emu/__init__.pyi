@@ -4,6 +4,8 @@ from .formats._format import Format as Format
 from .formats._quantize import quantize as quantize
 from .formats._tensor import QuantizedTensor as QuantizedTensor
 from .machines._machine import Machine as Machine
+from .moe._dispatch import Dispatched as Dispatched
+from .moe._grouped import GroupedResult as GroupedResult
 from .npu._fixpipe_call import fixpipe as fixpipe
 from .npu._fixpipe_layout import to_nz as to_nz
 from .npu._fixpipe_params import (
@@ -30,6 +32,7 @@ from .timing._plan import Plan as Plan, plan as plan
 from .timing._predict import (
     predict_collective as predict_collective,
     predict_fused as predict_fused,
+    predict_moe as predict_moe,
 )
 from .timing._prediction import Prediction as Prediction
 

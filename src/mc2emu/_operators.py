@@ -7,7 +7,7 @@ the family, so that a new row works in every command and in the predictor.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from mc2emu.algorithms._contracts import (
     ALL_GATHER,
@@ -18,11 +18,21 @@ from mc2emu.algorithms._contracts import (
 )
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
+from mc2emu.fused._all_to_all import AllToAllMatmul, MatmulAllToAll
 from mc2emu.fused._call import MKN, Fused, Kinds
 from mc2emu.fused._gather_matmul import GatherMatmul
 from mc2emu.fused._matmul_reduce import MatmulReduce
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
+from mc2emu.moe._call import Routed, RoutedWork
+from mc2emu.moe._combine import CombineNormWork, CombineWork
+from mc2emu.moe._dispatch import DispatchWork
+from mc2emu.moe._grouped import ExchangeThenMultiply, MultiplyThenExchange
+from mc2emu.moe._options import CombineOptions, DispatchOptions, GroupedOptions
+from mc2emu.npu._matmul import Matmul
+
+AnyCall: TypeAlias = Collective | Fused | Routed
 
 
 class Operator(NamedTuple):
@@ -33,12 +43,16 @@ class Operator(NamedTuple):
     options: Set[str]
     family: type[Fused] | None = None  # of a fused operator
     vendor_algorithm: str | None = None  # of the vendor's name for a collective of quantized sums
+    work: type[RoutedWork] | None = None  # of an expert-parallel operator
 
 
 _SUM = {"algorithm", "out_dtype", "partial_format", "deterministic"}
 _MATMUL, _SCATTER, _REDUCE = (
     set(options.__annotations__)
     for options in (MatmulOptions, ReduceScatterOptions, AllReduceOptions)
+)
+_DISPATCH, _COMBINE, _GROUPED = (
+    set(options.__annotations__) for options in (DispatchOptions, CombineOptions, GroupedOptions)
 )
 
 OPERATORS = {
@@ -54,16 +68,28 @@ OPERATORS = {
         Operator(
             "matmul_all_reduce_add_rms_norm", ALL_REDUCE, _REDUCE | {"epsilon"}, MatmulReduceNorm
         ),
+        Operator("matmul_all_to_all", ALL_TO_ALL, _MATMUL, MatmulAllToAll),
+        Operator("all_to_all_matmul", ALL_TO_ALL, _MATMUL | {"return_gathered"}, AllToAllMatmul),
+        Operator("moe_dispatch", ALL_TO_ALL, _DISPATCH, work=DispatchWork),
+        Operator("moe_combine", ALL_TO_ALL, _COMBINE, work=CombineWork),
+        Operator(
+            "moe_combine_add_rms_norm", ALL_TO_ALL, _COMBINE | {"epsilon"}, work=CombineNormWork
+        ),
+        Operator(
+            "alltoallv_gmm", ALL_TO_ALL, _GROUPED | {"return_permuted"}, work=ExchangeThenMultiply
+        ),
+        Operator("gmm_alltoallv", ALL_TO_ALL, _GROUPED, work=MultiplyThenExchange),
         Operator("quant_all_reduce", ALL_REDUCE, {"out_dtype"}, vendor_algorithm="oneshot"),
         Operator(
             "quant_reduce_scatter", REDUCE_SCATTER, {"out_dtype"}, vendor_algorithm="fullmesh"
         ),
     ]
 }
-# Those of a Communicator, and among them the two kinds.
+# Those of a Communicator, and among them the three kinds.
 METHODS = {name: row for name, row in OPERATORS.items() if not row.vendor_algorithm}
-COLLECTIVES = {name: row for name, row in METHODS.items() if not row.family}
+COLLECTIVES = {name: row for name, row in METHODS.items() if not row.family and not row.work}
 FUSED = {name: row for name, row in METHODS.items() if row.family}
+ROUTED = {name: row for name, row in METHODS.items() if row.work}
 SUMS = {name: row for name, row in OPERATORS.items() if row.contract.reduces and not row.family}
 
 
@@ -98,7 +124,21 @@ def bind_fused(op: str, ranks: int, shape: MKN, kinds: Kinds, options: Mapping[s
     return row.family.bind(op, row.contract, ranks, shape, kinds, options)
 
 
-def vendor_name(call: Collective | Fused) -> str:
+def matmul_of(op: str, ranks: int, a: Tensor, b: Tensor, options: Mapping[str, Any]) -> Matmul:
+    """Check one rank's tensors for a fused operator."""
+    family = operator_named(op, FUSED, options).family  # before a misspelt option causes an error
+    assert family is not None
+    return Matmul(family.as_multiplied(a, ranks), b, options)
+
+
+def work_of(op: str, options: Iterable[str] = ()) -> type[RoutedWork]:
+    """Return the class that runs an expert-parallel operator, which has options of these names."""
+    work = operator_named(op, ROUTED, options).work
+    assert work is not None
+    return work
+
+
+def vendor_name(call: AnyCall) -> str:
     """Name the vendor's operator that a call would be."""
     if isinstance(call, Collective) and isinstance(call.payload, Format):
         for row in SUMS.values():

@@ -20,6 +20,7 @@ def as_fields(report: Report, transport: str) -> dict[str, Any]:
     fields["predicted"] = prediction_fields(report.predicted)
     if report.matmul:
         fields["matmul"] = vars(report.matmul) | {"turns": report.matmul.turns._asdict()}
+    fields["routing"] = report.routing and vars(report.routing)
     if verdict := report.expect:
         fields["expect"] = vars(verdict) | {
             "first": verdict.first and verdict.first._asdict(),
@@ -47,6 +48,12 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
     if matmul := report.matmul:
         lines["matmul"] = f"{matmul.operands}, m {matmul.m}, k {matmul.k}, n {matmul.n}"
         lines["turns"] = f"{matmul.turns}{_DEBUG_MODES.get(matmul.debug_mode, '')}"
+    if routing := report.routing:
+        rows = routing.rows_by_rank
+        lines["routing"] = (
+            f"top-{routing.top_k} of {routing.experts} experts; "
+            f"a rank's experts have {min(rows):,} to {max(rows):,} rows"
+        )
     whole, median, worst, largest = report.error
     wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
     share = f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""

@@ -51,6 +51,11 @@ class Collective:
         return self.contract.name
 
     @property
+    def turn(self) -> Collective:
+        """Itself. Any other call has the collective that each of its turns makes."""
+        return self
+
+    @property
     def blocks(self) -> int:
         """How many blocks there are."""
         return block_count(self.algorithm, self.contract, self.ranks)

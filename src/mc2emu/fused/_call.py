@@ -17,6 +17,7 @@ from mc2emu.collectives._byte_cuts import DEFAULT_WINDOW
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, Array, DType, plain_dtype
 from mc2emu.formats._format import Encoding, Format, distinct_name, parse_encoding, parse_scale_rule
+from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._jobs import Job, Rows
 from mc2emu.fused._work import Device, Operands, Work
 from mc2emu.tiling._structs import Mc2Msg
@@ -93,8 +94,7 @@ class Fused(ABC):
                 f"got {tile_m!r}"
             )
         tile_m = None if tile_m is None else whole_number(tile_m, "tile_m", 1)
-        if (comm_mode := given.get("comm_mode")) not in (None, *COMM_MODES):
-            raise ValueError(f"comm_mode must be one of {', '.join(COMM_MODES)}, got {comm_mode!r}")
+        comm_mode = parse_comm_mode(given.get("comm_mode"))
         algorithm = _algorithm(given.get("algorithm"), msg)
         natural = BFLOAT16 if isinstance(a, Format) or a not in PLAIN_DTYPES else a
         out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
@@ -119,6 +119,16 @@ class Fused(ABC):
             comm_mode=comm_mode,
         )
         return call.following(msg) if msg else call
+
+    @classmethod
+    def as_multiplied(cls, a: Tensor, ranks: int) -> Tensor:
+        """Give the caller's a the shape of the matmul's."""
+        return a
+
+    @classmethod
+    def as_given(cls, a: Tensor, ranks: int) -> Tensor:
+        """Undo that."""
+        return a
 
     def following(self, msg: Mc2Msg) -> Self:
         """Return this call with a message's turns and debug mode."""
@@ -187,6 +197,13 @@ class Fused(ABC):
         rule = rule if isinstance(payload, Format) else "floor"
         turn = collective(problem.contract, problem.ranks, (0, problem.width), payload, rule, given)
         return replace(turn, lanes_by_rows=problem.two_way)
+
+
+def parse_comm_mode(mode: str | None) -> str | None:
+    """Return the name of an engine, or None for the default."""
+    if mode not in (None, *COMM_MODES):
+        raise ValueError(f"comm_mode must be one of {', '.join(COMM_MODES)}, got {mode!r}")
+    return mode
 
 
 def _algorithm(spec: str | Algorithm | None, msg: Mc2Msg | None) -> Algorithm:

@@ -16,7 +16,7 @@ Key = tuple[str, int | None]
 class Job(NamedTuple):
     """Work for one engine. An engine takes its jobs in list order."""
 
-    kind: str  # multiply, reduce, gather, scales or norm
+    kind: str  # such as multiply, reduce, gather or norm
     turn: int | None  # None before the first turn
     rows: Rows  # of the product; of the result, for the work that writes that
     after: tuple[Key, ...] = ()
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     @property
     def engine(self) -> str:
         """cube, vector or comm."""
-        return {"multiply": "cube", "norm": "vector"}.get(self.kind, "comm")
+        return "comm" if self.call else "cube" if self.kind in ("multiply", "mm") else "vector"
 
 
 def in_slices(rows: Rows, slices: list[int] | range, slice_rows: int) -> Rows:

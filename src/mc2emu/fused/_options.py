@@ -26,6 +26,7 @@ class MatmulOptions(TypedDict, total=False):
     transpose_b: bool
     dequant_scale: ArrayLike | None
     pertoken_scale: ArrayLike | None
+    late_bias: ArrayLike | None
     antiquant_scale: ArrayLike | None
     antiquant_offset: ArrayLike | None
     antiquant_group_size: int | None

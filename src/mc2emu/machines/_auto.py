@@ -7,12 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from mc2emu._arguments import whole_number
-from mc2emu._operators import COLLECTIVES, bind_collective, bind_fused
+from mc2emu._operators import COLLECTIVES, AnyCall, bind_collective, bind_fused
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN
-from mc2emu.collectives._collective import Collective
 from mc2emu.formats._format import Encoding
-from mc2emu.fused._call import MKN, Fused, Kinds
+from mc2emu.fused._call import MKN, Kinds
 from mc2emu.machines._chips import chip_of
 from mc2emu.machines._device import collective_on, fused_on
 from mc2emu.machines._facts import described
@@ -22,7 +21,7 @@ from mc2emu.machines._scope import Scope
 _Options = Mapping[str, Any]
 
 
-def engine_of(call: Collective | Fused, machine: Machine) -> str | None:
+def engine_of(call: AnyCall, machine: Machine) -> str | None:
     """Name the engine of a call. It is the same under every algorithm."""
     return next((rule.engine for rule in _rules(call, machine) if rule.engine), machine.engine)
 
@@ -68,9 +67,9 @@ def with_places(machine: Machine, places: Iterable[int] | None) -> Machine:
     return replace(machine, places=dies)
 
 
-def _algorithm(call: Collective | Fused, machine: Machine, options: _Options) -> Algorithm:
+def _algorithm(call: AnyCall, machine: Machine, options: _Options) -> Algorithm:
     """Take the first rule's that can serve the call, or else the one that it has."""
-    turn = call.turn if isinstance(call, Fused) else call
+    turn = call.turn
     for algorithm in (BUILTIN[rule.algorithm] for rule in _rules(call, machine) if rule.algorithm):
         orders = algorithm.reorderable or not turn.deterministic
         gathers = algorithm.gathers or options.get("gather_format") is None
@@ -79,7 +78,7 @@ def _algorithm(call: Collective | Fused, machine: Machine, options: _Options) ->
     return turn.algorithm
 
 
-def _rules(call: Collective | Fused, machine: Machine) -> Iterator[AutoRule]:
+def _rules(call: AnyCall, machine: Machine) -> Iterator[AutoRule]:
     """Yield those that fit. One for a plain sum fits a quantized one too."""
     own = described(call, machine)
     for rule in machine.auto:

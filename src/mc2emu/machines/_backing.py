@@ -6,25 +6,26 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mc2emu._operators import AnyCall
 from mc2emu.algorithms._builtin import BUILTIN
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import DType
 from mc2emu.formats._format import Format
-from mc2emu.fused._call import Fused
 from mc2emu.machines._auto import engine_of
 from mc2emu.machines._facts import described
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import NAMES, Allowed, CallFacts, FitError, Range, Scope
 
 # A table gives a collective's size, but not the length of its rows. The engine tells the mode.
-_UNTOLD = "h", "comm_mode"
+# Time depends on how many rows travel, whatever the number of experts.
+_UNTOLD = "h", "comm_mode", "experts"
 
 
-def grounds(call: Collective | Fused, machine: Machine, source: DType | None) -> CallFacts:
+def grounds(call: AnyCall, machine: Machine, source: DType | None) -> CallFacts:
     """Describe all that a prediction rests on. `source` is what a payload is quantized from."""
     op, facts = described(call, machine)
     more = {"engine": engine} if (engine := engine_of(call, machine)) else {}
-    algorithm = (call.turn if isinstance(call, Fused) else call).algorithm
+    algorithm = call.turn.algorithm
     if BUILTIN.get(algorithm.name.lower(), algorithm) != algorithm:
         more["algorithm"] = f"your own {algorithm.name}"
     if isinstance(call, Collective) and isinstance(call.payload, Format):

@@ -30,6 +30,8 @@ class Chip:
     reduces_empty: bool = False  # whether matmul + all-reduce takes an empty operand
     int4_in_int8_along_n: bool = True  # whether that is the only way to hold int4 weights
 
+    # MoE combine
+    sums_by_slot: bool = False  # within a server under the hierarchy, and not by expert
     # The quantizers
     has_mx: bool = False  # and with it the quantized sums
     block_inputs: tuple[str, ...] = ("float16", "bfloat16")
@@ -45,6 +47,7 @@ A3 = Chip(
     machine="atlas-a3",
     algorithm="doublering",
     byte_cut="ring",
+    sums_by_slot=True,
     always_deterministic=True,
 )
 A950 = Chip(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mc2emu._operators import SUMS, bind_collective, bind_fused, vendor_name
+from mc2emu._operators import SUMS, bind_collective, bind_fused, vendor_name, work_of
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.collectives._collective import ChipSum, Collective
 from mc2emu.formats._dtypes import FLOAT32
@@ -21,6 +21,8 @@ from mc2emu.machines._chips import Chip, known_chip
 from mc2emu.machines._machine import Machine
 from mc2emu.machines.cutter._cut import vendor_cut
 from mc2emu.machines.cutter._input import HostInput, Phase
+from mc2emu.moe._call import ChipTraits, Routed, RoutedWork
+from mc2emu.moe._workload import Workload
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import Cut, even_cut
 
@@ -79,6 +81,27 @@ def fused_on(
     return replace(call, cut=even_cut(call.problem, options.get("tile_m")))
 
 
+def routed_on(
+    machine: Machine | None, op: str, rank: int, ranks: int, arguments: _Options
+) -> RoutedWork:
+    """Check a rank's arguments for an expert-parallel operator, with a machine's kernels."""
+    work, chip = work_of(op), machine and known_chip(machine)
+    traits = ChipTraits(chip.has_mx, chip.sums_by_slot) if chip else ChipTraits()
+    return work(
+        op, rank, ranks, {name: x for name, x in arguments.items() if x is not None}, traits
+    )
+
+
+def sampled_call(machine: Machine | None, op: str, load: Workload, options: _Options) -> Routed:
+    """Return such an operator's call for a workload, with its jobs."""
+    kind = work_of(op, options)
+    works = [
+        routed_on(machine, op, rank, load.ranks, {**kind.sample(load, rank, load.blank), **options})
+        for rank in range(load.ranks)
+    ]
+    return works[0].route([work.table for work in works])
+
+
 def wants_vendor_cut(options: _Options) -> bool:
     """Tell whether tile_m asks for the vendor's cut."""
     asked = isinstance(tile_m := options.get("tile_m"), str) and tile_m.lower() == VENDOR
@@ -89,12 +112,18 @@ def wants_vendor_cut(options: _Options) -> bool:
 
 def knows_cut(call: Fused, machine: Machine) -> bool:
     """Tell whether the rules of the vendor's host are known for a call."""
-    return not any(_host_input(call, machine).uncovered())
+    return _has_phase(call) and not any(_host_input(call, machine).uncovered())
 
 
 def with_vendor_cut(call: Fused, machine: Machine) -> Fused:
     """Return a call with the turns of the vendor's host, or raise if those are not known."""
+    if not _has_phase(call):
+        raise ValueError(f"the vendor's cut of {call.op} is not known; give tile_m a number")
     return call.with_cut(Cut(*vendor_cut(_host_input(call, machine))), whole_rings=True)
+
+
+def _has_phase(call: Fused) -> bool:
+    return any(phase.value == call.problem.contract.name for phase in Phase)
 
 
 def _algorithm(call: Collective, chip: Chip) -> str | None:

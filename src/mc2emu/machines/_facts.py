@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mc2emu._operators import vendor_name
-from mc2emu.collectives._collective import Collective
+from mc2emu._operators import AnyCall, vendor_name
 from mc2emu.formats._format import Encoding, Format, distinct_name
 from mc2emu.formats._layout import byte_count, ceil_div, whole
 from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import ADJACENT, PLAIN, SAME, CallFacts
+from mc2emu.moe._call import Routed
 
 
-def described(call: Collective | Fused, machine: Machine) -> CallFacts:
+def described(call: AnyCall, machine: Machine) -> CallFacts:
     """Return the vendor's name for a call, and its facts."""
-    turn = call.turn if isinstance(call, Fused) else call
+    turn = call.turn
     payload, places = turn.payload, places_of(machine, turn.ranks)
     facts: dict[str, str | int] = {
         "ranks": turn.ranks,
@@ -36,6 +36,12 @@ def described(call: Collective | Fused, machine: Machine) -> CallFacts:
         facts["b_dtype"] = SAME if call.b == call.a else distinct_name(call.b)
         facts["comm_mode"] = call.comm_mode or "default"
         size = byte_count(payload, whole((problem.multiplied_rows, problem.width)))
+    elif isinstance(call, Routed):
+        facts |= {"algorithm": call.describe()["algorithm"], "dtype": call.dtype, **call.sizes()}
+        facts["format"] = call.format if call.converts else PLAIN
+        facts["comm_mode"] = call.comm_mode or "default"
+        facts["router"] = "balanced" if call.balanced else "unbalanced"
+        size = call.sizes()["bytes"]
     else:
         size = byte_count(payload, whole(call.size_shape))
         if isinstance(payload, Format):

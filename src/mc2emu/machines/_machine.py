@@ -105,6 +105,9 @@ class Machine:
     stride_penalty: float = _cost(0.1, "fused", most=_FRACTION)
     contention: float = _cost(0.05, "fused", most=1)
 
+    row_us: float = _cost(0.01, "routed", "vector")
+    route_us: float = _cost(0.02, "routed", "vector")
+
     engines: tuple[Engine, ...] = ()  # the others
     auto: tuple[AutoRule, ...] = ()  # of which the first that fits holds
     # None if nothing is known of the machine's operators.

@@ -5,22 +5,28 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from mc2emu._operators import AnyCall
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import ELEMENTS, Format, distinct_name
 from mc2emu.formats._layout import byte_ranges, ceil_div, element_size, round_up, whole
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
 from mc2emu.fused._call import Fused
+from mc2emu.fused._gather_matmul import GatherMatmul
 from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._facts import described
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._moe_rules import moe_rules
 from mc2emu.machines._scope import either_of
+from mc2emu.moe._grouped import GroupedCall
+from mc2emu.moe._tokens import TokenCall
 from mc2emu.npu._operands import is_integer
 
 _LONGEST_QUANTIZED = 65535
+_WIDEST_BESIDE = 12288
 
 
-def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
+def refusals(call: AnyCall, machine: Machine) -> tuple[str, ...]:
     """Say why the machine's own operator would refuse a call; nothing if it would not."""
     if machine.accepts is None:
         return ()
@@ -29,10 +35,18 @@ def refusals(call: Collective | Fused, machine: Machine) -> tuple[str, ...]:
     if scope is None:
         return (f"{machine.name} has no {own.op}",)
     limits = [f"takes {name} {inside}, not {value}" for name, value, inside in scope.misses(own)]
-    rules = (
-        _fused_rules(call, machine) if isinstance(call, Fused) else _collective_rules(call, machine)
-    )
-    return tuple(f"{own.op} {reason}" for reason in limits or rules)
+    return tuple(f"{own.op} {reason}" for reason in limits or _rules(call, machine))
+
+
+def _rules(call: AnyCall, machine: Machine) -> Iterator[str]:
+    if isinstance(call, Fused):
+        yield from _fused_rules(call, machine)
+    elif isinstance(call, Collective):
+        yield from _collective_rules(call, machine)
+    elif isinstance(call, TokenCall) and (chip := chip_of(machine)):
+        yield from moe_rules(call, machine, chip)
+    elif isinstance(call, GroupedCall) and call.mm and call.mm[1] > _WIDEST_BESIDE:
+        yield f"takes an mm_x of at most {_WIDEST_BESIDE:,} columns, not {call.mm[1]:,}"
 
 
 def _own_partial(call: Collective, machine: Machine) -> bool:
@@ -86,7 +100,7 @@ def _chip_rules(call: Fused, chip: Chip) -> Iterator[str]:
     problem, aiv = call.problem, call.comm_mode == "aiv"
     if call.comm_mode not in (None, *chip.comm_modes):
         yield f"has no comm_mode {call.comm_mode!r}"
-    elif aiv and call.sends_a and not call.keeps_gathered:
+    elif aiv and isinstance(call, GatherMatmul) and not call.keeps_gathered:
         yield "always returns the gathered rows under comm_mode 'aiv'"
     rows = 1 if isinstance(call, MatmulReduceNorm) else problem.m
     needs_elements = not chip.reduces_empty if problem.contract.regathers else aiv

@@ -10,9 +10,10 @@ from typing import NamedTuple
 PLAIN, SAME, ADJACENT = "plain", "same", "adjacent"
 # What measurements were made with, unless their table says otherwise.
 USUAL = {"gather_format": PLAIN, "partial_format": SAME, "b_dtype": SAME, "placement": ADJACENT}
-NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine")
-# h is a row's length in a collective, and bytes the size of the whole tensor that travels.
-NUMBERS = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
+NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine", "router")
+# h is the length of a row that travels, and bytes the size of the whole tensor.
+NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
+NUMBERS += ("tokens", "top_k", "experts", "local_experts")
 
 
 class CallFacts(NamedTuple):

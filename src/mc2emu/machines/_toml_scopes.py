@@ -23,6 +23,7 @@ from mc2emu.machines._scope import (
     Range,
     Scope,
 )
+from mc2emu.moe._wire import ROW_FORMATS
 
 _NO_LIMIT = 2**63 - 1
 
@@ -141,7 +142,7 @@ def _canonical(key: str, value: Any) -> Any:
     """Spell a dtype or a format as predictions do. An algorithm may be the user's own."""
     if not key.endswith(("dtype", "format")):
         return value
-    if value.lower() in (PLAIN, SAME, "static_int8"):
+    if value.lower() in (PLAIN, SAME, "static_int8", *ROW_FORMATS):
         return value.lower()
     if key.endswith("format"):
         return str(parse_encoding(value, key))

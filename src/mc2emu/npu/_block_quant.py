@@ -70,6 +70,17 @@ def quantize_blocks(
     return data[..., :rows, : data_width(format, width)], scales
 
 
+def encoded(values: Array, element: str) -> Array:
+    """Return the packed elements that are nearest to some rows, with no scale. NaN becomes 0."""
+    largest = ELEMENTS[element].largest
+    inside, format = (
+        np.nan_to_num(values).clip(-largest, largest),
+        Format(element, "float32", 32, largest),
+    )
+    # The floor on a block's magnitude makes its scale 1.
+    return quantize_blocks(inside, format, (1, _RUN), least_amax=largest)[0]
+
+
 def _with_scales_of(amax: Array, runs: Array, format: Format, scale_rule: str) -> QuantizedTensor:
     groups = np.concatenate([runs, np.broadcast_to(amax, runs.shape)], axis=-1)
     return convert(groups, Format(format.element, format.scale, 2 * _RUN, format.limit), scale_rule)

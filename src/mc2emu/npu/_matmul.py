@@ -27,7 +27,7 @@ from mc2emu.npu._operands import (
 
 
 class Matmul:
-    """(a @ b + bias) * dequant_scale * pertoken_scale + x3, for any rows at a time."""
+    """(a @ b + bias) * dequant_scale * pertoken_scale + late_bias + x3, for any rows at a time."""
 
     def __init__(self, a: Tensor, b: Tensor, options: Mapping[str, Any]) -> None:
         a = a if isinstance(a, QuantizedTensor) else contiguous(a)
@@ -54,6 +54,8 @@ class Matmul:
         if (scale := options.get("pertoken_scale")) is not None:
             self.per_token = floats(scale, "pertoken_scale", (m,), (m, 1)).ravel()
             check_leading(np.shape(scale), "pertoken_scale", self.leading)
+        late = options.get("late_bias")
+        self._late_bias = None if late is None else floats(late, "late_bias", (n,))
         if (x3 := options.get("x3")) is not None:
             self._x3 = floats(x3, "x3", (m, n))
             check_leading(np.shape(x3)[:-1], "x3", self.leading)
@@ -62,10 +64,18 @@ class Matmul:
     def finish(self, accumulator: Array, rows: slice | Array, dtype: DType) -> Array:
         """Scale and cast the accumulator of some rows; x3 is added afterwards, and rounds again."""
         per_token = None if self.per_token is None else self.per_token[rows]
-        product = output_stage(accumulator, dtype, self.per_column, per_token)
+        if self._late_bias is None:
+            product = output_stage(accumulator, dtype, self.per_column, per_token)
+        else:
+            scaled = output_stage(accumulator, FLOAT32, self.per_column, per_token)
+            product = convert(scaled + self._late_bias, dtype)
         if self._x3 is None:
             return product
         return convert(convert(product, FLOAT32) + self._x3[rows], dtype)
+
+    def whole(self, dtype: DType) -> Array:
+        """Return the product of all rows."""
+        return self.finish(self.cube.multiply(self.a), slice(None), dtype)
 
     def _weights(self, b: Array, options: Mapping[str, Any]) -> Array:
         a_kind, b_kind = self.kinds

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from mc2emu._arguments import number_above
 from mc2emu.formats._convert import convert, rounded
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, DType
 from mc2emu.formats._layout import round_up
 from mc2emu.npu._operands import floats
 
@@ -30,18 +30,26 @@ class AddRmsNorm:
         self._residual = floats(residual, "residual", (m, n))
         self._gamma = floats(gamma, "gamma", (n,))
 
-    @np.errstate(all="ignore")
     def apply(self, x: Array, rows: slice | Array, cores: int | None) -> tuple[Array, Array]:
         """Return y and its norm in the dtype of `x`, by the kernel for that many vector cores."""
-        wide = convert(x, FLOAT32) + self._residual[rows]
-        y = convert(wide, x.dtype)
-        measured, scaled = (
-            convert(y, FLOAT32) if rounds else wide for rounds in _takes_rounded_y(x, cores)
-        )
+        return self.normalize(convert(x, FLOAT32), rows, x.dtype, _takes_rounded_y(x, cores))[:2]
+
+    @np.errstate(all="ignore")
+    def normalize(
+        self,
+        x: Array,
+        rows: slice | Array,
+        dtype: DType,
+        rounds: tuple[bool, bool] = (False, False),
+    ) -> tuple[Array, Array, Array]:
+        """The same for float32 rows, with the reciprocal of each one's RMS."""
+        wide = x + self._residual[rows]
+        y = convert(wide, dtype)
+        measured, scaled = (convert(y, FLOAT32) if own else wide for own in rounds)
         share = np.float32(1) / np.float32(wide.shape[1])
         mean = (measured * measured * share).sum(axis=1, keepdims=True)
-        unit = rounded(scaled * (1 / np.sqrt(mean + self.epsilon)), x.dtype)
-        return y, convert(unit * self._gamma, x.dtype)
+        factor = 1 / np.sqrt(mean + self.epsilon)
+        return y, convert(rounded(scaled * factor, dtype) * self._gamma, dtype), factor
 
 
 def _takes_rounded_y(x: Array, cores: int | None) -> tuple[bool, bool]:

@@ -14,10 +14,14 @@ from mc2emu.reference._collectives import all_gather, all_reduce, reduce_scatter
 from mc2emu.reference._fixpipe import fixpipe
 from mc2emu.reference._fused import (
     all_gather_matmul,
+    all_to_all_matmul,
     matmul_all_reduce,
     matmul_all_reduce_add_rms_norm,
+    matmul_all_to_all,
     matmul_reduce_scatter,
 )
+from mc2emu.reference._grouped import alltoallv_gmm, gmm_alltoallv
+from mc2emu.reference._moe import moe_combine, moe_combine_add_rms_norm, moe_dispatch
 from mc2emu.reference._quantize import dequant_sum, dequantize, quantize
 from mc2emu.reference._train import (
     fast_softmax,
@@ -35,17 +39,24 @@ __all__ = [
     "all_gather_matmul",
     "all_reduce",
     "all_to_all",
+    "all_to_all_matmul",
+    "alltoallv_gmm",
     "dequant_sum",
     "dequantize",
     "fast_softmax",
     "fast_softmax_grad",
     "fixpipe",
     "gen_attention_mask",
+    "gmm_alltoallv",
     "laser_attention",
     "laser_attention_grad",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
+    "matmul_all_to_all",
     "matmul_reduce_scatter",
+    "moe_combine",
+    "moe_combine_add_rms_norm",
+    "moe_dispatch",
     "pad_with_hidden_state",
     "quantize",
     "reduce_scatter",

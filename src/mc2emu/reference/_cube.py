@@ -68,6 +68,8 @@ def finish(accumulator: Array, dtype: DType, own: Mapping[str, Any]) -> Array:
         values = values * scale.astype(np.float32)
     if "pertoken_scale" in own:
         values = values * np.reshape(own["pertoken_scale"], (-1, 1)).astype(np.float32)
+    if "late_bias" in own:
+        values = values + np.ravel(own["late_bias"]).astype(np.float32)
     values = values.astype(dtype)
     if "x3" in own:
         x3 = np.reshape(own["x3"], values.shape).astype(np.float32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,16 @@ def matmul_all_reduce_add_rms_norm(
     """State what Communicator.matmul_all_reduce_add_rms_norm returns on each rank."""
     given = {**options, "residual": residual, "gamma": gamma}
     return _AllReduceNorm(a, b, given).results()
+
+
+def matmul_all_to_all(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
+    """State what Communicator.matmul_all_to_all returns on each rank."""
+    return _SwapAfter(a, b, options).results()
+
+
+def all_to_all_matmul(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Any]:
+    """State what Communicator.all_to_all_matmul returns on each rank."""
+    return _SwapBefore(a, b, options).results()
 
 
 class _AllReduce(Statement):
@@ -170,4 +180,49 @@ class _AllGather(Statement):
         return QuantizedTensor(data, scales, first.format, self.rows[rank].shape, first.scale_rule)
 
 
-STATEMENTS = {kind.op: kind for kind in (_AllReduce, _ReduceScatter, _AllGather, _AllReduceNorm)}
+class _SwapAfter(Statement):
+    op = "matmul_all_to_all"
+
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        operands = zip(self.rows, self.weights, strict=True)
+        return self._swapped([a.astype(np.float64) @ b for a, b in operands], np.asarray)
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        return self._swapped(
+            products, lambda x: _cube.rows_of(self._converted(x)).astype(self._out)
+        )
+
+    def _swapped(self, products: list[Array], travel: Callable[[Array], Array]) -> list[Array]:
+        blocks = [np.split(product, self._size, axis=1) for product in products]
+        return [np.vstack(list(map(travel, own))) for own in zip(*blocks, strict=True)]
+
+
+class _SwapBefore(Statement):
+    op = "all_to_all_matmul"
+
+    @np.errstate(all="ignore")
+    def exact(self) -> list[Array]:
+        operands = zip(self._swapped(self._bare_rows), self.weights, strict=True)
+        return [a.astype(np.float64) @ b for a, b in operands]
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        if not self._options.get("return_gathered"):
+            return products
+        dtype = np.asarray(self._a[0]).dtype.newbyteorder("=")
+        return [(y, rows.astype(dtype)) for y, rows in zip(products, self.rows, strict=True)]
+
+    def _multiplied_rows(self) -> list[Array]:
+        return self._swapped([_cube.rows_of(self._converted(x)) for x in self._bare_rows])
+
+    def _product_dtype(self) -> DType:
+        return self._out
+
+    def _swapped(self, xs: list[Array]) -> list[Array]:
+        return list(map(np.hstack, zip(*(np.split(x, self._size) for x in xs), strict=True)))
+
+
+STATEMENTS = {
+    kind.op: kind
+    for kind in (_AllReduce, _ReduceScatter, _AllGather, _AllReduceNorm, _SwapAfter, _SwapBefore)
+}

@@ -32,7 +32,7 @@ from mc2emu.reference._quantize import quantize
 from mc2emu.reference._reduction import Reduction
 
 _PER_RANK = {"bias", "x3", "dequant_scale", "pertoken_scale", "antiquant_scale", "antiquant_offset"}
-_PER_RANK |= {"comm_quant_scale_1", "comm_quant_scale_2", "residual", "gamma"}
+_PER_RANK |= {"comm_quant_scale_1", "comm_quant_scale_2", "residual", "gamma", "late_bias"}
 _OF_THE_SUM = {"partial_format", "gather_format", "deterministic"}
 _FORMATS = "comm_format", "partial_format", "gather_format"
 _OTHERS = {"out_dtype", "algorithm", "tile_m", "msg", "comm_format", "scale_rule", "accumulate"}
@@ -45,7 +45,7 @@ class Statement(ABC):
     """A fused operator on all ranks. It takes a message at its word; the Communicator checks it."""
 
     op: ClassVar[str]
-    phase: ClassVar[Phase]
+    phase: ClassVar[Phase | None] = None  # if the vendor's cut is known
 
     @np.errstate(all="ignore")
     def __init__(
@@ -136,7 +136,7 @@ class Statement(ABC):
         given, asked = self._options, isinstance(self._options.get("tile_m"), str)
         if asked and (self._machine is None or given["tile_m"].lower() != "vendor"):
             raise TypeError("tile_m must be a whole number, or 'vendor' where a machine is given")
-        if self._machine is None or ("tile_m" in given and not asked):
+        if self._machine is None or self.phase is None or ("tile_m" in given and not asked):
             return None
         sent = parse_encoding(given.get("comm_format", self._out), "comm_format")
         work = HostInput(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from mc2emu.formats._out import checked_out
 from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Device, Operands
+from mc2emu.moe._call import Routed, RoutedWork
 from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, fields_of, refusing_together, signature_of
-from mc2emu.runtime._control import share_record
+from mc2emu.runtime._control import share_object, share_record
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._overlap import run_jobs
@@ -99,4 +101,30 @@ def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fuse
     links.note(call)
     with links.phase(), _blas.shared_among(executor.neighbours.on_cores):
         run_jobs(jobs, work.do, links)
+    return call, work.result()
+
+
+def run_routed(executor: Executor, work: RoutedWork) -> tuple[Routed, Any]:
+    """The same for an expert-parallel operator. Where its rows go is shared in control messages."""
+    links, turn = executor.links, work.call.turn
+    if work.call.overlaps:
+        links.require_threads()
+    executor.routine(turn.shapeless)
+    signature = Signature({**fields_of(turn), "collective": work.call.op, **work.call.agreed()})
+    agree(links, signature)
+    call = work.route(share_object(links, work.table))
+    if (size := sum(job.call.result_bytes for job in call.jobs if job.call)) * links.size >= LARGE:
+        with refusing_together(links):
+            executor.neighbours.require_room(2 * size)
+            agree(links, signature)
+    links.note(call)
+    do = partial(work.do, communicate=executor.run)
+    with links.phase():
+        if call.overlaps:
+            with _blas.shared_among(executor.neighbours.on_cores):
+                run_jobs(call.jobs, do, links)
+        else:
+            for job in call.jobs:
+                with links.timed(job.engine, job.kind, job.turn):
+                    do(job)
     return call, work.result()

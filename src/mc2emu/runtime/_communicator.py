@@ -6,15 +6,15 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
+from functools import partial
+from typing import Any, Self, TypeVar, Unpack, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import check_bool, whole_number
-from mc2emu._operators import COLLECTIVES, FUSED, operator_named
+from mc2emu._operators import COLLECTIVES, AnyCall, matmul_of
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
@@ -27,14 +27,16 @@ from mc2emu.machines._chips import parse_device
 from mc2emu.machines._device import collective_on, fused_on
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import Machine
-from mc2emu.npu._matmul import Matmul
+from mc2emu.moe._call import Routed
 from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import Signature, agree, refuse, refusing_together
-from mc2emu.runtime._calls import run_collective, run_fused
+from mc2emu.runtime._agreement import Signature, agree, refuse
+from mc2emu.runtime._calls import run_collective, run_fused, run_routed
 from mc2emu.runtime._control import share_record
 from mc2emu.runtime._executor import Executor
+from mc2emu.runtime._expert_methods import ExpertMethods
 from mc2emu.runtime._links import Links, Stats, check_settings
+from mc2emu.runtime._methods import on_every_rank
 from mc2emu.runtime._neighbours import meet_neighbours
 from mc2emu.runtime.transports._mpi import MpiComm
 from mc2emu.runtime.transports._mpi_transport import MpiTransport
@@ -43,8 +45,6 @@ from mc2emu.runtime.transports._transport import Transport
 _TIMEOUT = 300
 _CHOICE = struct.Struct("<qq")  # a color and a key
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
 Connect = Callable[[float], Transport[Any]]  # is given the timeout
 
@@ -52,18 +52,7 @@ Connect = Callable[[float], Transport[Any]]  # is given the timeout
 _named: WeakValueDictionary[tuple[str, int | None], Communicator] = WeakValueDictionary()
 
 
-def _collective(
-    method: Callable[Concatenate[Communicator, _P], _T],
-) -> Callable[Concatenate[Communicator, _P], _T]:
-    @wraps(method)
-    def call(self: Communicator, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with refusing_together(self._links):
-            return method(self, *args, **kwargs)
-
-    return call
-
-
-class Communicator:
+class Communicator(ExpertMethods):
     """One rank's end of a group of emulated NPUs.
 
     Every rank of `mpi_comm`, by default COMM_WORLD, must create it and then make the same calls in
@@ -145,7 +134,7 @@ class Communicator:
         """This rank's running count of `bytes_sent`."""
         return self._links.stats
 
-    @_collective
+    @on_every_rank
     def reduce_scatter(
         self,
         x: Tensor,
@@ -163,7 +152,7 @@ class Communicator:
         """
         return cast(Array, self._run("reduce_scatter", locals())[1])
 
-    @_collective
+    @on_every_rank
     def all_reduce(
         self,
         x: Tensor,
@@ -189,7 +178,7 @@ class Communicator:
         """
         return cast(Array, self._run("all_reduce", locals())[1])
 
-    @_collective
+    @on_every_rank
     def all_gather(
         self,
         x: _Gathered,
@@ -204,7 +193,7 @@ class Communicator:
         """
         return cast(_Gathered, self._run("all_gather", locals())[1])
 
-    @_collective
+    @on_every_rank
     def all_to_all(
         self,
         x: Tensor,
@@ -228,7 +217,7 @@ class Communicator:
         counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
         return (result, counts) if return_counts else result
 
-    @_collective
+    @on_every_rank
     def matmul_all_reduce(self, a: Tensor, b: Tensor, **options: Unpack[AllReduceOptions]) -> Array:
         """Sum each rank's a @ b + bias over the ranks, moving one turn while the next multiplies.
 
@@ -250,12 +239,13 @@ class Communicator:
             algorithm, partial_format, deterministic: As for all_reduce.
             accumulate: "float64" rounds the product once, so that BLAS cannot change its bits.
             dequant_scale, pertoken_scale: Scale the accumulator by column and by row.
+            late_bias: (n,), added in float32 after those scales.
             antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.
             comm_quant_scale_1, comm_quant_scale_2: (n,) scales for static int8 communication.
         """
         return cast(Array, self._run_fused("matmul_all_reduce", a, b, options))
 
-    @_collective
+    @on_every_rank
     def matmul_reduce_scatter(
         self, a: Tensor, b: Tensor, **options: Unpack[ReduceScatterOptions]
     ) -> Array:
@@ -265,7 +255,7 @@ class Communicator:
         """
         return cast(Array, self._run_fused("matmul_reduce_scatter", a, b, options))
 
-    @_collective
+    @on_every_rank
     def all_gather_matmul(
         self,
         a: Tensor,
@@ -283,7 +273,7 @@ class Communicator:
         given = {**options, "return_gathered": return_gathered}
         return self._run_fused("all_gather_matmul", a, b, given)
 
-    @_collective
+    @on_every_rank
     def matmul_all_reduce_add_rms_norm(
         self,
         a: Tensor,
@@ -302,7 +292,34 @@ class Communicator:
         y, norm = self._run_fused(op, a, b, given, residual=residual, gamma=gamma)
         return y, norm
 
-    @_collective
+    @on_every_rank
+    def matmul_all_to_all(self, a: Tensor, b: Tensor, **options: Unpack[MatmulOptions]) -> Array:
+        """Cut each rank's a @ b + bias into equal blocks of columns, and send rank r the r-th.
+
+        The result is (ranks * m, n / ranks): the blocks from ranks 0, 1, ... stacked. The options
+        are those of all_gather_matmul, but `comm_format` quantizes the blocks of the product.
+        """
+        return cast(Array, self._run_fused("matmul_all_to_all", a, b, options))
+
+    @on_every_rank
+    def all_to_all_matmul(
+        self,
+        a: Array,
+        b: Tensor,
+        *,
+        return_gathered: bool = False,
+        **options: Unpack[MatmulOptions],
+    ) -> Any:
+        """Cut each rank's `a` into equal blocks of rows, and multiply on rank r the r-th blocks.
+
+        For an `a` of (ranks * m, k / ranks), those of ranks 0, 1, ... lie side by side as (m, k).
+        Returns the product, or with `return_gathered` (product, that operand). The options are
+        those of all_gather_matmul; `tile_m` and `pertoken_scale` are of the m rows.
+        """
+        given = {**options, "return_gathered": return_gathered}
+        return self._run_fused("all_to_all_matmul", a, b, given)
+
+    @on_every_rank
     def split(self, color: int | None, key: int | None = None) -> Communicator | None:
         """Return a new communicator of the ranks with this `color`, as MPI_Comm_split does.
 
@@ -349,8 +366,7 @@ class Communicator:
     def _run_fused(
         self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array
     ) -> Any:
-        operator_named(op, FUSED, options)  # before a misspelt option can cause another error
-        matmul = Matmul(a, b, options)
+        matmul = matmul_of(op, self.size, a, b, options)
         call = fused_on(self._machine, op, self.size, matmul.shape, matmul.kinds, options)
         return run_fused(self._executor, call, Operands(matmul, {**options, **tensors}))[1]
 
@@ -367,9 +383,11 @@ def from_transport(
     return comm
 
 
-@_collective
-def perform(comm: Communicator, call: Collective | Fused, operands: Any) -> tuple[Any, Any]:
-    """Run a bound call on its tensor or Operands, and return the agreed call and the result."""
+@on_every_rank
+def perform(comm: Communicator, call: AnyCall, operands: Any) -> tuple[Any, Any]:
+    """Run a bound call on its tensor, Operands or RoutedWork. Return the agreed call and result."""
+    if isinstance(call, Routed):
+        return run_routed(comm._executor, operands)
     if isinstance(call, Fused):
         return run_fused(comm._executor, call, operands)
     return run_collective(comm._executor, call, operands)

@@ -19,12 +19,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from mc2emu._operators import bind_collective, vendor_name
+from mc2emu._operators import AnyCall, bind_collective, vendor_name
 from mc2emu.algorithms._contracts import ALL_GATHER
-from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType
-from mc2emu.fused._call import Fused
 from mc2emu.machines._auto import with_places
 from mc2emu.machines._facts import described
 from mc2emu.machines._setting import usual_machine
@@ -38,7 +36,7 @@ class Entry(NamedTuple):
     """A call that a rank has made."""
 
     kind: str
-    call: Collective | Fused
+    call: AnyCall
     size: int  # in bytes, of the program's own tensor
     source: DType | None = None  # what the payload was made from
     error: Energies | None = None
@@ -74,7 +72,7 @@ class Ledger:
         if self._folder:
             _book(self._folder, os.getpid()).write(entry, self._rank, self._places)
 
-    def note_operator(self, call: Collective | Fused) -> None:
+    def note_operator(self, call: AnyCall) -> None:
         """Note a call of one of the vendor's functions."""
         if self._folder:
             size = int(described(call, usual_machine()).facts["bytes"])
@@ -113,13 +111,13 @@ def _book(folder: str, process: int) -> _Book:
 def _quote(entry: Entry, rank: int, places: tuple[int, ...]) -> Quote:
     call = entry.call
     got = predict(call, with_places(usual_machine(), places), entry.source)
-    turn = call.turn if isinstance(call, Fused) else call
+    how = call.describe()
     return Quote(
         rank=places[rank],
         kind=entry.kind,
         ranks=len(places),
-        format=str(turn.payload) if turn.payload != np.uint8 else "bytes",
-        algorithm=turn.algorithm.name,
+        format=how["format"].replace("uint8", "bytes"),
+        algorithm=how["algorithm"],
         size=entry.size,
         counts=rank == 0,
         bytes_sent=got.bytes_sent[rank],

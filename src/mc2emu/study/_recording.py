@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from mc2emu.collectives._collective import Collective
+from mc2emu._operators import AnyCall
 from mc2emu.files._atomic import write_whole
 from mc2emu.files._trace import write_trace
-from mc2emu.fused._call import Fused
 from mc2emu.machines._auto import with_places
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.runtime._communicator import Communicator, links_of
@@ -24,7 +23,7 @@ class Recording:
 
     def __init__(self, ranks: int, places: Iterable[int] | None = None) -> None:
         self._ranks, self._places = ranks, places
-        self._calls: list[Collective | Fused] = []
+        self._calls: list[AnyCall] = []
 
     @property
     def ops(self) -> tuple[str, ...]:

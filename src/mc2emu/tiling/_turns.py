@@ -102,7 +102,7 @@ class Problem:
         wide, size = self.width * self.ranks, self.width * element_bytes(self.elements)
         return {
             "send_cnt": wide if self.contract.scatters else self.width,
-            "recv_cnt": self.width if self.contract.reduces else wide,
+            "recv_cnt": self.width * max(round(self.contract.growth(self.ranks)), 1),
             "send_off": size,
             "recv_off": size,
         }

@@ -74,4 +74,5 @@ def matmul_tiling(splits: TileInfo, machine: Machine) -> MC2MatmulV3TilingData:
 
 def _slices(problem: Problem) -> int:
     """Count the ranks' slices that a turn multiplies."""
-    return problem.ranks - 1 if problem.sends_a else problem.slices
+    gathers = problem.sends_a and len(problem.contract.holdings(0, problem.ranks)[0]) == 1
+    return problem.ranks - 1 if gathers else problem.slices

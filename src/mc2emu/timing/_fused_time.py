@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._layout import Span, byte_ranges
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import Job, Key
+from mc2emu.fused._jobs import Job
 from mc2emu.machines._auto import engine_of
 from mc2emu.machines._machine import Machine, driven_by
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, Cut
 from mc2emu.timing._cube_time import multiply, product_of, relayout
+from mc2emu.timing._job_times import JobTimes
 from mc2emu.timing._link_time import issuing, launched_stages, turn_stages
-from mc2emu.timing._stages import Stage, duration
+from mc2emu.timing._stages import Stage
 from mc2emu.timing._vector_time import Pass, vector_stage
 
 # Rows this far apart fall on the same memory channels.
@@ -25,16 +24,7 @@ _ALIASING_BYTES = 2048
 # A row that is no whole number of these is copied in parts, at this many times the overhead.
 _DMA_BYTES, _UNALIGNED_ROW = 32, 4
 # Add, square, sum, scale, and gamma, with the casts between them.
-_NORM_INSTRUCTIONS = 9
-
-
-class Placed(NamedTuple):
-    """A job in time, in microseconds from the operator's launch."""
-
-    job: Job
-    start: float
-    stop: float
-    stages: Sequence[Stage]
+NORM_INSTRUCTIONS = 9
 
 
 def unfused_jobs(call: Fused) -> list[Job]:
@@ -45,65 +35,27 @@ def unfused_jobs(call: Fused) -> list[Job]:
     return [job._replace(rows=rows) if job in cube else job for job in jobs if job not in cube[:-1]]
 
 
-class Pricer:
-    """Times the jobs of one call, under any cut."""
+class Pricer(JobTimes):
+    """Times the jobs of one fused call, under any cut."""
 
     def __init__(self, call: Fused, machine: Machine, fused: bool = True) -> None:
         machine = driven_by(machine, engine_of(call, machine)) if fused else machine
-        self._call, self._machine, self._fused = call, machine, fused
-        problem = call.problem
+        super().__init__(machine, fused)
+        self._call, problem = call, call.problem
         # What the Cube makes or takes, and what is converted for the links.
         self._local = call.a if problem.sends_a else FLOAT32 if call.converts else call.out
         made = call.out if problem.sends_a else self._local
         self._product = product_of(problem.k, problem.n, call.a, call.b, made, call.transposed)
         self._known: dict[object, list[Stage]] = {}
-
-        self.preparation = []
         if fused and not problem.contract.regathers and call.debug_mode != COMMUNICATION_ONLY:
             self.preparation.append(relayout(self._product, machine))
 
     def launch(self) -> list[Stage]:
-        """Time the start. The engine issues what it would for the whole collective."""
+        """The engine issues what it would for the whole collective."""
         machine, jobs = self._machine, unfused_jobs(self._call)
         turns = [(job.call, self._alone(job)) for job in jobs if job.call]
         issue = [issuing(turn, machine, stages) for turn, stages in turns[-1:]]
         return [Stage("launch", "launch", machine.launch_us), *issue]
-
-    def time(self, jobs: Sequence[Job]) -> float:
-        """Return the time from the launch to the end."""
-        return duration(self.launch()) + self.span(jobs)
-
-    def place(self, jobs: Sequence[Job]) -> list[Placed]:
-        """Start each job as soon as its engine is free and those that it depends on are over."""
-        free: dict[str, float] = defaultdict(float, cube=duration(self.preparation))
-        stops: dict[Key, float] = {}
-        placed = []
-        for job, stages in zip(jobs, self.stages(jobs), strict=True):
-            start = max([free[job.engine], *map(stops.__getitem__, job.after)])
-            free[job.engine] = stops[job.key] = stop = start + duration(stages)
-            placed.append(Placed(job, start, stop, stages))
-        return placed
-
-    def span(self, jobs: Sequence[Job]) -> float:
-        """Return when the last job ends."""
-        return max((job.stop for job in self.place(jobs)), default=0.0)
-
-    def stages(self, jobs: Sequence[Job]) -> list[list[Stage]]:
-        """Time each job. A turn's transfers and its multiply slow each other down."""
-        alone = [self._alone(job) for job in jobs]
-        busy: dict[tuple[str, int | None], float] = defaultdict(float)
-        for job, stages in zip(jobs, alone, strict=True):
-            busy[job.engine, job.turn] += duration(stages)
-        if not self._fused:
-            return alone
-        contended = []
-        for job, stages in zip(jobs, alone, strict=True):
-            shorter = min(busy["cube", job.turn], busy["comm", job.turn])
-            if shorter and job.engine != "vector":
-                factor = 1 + self._machine.contention * shorter / busy[job.engine, job.turn]
-                stages = [Stage(track, name, us * factor) for track, name, us in stages]
-            contended.append(stages)
-        return contended
 
     def _alone(self, job: Job) -> list[Stage]:
         heights = tuple(map(len, job.rows))
@@ -117,7 +69,7 @@ class Pricer:
             return self._communicate(job.kind, job.call)
         if job.kind == "multiply":
             return [multiply(self._product, heights, machine)]
-        norm = Pass(4 * call.out.itemsize, _NORM_INSTRUCTIONS)
+        norm = Pass(4 * call.out.itemsize, NORM_INSTRUCTIONS)
         stage = vector_stage("norm", norm, sum(heights) * call.problem.n, machine)
         return [stage._replace(track="norm")]
 

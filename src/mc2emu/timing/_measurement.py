@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from mc2emu._operators import AnyCall
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import DType
 from mc2emu.formats._format import Format
@@ -14,6 +15,7 @@ from mc2emu.machines._auto import engine_of
 from mc2emu.machines._backing import grounds
 from mc2emu.machines._machine import CONSTANTS, Machine, constant_name
 from mc2emu.machines._scope import CallFacts
+from mc2emu.moe._call import Routed
 from mc2emu.timing._cube_time import Product, multiply
 from mc2emu.timing._predict import timer
 from mc2emu.timing._routes import NETWORK, PACKAGE, routes_of
@@ -35,7 +37,7 @@ class Measurement:
     """A call and how long it took. A fused one was tiled as well as can be, unless `tiled`."""
 
     op: str
-    call: BareMatmul | Collective | Fused
+    call: BareMatmul | AnyCall
     time_us: float
     source: DType | None = None
     tiled: bool = False
@@ -46,7 +48,7 @@ class Measurement:
 
     def __post_init__(self) -> None:
         if not isinstance(call := self.call, BareMatmul):
-            self._traffic = traffic_of((call.turn if isinstance(call, Fused) else call).shapeless)
+            self._traffic = traffic_of(call.turn.shapeless)
 
     @property
     def shape(self) -> object:
@@ -54,6 +56,8 @@ class Measurement:
         call = self.call
         if isinstance(call, Collective):
             return call.op, call.whole_shape
+        if isinstance(call, Routed):
+            return call.op, call.turn.ranks, call.tokens, call.format
         if isinstance(call, BareMatmul):
             return call.m, call.product.k, call.product.n
         return call.problem.multiplied_rows, call.problem.k, call.problem.n
@@ -83,11 +87,13 @@ class Measurement:
         call, machine = self.call, self._placed(machine)
         kinds, engine = {"matmul"}, None
         if not isinstance(call, BareMatmul):
-            turn, engine = call.turn if isinstance(call, Fused) else call, engine_of(call, machine)
+            turn, engine = call.turn, engine_of(call, machine)
             levels = routes_of(traffic_of(turn.shapeless), machine).level
+            overlaps = isinstance(call, Fused) or (isinstance(call, Routed) and call.overlaps)
             tests = {
-                "matmul": isinstance(call, Fused),
-                "fused": isinstance(call, Fused),
+                "matmul": overlaps,
+                "fused": overlaps,
+                "routed": isinstance(call, Routed) and not overlaps,
                 "collective": isinstance(call, Collective),
                 "unaligned": isinstance(call, Collective) and load_of(call).alignment < ALIGNMENT,
                 "quantized": isinstance(turn.payload, Format),

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu._operators import bind_collective
+from mc2emu._operators import AnyCall, bind_collective
 from mc2emu.algorithms._builtin import is_auto
 from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
@@ -20,16 +20,22 @@ from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import as_shape
 from mc2emu.fused._call import Fused
+from mc2emu.fused._jobs import Job
 from mc2emu.machines._auto import collective_algorithm, engine_of, with_engine, with_places
 from mc2emu.machines._backing import backing, grounds
+from mc2emu.machines._device import sampled_call
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._rules import refusals
+from mc2emu.moe._call import Routed
+from mc2emu.moe._workload import workload
 from mc2emu.timing._bound import bound_of
-from mc2emu.timing._fused_time import Placed, Pricer, unfused_jobs
+from mc2emu.timing._fused_time import Pricer, unfused_jobs
+from mc2emu.timing._job_times import JobTimes, Placed
 from mc2emu.timing._link_time import launched_stages
 from mc2emu.timing._plan import Plan, call_of
 from mc2emu.timing._prediction import Prediction
+from mc2emu.timing._routed_time import RoutedPricer, ordered_jobs
 from mc2emu.timing._routes import LEVELS, routes_of
 from mc2emu.timing._stages import Stage, duration, in_sequence
 from mc2emu.timing._traffic import bytes_sent, load_of
@@ -82,6 +88,40 @@ def predict_fused(plan: Plan) -> Prediction:
     return predict(call_of(plan), plan.machine)
 
 
+def predict_moe(
+    op: str,
+    *,
+    ranks: int | None = None,
+    tokens: int | None = None,
+    hidden: int | None = None,
+    experts: int | None = None,
+    top_k: int | None = None,
+    n: int | None = None,
+    skew: float | None = None,
+    expert_ids: Sequence[ArrayLike] | None = None,
+    dtype: DTypeLike = "bfloat16",
+    seed: int = 0,
+    machine: MachineLike = "atlas-a2",
+    places: Iterable[int] | None = None,
+    **options: Any,
+) -> Prediction:
+    """Predict an expert-parallel operator, with those of its options that are no tensors.
+
+    By default 8 ranks have 128 tokens of 7,168 elements each, for 8 of 256 experts. `expert_ids`
+    has each rank's (tokens, top_k). Without it they are drawn: the i-th most popular expert in
+    proportion to 1 / i^skew. In a grouped matmul, `n` is the width on the experts' side (256).
+
+    >>> even, skewed = (predict_moe("moe_dispatch", skew=x, machine="atlas-a3") for x in (0, 1.5))
+    >>> skewed.time_us > 1.5 * even.time_us
+    True
+    """
+    sizes = {"tokens": tokens, "hidden": hidden, "experts": experts, "top_k": top_k, "n": n}
+    load = workload(ranks, expert_ids=expert_ids, skew=skew, dtype=dtype, seed=seed, **sizes)
+    return predict(
+        sampled_call(None, op, load, options), with_places(parse_machine(machine), places)
+    )
+
+
 def collective_of(
     op: str,
     shape: Sequence[int] | int,
@@ -103,12 +143,12 @@ def collective_of(
     return bind_collective(op, ranks, shape, payload, scale_rule, options)
 
 
-def predict(call: Collective | Fused, machine: Machine, source: DType | None = None) -> Prediction:
+def predict(call: AnyCall, machine: Machine, source: DType | None = None) -> Prediction:
     """Predict any call. `source` is what a collective's quantized payload is first made from."""
-    if isinstance(call, Fused):
-        times = _fused(call, machine)
-    else:
+    if isinstance(call, Collective):
         times = _in_turn(_launcher(call, machine, source), [call], machine)
+    else:
+        times = _by_jobs(call, machine)
     return Prediction(**times, **_verdicts(call, machine, source))
 
 
@@ -120,14 +160,26 @@ def predict_unfused(call: Fused, machine: Machine) -> Prediction:
 
 
 def timer(
-    call: Collective | Fused, machine: Machine, source: DType | None = None
+    call: AnyCall, machine: Machine, source: DType | None = None
 ) -> Callable[[Machine], float]:
     """Return the function that gives a call's time alone, on a machine with other constants."""
-    if isinstance(call, Fused):
-        jobs = call.jobs()
-        return lambda other: Pricer(call, other).time(jobs)
+    if not isinstance(call, Collective):
+        pricer_on, jobs = _pricing(call)
+        return lambda other: pricer_on(other).time(jobs)
     stages_on = _launcher(call, machine, source)
     return lambda other: duration(stages_on(other))
+
+
+def _pricing(call: Fused | Routed) -> tuple[Callable[[Machine], JobTimes], Sequence[Job]]:
+    if isinstance(call, Fused):
+        return partial(Pricer, call), call.jobs()
+    return partial(RoutedPricer, call, overlaps=call.overlaps), ordered_jobs(call, call.overlaps)
+
+
+def _unfused_us(call: Fused | Routed, machine: Machine) -> float:
+    if isinstance(call, Fused):
+        return duration(unfused_stages(call, machine))
+    return RoutedPricer(call, machine, overlaps=False).time(ordered_jobs(call, overlaps=False))
 
 
 def _launcher(call: Collective, machine: Machine, source: DType | None) -> _StagesOn:
@@ -135,11 +187,11 @@ def _launcher(call: Collective, machine: Machine, source: DType | None) -> _Stag
     return partial(launched_stages, call, engine=engine_of(call, machine), local=local)
 
 
-def _verdicts(call: Collective | Fused, machine: Machine, source: DType | None) -> dict[str, Any]:
+def _verdicts(call: AnyCall, machine: Machine, source: DType | None) -> dict[str, Any]:
     own = grounds(call, machine, source)
     error, uncalibrated = backing(own, machine)
     return {
-        "algorithm": (call.turn if isinstance(call, Fused) else call).algorithm.name,
+        "algorithm": call.describe()["algorithm"],
         "engine": own.facts.get("engine"),
         "refusals": refusals(call, machine),
         "uncalibrated": uncalibrated,
@@ -176,12 +228,14 @@ def _sent(calls: Iterable[Collective], ranks: int, machine: Machine) -> dict[str
     }
 
 
-def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
-    pricer = Pricer(call, machine)
-    start, placed = pricer.launch(), pricer.place(call.jobs())
+def _by_jobs(call: Fused | Routed, machine: Machine) -> dict[str, Any]:
+    pricer_on, jobs = _pricing(call)
+    pricer = pricer_on(machine)
+    start, placed = pricer.launch(), pricer.place(jobs)
     launch, preparing = duration(start), duration(pricer.preparation)
-    cube, comm = ([p for p in placed if p.job.engine == engine] for engine in ("cube", "comm"))
-    cube_us, comm_us = (duration(x for job in jobs for x in job.stages) for jobs in (cube, comm))
+    cube = [p for p in placed if p.job.engine == "cube"]
+    comm = [p for p in placed if p.job.engine != "cube" and p.job.kind != "norm"]
+    cube_us, comm_us = (duration(x for job in own for x in job.stages) for own in (cube, comm))
     cube_spans = [(0.0, preparing), *((p.start, p.stop) for p in cube)]
     hidden = _overlap(cube_spans, [(p.start, p.stop) for p in comm])
     return {
@@ -189,10 +243,10 @@ def _fused(call: Fused, machine: Machine) -> dict[str, Any]:
         "compute_us": preparing + cube_us,
         "comm_us": comm_us,
         "exposed_comm_us": min(max(comm_us - hidden, 0.0), comm_us),
-        "unfused_us": duration(unfused_stages(call, machine)),
+        "unfused_us": _unfused_us(call, machine),
         "bound": bound_of(timer(call, machine), machine),
         "timeline": (*in_sequence([*start, *pricer.preparation], 0.0), *_slices(placed, launch)),
-        **_sent((p.job.call for p in comm if p.job.call), call.problem.ranks, machine),
+        **_sent((p.job.call for p in comm if p.job.call), call.turn.ranks, machine),
     }
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mc2emu._limits import check_size, rank_count
-from mc2emu._operators import COLLECTIVES, METHODS, bind_fused
+from mc2emu._operators import COLLECTIVES, METHODS, ROUTED, AnyCall, bind_fused, work_of
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import AUTO, is_auto
 from mc2emu.collectives._collective import Collective
@@ -18,8 +18,10 @@ from mc2emu.formats._layout import ceil_div, element_size
 from mc2emu.fused._call import VENDOR, Fused
 from mc2emu.machines._auto import fused_algorithm, with_places
 from mc2emu.machines._chips import chip_of
-from mc2emu.machines._device import fused_on, knows_cut
+from mc2emu.machines._device import fused_on, knows_cut, sampled_call
 from mc2emu.machines._machine import Machine
+from mc2emu.moe._call import Routed
+from mc2emu.moe._workload import workload
 from mc2emu.npu._operands import operand_kind
 from mc2emu.timing._cube_time import product_of
 from mc2emu.timing._measurement import BareMatmul, Measurement
@@ -28,7 +30,20 @@ from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 
 _OPTIONS = "out_dtype", "partial_format", "gather_format", "comm_mode"
-NUMERIC = "time_us", "ranks", "servers", "bytes", "hidden", "group", "m", "k", "n", "tile_m"
+_ROUTER = {"tokens": "tokens", "topk": "top_k", "experts": "experts"}
+NUMERIC = (
+    "time_us",
+    "ranks",
+    "servers",
+    "bytes",
+    "hidden",
+    "group",
+    "m",
+    "k",
+    "n",
+    "tile_m",
+    *_ROUTER,
+)
 COLUMNS = ("op", "dtype", "algorithm", "format", *_OPTIONS, "trans_b", "clock", *NUMERIC)
 _BOOLEANS = {
     None: None,
@@ -67,9 +82,11 @@ class TableRow:
         machine = with_places(self._machine, self._places(ranks))
         options: dict[str, Any] = {name: cells[name] for name in _OPTIONS if name in cells}
         options["algorithm"] = load(self._algorithm)
-        call: Collective | Fused
+        call: AnyCall
         if op in COLLECTIVES:
             (call, source), tiled = self._collective(op, ranks, machine, options), False
+        elif op in ROUTED:
+            call, source, tiled = self._routed(op, ranks, options), None, False
         else:
             (call, tiled), source = self._fused(op, ranks, machine, options), None
         return Measurement(op, call, time_us, source, tiled, machine.places, host_clock)
@@ -125,6 +142,21 @@ class TableRow:
         payload = kind if (format := self._format()) is None else format
         call = collective_of(op, shape, payload, ranks, machine, **options)
         return call, None if isinstance(kind, Format) else plain_dtype(kind, "dtype")
+
+    def _routed(self, op: str, ranks: int, options: dict[str, Any]) -> Routed:
+        """Take the router to be uniform. In a measurement, "int8" is the NPU's own."""
+        if missing := {"tokens", "hidden", "topk"} - self._cells.keys():
+            raise ValueError(f"a row of {op} must say its {min(missing)}")
+        columns = _ROUTER | {"hidden": "hidden", "n": "n"}
+        sizes: dict[str, Any] = {
+            name: self._count(key) for key, name in columns.items() if key in self._cells
+        }
+        load = workload(ranks, dtype=self._text("dtype"), **sizes)
+        if is_auto(options["algorithm"]):
+            del options["algorithm"]
+        format = self._cells.get("format", "plain")
+        names = {"plain": None, "int8": work_of(op).npu_int8}
+        return sampled_call(None, op, load, options | {"comm_format": names.get(format, format)})
 
     def _matmul(self) -> BareMatmul:
         m, k, n = map(self._count, "mkn")

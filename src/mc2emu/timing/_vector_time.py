@@ -14,7 +14,7 @@ from mc2emu.machines._machine import Machine
 from mc2emu.timing._stages import Stage
 
 # Instructions per element: widen and scale; and magnitude, maximum, divide and narrow.
-_DECODE, _ENCODE = 2, 4
+DECODE, ENCODE = 2, 4
 
 
 class Pass(NamedTuple):
@@ -30,7 +30,7 @@ def pass_of(terms: Sequence[Encoding], out: Encoding) -> Pass:
     """Describe the pass that adds these terms, or converts the one."""
     if len(terms) > 1 and not isinstance(out, Format) and all(term == out for term in terms):
         return Pass(0, 0, (len(terms) - 1) * out.itemsize, (len(terms) + 1) * out.itemsize)
-    steps = sum(_steps(term, _DECODE) for term in terms) + len(terms) - 1 + _steps(out, _ENCODE)
+    steps = sum(_steps(term, DECODE) for term in terms) + len(terms) - 1 + _steps(out, ENCODE)
     return Pass(sum(map(_with_scales, (*terms, out))), steps)
 
 

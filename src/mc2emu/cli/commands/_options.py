@@ -31,5 +31,7 @@ def _count(least: int, text: str) -> int:
 
 JSON = flag(False, "Print JSON in place of text.", "--json")
 COMM_MODE_HELP = "The machine's engine: ai_cpu (the default), aiv or ccu."
+SKEW_HELP = "The i-th most popular expert is chosen in proportion to 1 / i^skew (0)."
+EXPERT_IDS_HELP = "A tensor file of (ranks, tokens, top_k), or of (all ranks' tokens, top_k)."
 MACHINE_HELP = f"{', '.join(BUILTIN_MACHINES)} or a .toml file."
 MACHINE = flag("atlas-a2", MACHINE_HELP)

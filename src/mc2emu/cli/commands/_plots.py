@@ -13,7 +13,7 @@ from mc2emu._extras import require_extra
 from mc2emu.cli._flags import writable
 from mc2emu.cli._output import visible
 from mc2emu.files._atomic import write_whole
-from mc2emu.study.compare._compare import Row, problem_of
+from mc2emu.study.compare._rows import Row, problem_of
 from mc2emu.timing._prediction import Prediction
 from mc2emu.train._schedule import BLOCK, AttentionSchedule, Segment
 

@@ -5,11 +5,19 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu._operators import OPERATORS
-from mc2emu.cli.commands._options import COMM_MODE_HELP, JSON, MACHINE_HELP, flag, panels
+from mc2emu.cli.commands._options import (
+    COMM_MODE_HELP,
+    EXPERT_IDS_HELP,
+    JSON,
+    MACHINE_HELP,
+    SKEW_HELP,
+    flag,
+    panels,
+)
 from mc2emu.cli.on_ranks import _run
 
 _numerics, _data, _ranks = panels("Numerics", "Data", "Ranks")
-_fused, _goldens = panels("Fused operators", "Checking a kernel")
+_fused, _moe, _goldens = panels("Fused operators", "Expert parallelism", "Checking a kernel")
 
 
 def run(
@@ -59,7 +67,7 @@ def run(
     expect_rank: int | None = _goldens(None, "--expect holds this rank's result alone.", min=0),
     m: int | None = _fused(None, "Rows of one rank's a (1024).", min=0),
     k: int | None = _fused(None, "Columns of a (256).", min=0),
-    n: int | None = _fused(None, "Columns of b (512).", min=0),
+    n: int | None = _fused(None, "Columns of b (512), or an expert's width (64).", min=0),
     a: str | None = _fused(None, "Each rank's a, laid out as for --input."),
     b: str | None = _fused(None, "Each rank's b, likewise."),
     tile_m: str | None = _fused(None, "Rows in a turn, or `vendor` for the cut of --machine."),
@@ -68,6 +76,13 @@ def run(
     accumulate: str | None = _fused(
         None, "float32 (the default), or float64 for bits that BLAS cannot change."
     ),
+    tokens: int | None = _moe(None, "Of each rank (32).", min=1),
+    hidden: int | None = _moe(None, "Elements in a token (1024).", min=1),
+    experts: int | None = _moe(None, "Of all ranks together (8 for each).", min=1),
+    top_k: int | None = _moe(None, "Experts for each token (8).", min=1),
+    skew: float | None = _moe(None, SKEW_HELP),
+    expert_ids: str | None = _moe(None, EXPERT_IDS_HELP),
+    server_ranks: int | None = _moe(None, "Take the hierarchy, with servers of this size.", min=1),
     ranks: int | None = _ranks(None, "By default as many as the input has, or 8.", min=1),
     transport: Literal["mpi", "threads"] = _ranks("mpi", "Threads need no MPI."),
     timeout: float = _ranks(300, "Seconds to wait without progress."),

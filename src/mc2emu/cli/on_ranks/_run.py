@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from functools import partial
 from typing import Any
 
-from mc2emu._operators import FUSED, OPERATORS, SUMS
+from mc2emu._operators import FUSED, OPERATORS, ROUTED, SUMS
 from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._flags import parse_counts, parse_op, parse_shape, parse_tile_m
 from mc2emu.cli._output import print_fields, print_json
@@ -24,11 +24,13 @@ from mc2emu.study.run._collective import USUAL_FORMAT, CollectiveExperiment
 from mc2emu.study.run._experiment import Experiment
 from mc2emu.study.run._fused import FusedExperiment
 from mc2emu.study.run._report import Report
+from mc2emu.study.run._routed import RoutedExperiment, Router
 from mc2emu.study.run._sum import SumExperiment
 
 # The flags that are an operator's own keyword options.
 _OPTIONS = {name: row.options - {"msg"} for name, row in OPERATORS.items()}
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
+_ROUTER = {"tokens", "hidden", "experts", "top_k", "n", "skew", "expert_ids"}
 _GOLDENS = {"save_case", "case", "expect", "expect_rank"}
 _COMMON = {"op", "format", "scale_rule", "dtype", "seed", "machine", "as_device"} | PLACEMENT
 _OUTPUTS = {"as_json", "output", "trace"}
@@ -60,10 +62,17 @@ def _experiment(flags: Flags, read: Reader) -> Experiment[Any]:
         options["send_counts"] = parse_counts(options["send_counts"], "send_counts", least=0)
     if "tile_m" in options:
         options["tile_m"] = parse_tile_m(options["tile_m"])
-    format = parse_encoding(given["format"], "--format") if "format" in given else None
     machine = given.get("machine", "ascend-950" if vendors else "atlas-a2")
     names = flags["output"], flags["trace"], machine, "as_device" in given
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
+    if name in ROUTED:
+        router = Router({flag: given[flag] for flag in given.keys() & {*_ROUTER, "dtype", "seed"}})
+        tokens = {"x": Files(given["input"], None, given.get("dtype"))} if "input" in given else {}
+        options["comm_format"] = given.get("format")
+        return RoutedExperiment(
+            name, tokens | {"router": router}, options, *names, given.get("seed", 0)
+        )
+    format = parse_encoding(given["format"], "--format") if "format" in given else None
     if name in FUSED:
         check_scale_rule(rule, format)
         options["comm_format"] = format
@@ -94,10 +103,11 @@ def _check_flags(op: str, given: Set[str]) -> None:
         return f"--{min(flags).replace('_', '-')}"
 
     data = {"a", "b", "m", "k", "n", "msg"} if op in FUSED else {"input", *_GENERATING}
+    data = {"input", *_ROUTER} if op in ROUTED else data
     known = _COMMON | _OUTPUTS | data | _OPTIONS[op] | (_GOLDENS if op in SUMS else set())
     if stray := given - known:
         raise ValueError(f"{spelt(stray)} does not apply to {op}")
-    if (stray := given & {"seed", "pattern"}) and given & {"input", "a", "b"}:
+    if (stray := given & {"seed", "pattern"}) and given & {"input", "a", "b"} and op not in ROUTED:
         raise ValueError(f"{spelt(stray)} is for generated data, so it cannot go with input files")
     if "case" in given and (stray := given & {"input", "format", *_GENERATING}):
         raise ValueError(f"--case gives the data, so it cannot go with {spelt(stray)}")

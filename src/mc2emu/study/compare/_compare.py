@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
+from numpy.typing import ArrayLike
+
 from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
+from mc2emu._operators import COLLECTIVES, FUSED
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._format import EncodingLike, Format
@@ -21,6 +23,8 @@ from mc2emu.fused._call import VENDOR, Fused
 from mc2emu.machines._device import knows_cut, with_vendor_cut
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.study.compare._grid import Grid, GridPoint
+from mc2emu.study.compare._moe import MOE, MOE_ARGUMENTS, MoeComparison
+from mc2emu.study.compare._rows import Row, ranked, verdict_fields
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.tiling._turns import even_cut
 from mc2emu.timing._predict import predict, predict_unfused, timer, unfused_stages
@@ -28,9 +32,9 @@ from mc2emu.timing._prediction import Prediction
 from mc2emu.timing._search import best_cut
 from mc2emu.timing._stages import duration
 
-Row: TypeAlias = dict[str, Any]
 Lengths: TypeAlias = int | Iterable[int] | None
 
+COMPARED = [*COLLECTIVES, *FUSED, *MOE]
 _MOST_ROWS = 1 << 16  # that a format is given to pay off in
 
 
@@ -55,6 +59,12 @@ def compare(
     scale_rule: str = "floor",
     error_rows: int = 256,
     seed: int = 0,
+    tokens: Lengths = None,
+    hidden: int | None = None,
+    experts: int | None = None,
+    top_k: int | None = None,
+    skew: float | None = None,
+    expert_ids: str | os.PathLike[str] | ArrayLike | None = None,
 ) -> list[Row]:
     """Return the rows of `mc2emu compare`, as dicts: each problem's in turn, the fastest first.
 
@@ -64,20 +74,33 @@ def compare(
     of `input` (each rank's tensor or product), of the operands `a` and `b`, or of generated data.
     The other options apply to the quantized formats, and `gather_format="same"` gathers in each.
 
+    The op "moe" gives the rows of dispatch and then those of combine. It takes the arguments from
+    `tokens` on, as `predict_moe` does, and has the algorithm "hierarchy" too.
+
     >>> rows = compare("reduce_scatter", m=8192, ranks=4, machine="ascend-950", error_rows=16)
     >>> [row["format"] for row in rows if row["pareto"]]
     ['int8', 'bfloat16']
     """
-    return Comparison(**locals()).rows()
+    return comparison(**locals()).rows()
+
+
+def comparison(op: str, **given: Any) -> Comparison | MoeComparison:
+    """Check the arguments of `compare`."""
+    if op not in COMPARED:
+        raise ValueError(f"op must be one of {', '.join(COMPARED)}, got {op!r}")
+    return MoeComparison(op, **given) if op in MOE else Comparison(op, **given)
 
 
 class Comparison:
-    """The work of `compare`."""
+    """The work of `compare` for a collective or a fused operator."""
 
     def __init__(self, op: str, **given: Any) -> None:
+        for name in MOE_ARGUMENTS:
+            if given[name] is not None:
+                raise ValueError(f"{name} does not apply to {op}")
         self._machine = parse_machine(given["machine"])
         self.grid = Grid(op, given, self._machine)
-        data = self.grid.data
+        data, self.steps = self.grid.data, len(self.grid.all)
         available = data.rows or max(point.m for point in self.grid.all)
         rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
         self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
@@ -93,14 +116,13 @@ class Comparison:
             for point in points:
                 rivals += self._rows(point)
                 tick()
-            _mark_pareto(rivals)
-            rows += sorted(rivals, key=lambda row: row["predicted_time_us"])
+            rows += ranked(rivals)
         return rows
 
     def _rows(self, point: GridPoint) -> Iterator[Row]:
         call = self.grid.call(point)
         errors = self._sampler.errors(call)
-        turn = call.turn if isinstance(call, Fused) else call
+        turn = call.turn
         tilings = self._tilings()
         if VENDOR in tilings and not (isinstance(call, Fused) and knows_cut(call, self._machine)):
             del tilings[VENDOR]
@@ -121,10 +143,7 @@ class Comparison:
                 "wire_bytes": prediction.wire_bytes,
                 **errors._asdict(),
                 "pays_from_m": self._pays_from(point._replace(m=0), tiling),
-                "pareto": False,
-                "refusals": list(prediction.refusals),
-                "uncalibrated": list(prediction.uncalibrated),
-                "typical_error": prediction.typical_error,
+                **verdict_fields(prediction),
                 "auto": point.algorithm is None,
                 "engine": prediction.engine,
             }
@@ -196,22 +215,3 @@ class Comparison:
                 break
             last = lower
         return sizes[bisect.bisect_left(sizes, True, least, last, key=pays)]
-
-
-def problem_of(row: Row) -> str:
-    """Name the problem that a row is one answer to."""
-    sizes = ", ".join(f"{name} {row[name]}" for name in "mkn" if row[name] is not None)
-    return f"{row['op']} on {row['ranks']} ranks of {row['machine']}: {sizes}"
-
-
-def _mark_pareto(rows: Sequence[Row]) -> None:
-    """Mark the calls that the machine takes, and that no other beats in both time and error."""
-    scores = [
-        (row, -row["predicted_time_us"], row["median_row_sqnr_db"])
-        for row in rows
-        if not row["refusals"] and not math.isnan(row["median_row_sqnr_db"])
-    ]
-    for row, *own in scores:
-        row["pareto"] = not any(
-            other != own and other[0] >= own[0] and other[1] >= own[1] for _, *other in scores
-        )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import rank_count
-from mc2emu._operators import METHODS, bind_fused, operator_named
+from mc2emu._operators import METHODS, bind_fused
 from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._builtin import AUTO, BUILTIN, is_auto, parse_algorithm
 from mc2emu.collectives._collective import Collective
@@ -40,6 +40,17 @@ def _algorithm(spec: str | Algorithm) -> Algorithm | None:
     return None if is_auto(spec) else parse_algorithm(spec)
 
 
+def several(
+    arguments: Mapping[str, Any], name: str, default: object, parse: Callable[[Any], _T]
+) -> list[_T]:
+    """Read an argument that is one value or several, each once."""
+    given = default if arguments[name] is None else arguments[name]
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not (values := list(dict.fromkeys(map(parse, items)))):
+        raise ValueError(f"{name} is empty")
+    return values
+
+
 class GridPoint(NamedTuple):
     """One call, whose error does not depend on the tiling. The first four fields are a problem."""
 
@@ -55,7 +66,7 @@ class Grid:
     """Every combination of the arguments of `compare`, checked."""
 
     def __init__(self, op: str, given: Mapping[str, Any], machine: Machine) -> None:
-        self.operator, self._given, self._machine = operator_named(op, METHODS), given, machine
+        self.operator, self._given, self._machine = METHODS[op], given, machine
         family, contract = self.operator.family, self.operator.contract
         idle = ["shape"] if family else ["k", "a", "b"]
         idle += sorted({"tile_m", "partial_format", "gather_format"} - self.operator.options)
@@ -71,10 +82,10 @@ class Grid:
             lengths = as_shape(given["shape"]) or (1,)
             self.shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
         self.tile_heights = (
-            [] if given["tile_m"] is None else self._several("tile_m", None, _height)
+            [] if given["tile_m"] is None else several(self._given, "tile_m", None, _height)
         )
         offered = [algorithm for algorithm in BUILTIN.values() if contract.name in algorithm.ops]
-        algorithms = self._several("algorithms", offered, _algorithm)
+        algorithms = several(self._given, "algorithms", offered, _algorithm)
         axes = self._ranks(), *self._sizes(), algorithms, self._formats()
         self.all = list(itertools.starmap(GridPoint, itertools.product(*axes)))
         for point in self.all:
@@ -110,7 +121,7 @@ class Grid:
 
     def _ranks(self) -> list[int]:
         held = self.data.ranks
-        counts = self._several("ranks", held or 8, rank_count)
+        counts = several(self._given, "ranks", held or 8, rank_count)
         if held and max(counts) > held:
             raise ValueError(f"the data is for {held} ranks, so it cannot serve {max(counts)}")
         return counts
@@ -130,22 +141,17 @@ class Grid:
     def _formats(self) -> list[Encoding | None]:
         kind = self.data.kind
         plain = not isinstance(kind, Format) and kind in PLAIN_DTYPES
-        fixed = not self.operator.contract.reduces and not plain  # a travels as it is
+        family = self.operator.family
+        fixed = not plain and (
+            family.sends_a if family else not self.operator.contract.reduces
+        )  # it travels as it is
         own = str(kind) if plain or fixed else "bfloat16"
 
         def parse(spec: Any) -> Encoding | None:
             format = kind if fixed and str(spec) == own else parse_encoding(spec, "format")
             return None if str(format) == own else format
 
-        return self._several("formats", [own, *FORMATS * (not fixed)], parse)
+        return several(self._given, "formats", [own, *FORMATS * (not fixed)], parse)
 
     def _lengths(self, name: str, default: int | None) -> list[int]:
-        return self._several(name, default, partial(whole_number, argument=name, least=1))
-
-    def _several(self, name: str, default: object, parse: Callable[[Any], _T]) -> list[_T]:
-        """Read an argument that is one value or several, each once."""
-        given = default if self._given[name] is None else self._given[name]
-        items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        if not (values := list(dict.fromkeys(map(parse, items)))):
-            raise ValueError(f"{name} is empty")
-        return values
+        return several(self._given, name, default, partial(whole_number, argument=name, least=1))

@@ -14,14 +14,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from mc2emu._memory import require_memory, within_free_memory
-from mc2emu.collectives._collective import Collective
+from mc2emu._operators import AnyCall
 from mc2emu.files import _rankfiles
 from mc2emu.files._atomic import Writer, check_apart, check_writable, drafted
 from mc2emu.files._rankfiles import Shape, path_of
 from mc2emu.files._tensors import suffix_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._call import Fused
 from mc2emu.machines._chips import parse_device
 from mc2emu.machines._files import machine_file, parse_machine
 from mc2emu.machines._machine import Machine
@@ -34,14 +33,14 @@ from mc2emu.study._measures import CHECKED_BYTES
 from mc2emu.study.run._report import Report, bfloat16_bytes
 from mc2emu.timing._predict import predict
 
-Call = TypeVar("Call", bound=Collective | Fused)
+Call = TypeVar("Call", bound=AnyCall)
 
 
 class Outcome(NamedTuple):
     """What happened on one rank."""
 
     inputs: Mapping[str, Any]
-    result: Tensor
+    result: Any
     bytes_sent: int
     host_seconds: float
     timeline: HostTimeline
@@ -106,7 +105,6 @@ class Experiment(ABC, Generic[Call]):
                 raise
             raise InputError(str(error)) from error
         seconds = time.perf_counter() - start
-        result = np.stack(result) if isinstance(result, tuple) else result
 
         own = Outcome(inputs, result, comm.stats.bytes_sent, seconds, timeline)
         outcomes = list(exchange_objects(links, {0: own}).values())
@@ -121,11 +119,11 @@ class Experiment(ABC, Generic[Call]):
         return [report] if report else []
 
     def _report(self, call: Call, outcomes: Sequence[Outcome], **fields: Any) -> Report:
-        turn, machine = call.turn if isinstance(call, Fused) else call, parse_machine(self.machine)
+        turn, machine = call.turn, parse_machine(self.machine)
         return Report(
             op=self.op,
             input=" and ".join(dict.fromkeys(map(str, self.sources.values()))),
-            shape=next(iter(outcomes[0].inputs.values())).shape,
+            shape=self._shape(outcomes[0].inputs),
             ranks=turn.ranks,
             **call.describe(),
             rounds_partial_sums=turn.rounds_partial_sums,
@@ -138,6 +136,14 @@ class Experiment(ABC, Generic[Call]):
             predicted=predict(call, machine),
             **fields,
         )
+
+    def _shape(self, inputs: Mapping[str, Any]) -> Shape:
+        """Return that of a rank's main input."""
+        return tuple(next(iter(inputs.values())).shape)
+
+    def _stored(self, result: Any) -> Tensor:
+        """Return what --output holds of a rank's result."""
+        return np.stack(result) if isinstance(result, tuple) else result
 
     def _foresee(self, ranks: int) -> None:
         shapes = {name: source.foreseen() for name, source in self.sources.items()}
@@ -177,13 +183,16 @@ class Experiment(ABC, Generic[Call]):
         return [*read, machine_file(self.machine)]
 
     def _writers(
-        self, call: Call, rank: int, result: Tensor, outcomes: Sequence[Outcome]
+        self, call: Call, rank: int, result: Any, outcomes: Sequence[Outcome]
     ) -> Iterator[tuple[Path, Writer]]:
         output, trace = self.output, self.trace
         if output is not None and _rankfiles.per_rank(output):
-            yield path_of(output, rank), partial(_rankfiles.write_own, output, rank, result)
+            yield (
+                path_of(output, rank),
+                partial(_rankfiles.write_own, output, rank, self._stored(result)),
+            )
         elif output is not None and outcomes:
-            results = [outcome.result for outcome in outcomes]
+            results = [self._stored(outcome.result) for outcome in outcomes]
             yield path_of(output, 0), partial(_rankfiles.write_all, output, results)
         if trace is not None and outcomes:
             slices = [outcome.timeline.slices for outcome in outcomes]

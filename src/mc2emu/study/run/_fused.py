@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._operators import FUSED
+from mc2emu._operators import FUSED, matmul_of
 from mc2emu.files._rankfiles import Shape
 from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Operands
 from mc2emu.machines._device import fused_on, wants_vendor_cut, with_vendor_cut
 from mc2emu.machines._files import parse_machine
-from mc2emu.npu._matmul import Matmul
 from mc2emu.reference._fused import STATEMENTS
 from mc2emu.reference._statement import Statement
-from mc2emu.study._inputs import as_operand
+from mc2emu.study._inputs import Generated, as_operand
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study.run._experiment import Experiment, Outcome
 from mc2emu.study.run._report import MatmulReport, Report
@@ -33,8 +33,9 @@ class FusedExperiment(Experiment[Fused]):
     seed: int
 
     def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Fused, Operands]:
-        options = {**self.options, "msg": inputs.get("msg")}
-        matmul = Matmul(as_operand(inputs["a"]), as_operand(inputs["b"]), options)
+        options = dict(self.options)
+        matmul = matmul_of(self.op, ranks, self._a(inputs, ranks), as_operand(inputs["b"]), options)
+        options["msg"] = inputs.get("msg")
         if not self.as_device and wants_vendor_cut(options):  # the turns alone, as a message
             options["tile_m"] = None
             call = fused_on(None, self.op, ranks, matmul.shape, matmul.kinds, options)
@@ -59,7 +60,8 @@ class FusedExperiment(Experiment[Fused]):
         return ranks * ((rows + n) * k + family.results * rows * n)
 
     def judge(self, call: Fused, operands: Operands, outcomes: Sequence[Outcome]) -> Report:
-        a, b = ([as_operand(outcome.inputs[name]) for outcome in outcomes] for name in "ab")
+        a = [self._a(outcome.inputs, len(outcomes)) for outcome in outcomes]
+        b = [as_operand(outcome.inputs["b"]) for outcome in outcomes]
         statement = STATEMENTS[self.op](a, b, {**operands.options, "machine": self.device})
 
         # Float32 sums along K have no fixed bits. So the products must be near the ideal ones, and
@@ -80,6 +82,11 @@ class FusedExperiment(Experiment[Fused]):
             mismatches=mismatches,
             error=measure(results, statement.exact()),
         )
+
+    def _a(self, inputs: Mapping[str, Any], ranks: int) -> Tensor:
+        """A generated a is the matmul's (m, k), which the operator may take in another shape."""
+        a, family = as_operand(inputs["a"]), FUSED[self.op].family or Fused
+        return family.as_given(a, ranks) if isinstance(self.sources["a"], Generated) else a
 
 
 @np.errstate(all="ignore")

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from mc2emu.collectives._collective import Collective
+from mc2emu._operators import AnyCall
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine
+from mc2emu.moe._call import Routed
 from mc2emu.study._measures import Errors
 from mc2emu.study.goldens._dumps import Verdict
 from mc2emu.tiling._turns import Cut
@@ -30,6 +31,15 @@ class MatmulReport:
     products_within_float32_error: bool | None
 
 
+@dataclass(frozen=True)
+class RoutingReport:
+    """What the report of an expert-parallel operator adds."""
+
+    experts: int
+    top_k: int
+    rows_by_rank: list[int]  # that each rank's experts have
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """The fields are the keys of `mc2emu run --json`."""
@@ -38,6 +48,7 @@ class Report:
     input: str
     shape: tuple[int, ...]
     matmul: MatmulReport | None = None
+    routing: RoutingReport | None = None
     ranks: int
     algorithm: str
     format: str
@@ -61,9 +72,12 @@ class Report:
     expect: Verdict | None = None
 
 
-def bfloat16_bytes(call: Collective | Fused) -> int:
+def bfloat16_bytes(call: AnyCall) -> int:
     """Count what all ranks would send if all of a call travelled in plain bfloat16."""
-    calls = [job.call for job in call.jobs() if job.call] if isinstance(call, Fused) else [call]
+    if isinstance(call, Routed):
+        calls = [replace(job.call, shape=(call.hidden,)) for job in call.jobs if job.call]
+    else:
+        calls = [job.call for job in call.jobs() if job.call] if isinstance(call, Fused) else [call]
     plain = (
         replace(c, payload=BFLOAT16, partial=BFLOAT16, gather=BFLOAT16, out=BFLOAT16) for c in calls
     )

@@ -1,0 +1,137 @@
+"""What each chip's kernels for MoE dispatch and combine take, as its host checks that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mc2emu.formats._layout import ceil_div, round_up
+from mc2emu.machines._chips import A2, A3, A950, Chip
+from mc2emu.machines._machine import Machine
+from mc2emu.machines._scope import Allowed, CallFacts, Range, Scope, either_of
+from mc2emu.moe._tokens import HIERARCHY, TokenCall
+from mc2emu.moe._wire import BLOCK_FORMATS, COMBINE_INT8, MX_FORMATS, TOKEN_FORMATS
+
+FULLMESH_V2 = "fullmesh_v2"
+_MIB = 1 << 20
+
+
+class MoeKernel(NamedTuple):
+    """One chip's for one comm_alg. The defaults are those of Atlas A3's full mesh."""
+
+    names: tuple[str, ...]  # of comm_alg
+    ranks: Range = Range(2, 768)
+    experts: int = 1024
+    hidden: Range = Range(1024, 8192)
+    tokens: int = 512
+    top_k: int = 16
+    shared_experts: int = 4
+    server_ranks: int = 0
+    mask_axes: int = 2
+    special_experts: bool = True
+    dispatch_formats: tuple[str, ...] = ("token_int8",)
+    combine_formats: tuple[str, ...] = (COMBINE_INT8,)
+    forwards: tuple[str, ...] = ()  # the types of tokens that are quantized already
+    by_ordinals: bool = False  # whether version 2 tells combine ordinals, and not sources
+
+
+_A2 = MoeKernel(
+    ("", "fullmesh"),
+    ranks=Range(2, 384),
+    hidden=Range(32, 10240, 32),
+    tokens=256,
+    shared_experts=0,
+    combine_formats=(),
+    forwards=("int32",),
+    by_ordinals=True,
+)
+_A3 = MoeKernel(("", "fullmesh_v1"))
+_A950 = _A3._replace(
+    ranks=Range(2, 1024),
+    dispatch_formats=(*TOKEN_FORMATS, *BLOCK_FORMATS, *MX_FORMATS),
+    combine_formats=(COMBINE_INT8, "mxfp8_e4m3", "mxfp8_e5m2"),
+    forwards=("float8_e4m3fn", "float8_e5m2", "uint8", "hif8", *BLOCK_FORMATS, *MX_FORMATS),
+)
+_LAYERED = MoeKernel((HIERARCHY,), experts=512, shared_experts=0, special_experts=False)
+MOE_KERNELS = {
+    A2: (_A2, _LAYERED._replace(ranks=Range(8, 64, 8), hidden=_A2.hidden, server_ranks=8)),
+    A3: (
+        _A3,
+        _A3._replace(names=(FULLMESH_V2,), tokens=256, top_k=12),
+        _LAYERED._replace(
+            ranks=Range(16, 256, 16),
+            hidden=Range(1024, 7168, 32),
+            tokens=256,
+            server_ranks=16,
+            mask_axes=1,
+        ),
+    ),
+    A950: (_A950, _A950._replace(names=(FULLMESH_V2,), tokens=256, top_k=12)),
+}
+
+
+def kernel_named(chip: Chip, comm_alg: str) -> MoeKernel:
+    """Return the kernel that a comm_alg asks for."""
+    for kernel in MOE_KERNELS[chip]:
+        if comm_alg in kernel.names:
+            return kernel
+    names = [repr(name) for kernel in MOE_KERNELS[chip] for name in kernel.names]
+    raise ValueError(f"comm_alg must be {either_of(names)}, got {comm_alg!r}")
+
+
+def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
+    """Say why a chip would refuse a dispatch or a combine."""
+    layer, tokens = call.layer, call.max_tokens or call.tokens
+    try:
+        kernel = kernel_named(chip, HIERARCHY if layer.server_ranks else call.comm_mode or "")
+    except ValueError as error:
+        yield f"has no such kernel: {error}"
+        return
+    facts: dict[str, tuple[str | int, Allowed]] = {
+        "ranks": (layer.ranks, kernel.ranks),
+        "experts": (layer.experts, Range(1, kernel.experts)),
+        "hidden": (call.hidden, kernel.hidden),
+        "tokens": (tokens if call.tokens else 0, Range(1, kernel.tokens)),
+        "top_k": (call.top_k, Range(1, min(kernel.top_k, layer.ids))),
+        "shared experts": (layer.shared_experts, Range(0, kernel.shared_experts)),
+        "server_ranks": (layer.server_ranks, (kernel.server_ranks,)),
+        "dtype": (call.dtype, ("float16", "bfloat16", *kernel.forwards)),
+    }
+    if call.converts:
+        formats = kernel.combine_formats if call.returns else kernel.dispatch_formats
+        facts["format"] = call.format, ("plain", *formats)
+    limits = tuple((name, allowed) for name, (_, allowed) in facts.items())
+    own = CallFacts(call.op, {name: value for name, (value, _) in facts.items()})
+    for name, value, inside in Scope(call.op, limits).misses(own):
+        yield f"takes {name} {inside}, not {value}"
+    if call.mask_axes > kernel.mask_axes:
+        yield "takes a mask of tokens, not of their slots"
+    if layer.ids > layer.experts and not kernel.special_experts:
+        yield "has no zero or copy experts"
+    if "shared_output" in call.extras and (layer.shared_ranks or not kernel.shared_experts):
+        yield "takes shared_output only on a full mesh after Atlas A2, with no shared ranks"
+    if chip is A2:
+        if layer.ranks > 8 and layer.ranks % 8:
+            yield f"takes up to 8 ranks or a multiple of 8, not {layer.ranks}"
+    elif (counts := layer.local * layer.ranks) > 2048:
+        yield f"takes at most 2,048 for ranks times local experts, not {counts:,}"
+    if (needed := window_mib(call, chip)) > machine.window_mib:
+        yield f"needs HCCL_BUFFSIZE={needed} (MiB) or more, not {machine.window_mib:g}"
+
+
+def window_mib(call: TokenCall, chip: Chip) -> int:
+    """Return the least HCCL_BUFFSIZE with which a chip takes a call."""
+    return ceil_div(_window_bytes(call, chip, call.max_tokens or call.tokens), _MIB)
+
+
+def _window_bytes(call: TokenCall, chip: Chip, tokens: int) -> int:
+    """Each half of the window has room for the worst case, whatever the rows travel in."""
+    layer, row = call.layer, 2 * call.hidden
+    if layer.server_ranks:  # of which only a lower bound is known, and only on Atlas A3
+        return 0 if chip is A2 else 405 * _MIB
+    if chip is A2:
+        return 2 * (tokens * layer.ranks * min(layer.local, call.top_k) * row + 2 * _MIB)
+    slot = 512 * ceil_div(round_up(row, 32) + 44, 480 if call.comm_mode == FULLMESH_V2 else 512)
+    returned = (call.top_k + layer.shared_experts) * round_up(row, 512)
+    flags = 1024 * layer.ranks if chip is A950 else 0
+    return 2 * tokens * (layer.local * layer.ranks * slot + returned) + flags

@@ -1,0 +1,1 @@
+"""The operators of expert parallelism, whose traffic depends on each token's experts."""

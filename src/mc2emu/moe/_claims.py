@@ -1,0 +1,69 @@
+"""What a combine is told of the rows that it returns. All ranks check all ranks' claims."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array, as_array
+from mc2emu.moe._call import Arguments
+from mc2emu.moe._routing import Pairs, numbered_within, ordinals_of
+
+
+class Claims(NamedTuple):
+    """One rank's. The arrays are as dispatch returns them, or None."""
+
+    rows: int  # that it holds; those past the last that it was sent are not read
+    counts: Array | None
+    sources: Array | None
+    shifts: Array  # for each of its own pairs, how much later its row is than dispatch puts it
+
+
+def claims_of(given: Arguments, rows: int, places: Array, top_k: int) -> Claims:
+    """Check what one rank can by itself."""
+    counts, sources, ordinals = (_integers(given, x) for x in ("counts", "sources", "ordinals"))
+    if sources is not None and sources.shape[1:] != (3,):
+        raise ValueError(f"sources must be (rows, 3), got {sources.shape}")
+    shifts = np.zeros(places.shape, np.int64)
+    if ordinals is not None:
+        routed = places[:, :top_k]
+        if ordinals.size != routed.size:
+            raise ValueError(f"the ordinals must be {routed.shape}, got {ordinals.shape}")
+        sent = routed >= 0
+        own = ordinals.reshape(routed.shape)[sent]
+        if not np.array_equal(numbered_within(routed[sent], own), own):
+            raise ValueError("the ordinals must number each expert's tokens 0, 1, 2 and so on")
+        shifts[:, :top_k][sent] = own - ordinals_of(routed)[sent]
+    return Claims(rows, counts, sources, shifts)
+
+
+def rows_of(pairs: Pairs, claims: Sequence[Claims]) -> Array:
+    """Return each pair's row on its expert's rank, or raise if the claims do not fit the pairs."""
+    rows = pairs.row + pairs.column([claim.shifts for claim in claims])
+    for rank, (held, counts, sources, _) in enumerate(claims):
+        if held < (due := int(pairs.received[rank])):
+            raise ValueError(f"rank {rank} has {held} rows, but the expert ids send it {due}")
+        if counts is not None and counts.ravel().tolist() != pairs.counts(rank).ravel().tolist():
+            raise ValueError(
+                f"the counts of rank {rank} do not fit the expert ids and masks, which send it "
+                f"{pairs.counts(rank).tolist()} rows by local expert and source"
+            )
+        if sources is not None:
+            own, order = np.flatnonzero(pairs.target == rank), np.lexsort(sources[:due].T[::-1])
+            if not np.array_equal(sources[order], pairs.sources(own)):
+                raise ValueError(
+                    f"the sources of rank {rank}'s rows are not the (rank, token, slot) that the "
+                    "expert ids and masks send it"
+                )
+            rows[own] = order
+    return np.asarray(rows)
+
+
+def _integers(given: Arguments, name: str) -> Any:
+    if name not in given:
+        return None
+    if (array := as_array(given[name])).dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must be whole numbers, got {array.dtype}")
+    return array.astype(np.int64)

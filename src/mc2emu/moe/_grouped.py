@@ -1,0 +1,283 @@
+"""An all-to-all-v before or after the experts' matmul, in turns of a few experts each.
+
+On the side of the tokens, a rank's rows are ordered by (peer, local expert), and on the side of the
+experts by (local expert, peer).
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from mc2emu._arguments import check_bool, whole_number
+from mc2emu.collectives._collective import Collective
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, DType, as_array
+from mc2emu.formats._format import parse_scale_rule
+from mc2emu.fused._call import parse_comm_mode
+from mc2emu.fused._jobs import Job, Rows
+from mc2emu.moe._call import (
+    Arguments,
+    ChipTraits,
+    Communicate,
+    Routed,
+    RoutedWork,
+    is_balanced,
+    wire_fields,
+)
+from mc2emu.moe._routing import expert_layer
+from mc2emu.moe._wire import wire_for
+from mc2emu.moe._workload import Maker, Workload
+from mc2emu.npu._matmul import Matmul
+from mc2emu.npu._operands import accumulator_of
+
+
+class GroupedResult(NamedTuple):
+    """What alltoallv_gmm and gmm_alltoallv return.
+
+    Attributes:
+        y: The product: on the side of the experts after alltoallv_gmm, else on that of the tokens.
+        counts: How many rows have come from each rank for each local expert, as (ranks, experts).
+        mm: `mm_a` @ `mm_b`, if they were given.
+        permuted: The rows that alltoallv_gmm has multiplied, under `return_permuted`.
+    """
+
+    y: Array
+    counts: Array
+    mm: Array | None
+    permuted: Array | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedCall(Routed):
+    """Each expert multiplies rows of `k` elements into rows of `n`."""
+
+    overlaps: ClassVar[bool] = True
+    private: ClassVar[tuple[str, ...]] = (*Routed.private, "mm", "transposed")
+
+    k: int
+    n: int
+    transposed: bool
+    experts_per_turn: int | None
+    mm: tuple[int, int, int] | None  # the (m, k, n) of the product beside them
+
+    def sizes(self) -> dict[str, int]:
+        own = {"k": self.k, "n": self.n, "local_experts": self.experts // self.turn.ranks}
+        return super().sizes() | own | {"bytes": self.tokens * self.row_bytes}
+
+
+class _GroupedWork(RoutedWork):
+    call: GroupedCall
+    sends_first: ClassVar[bool]
+
+    def __init__(
+        self, op: str, rank: int, ranks: int, given: Arguments, traits: ChipTraits
+    ) -> None:
+        x, weights = as_array(given["x"]), as_array(given["weights"])
+        if (x.ndim, weights.ndim) != (2, 3) or not len(weights):
+            raise ValueError(
+                f"x must be (rows, k) and weights (experts, k, n), got {x.shape}, {weights.shape}"
+            )
+        if x.dtype not in PLAIN_DTYPES or weights.dtype != x.dtype:
+            raise TypeError(
+                f"x and weights must both be float32, float16 or bfloat16, got {x.dtype} and "
+                f"{weights.dtype}"
+            )
+        transposed = check_bool(given.get("transpose_b", False), "transpose_b")
+        self._rank, self._x = rank, x
+        self._weights = weights.swapaxes(1, 2) if transposed else weights
+        local, k, n = self._weights.shape
+        if k != x.shape[1]:
+            raise ValueError(
+                f"x has rows of {x.shape[1]}, but the weights {weights.shape} take {k}"
+            )
+        self._options = {"accumulate": accumulator_of(x.dtype, given)}
+        if ("mm_a" in given) != ("mm_b" in given):
+            raise ValueError("mm_a and mm_b must be given together")
+        self._beside = (
+            Matmul(given["mm_a"], given["mm_b"], self._options) if "mm_a" in given else None
+        )
+        self._keeps = check_bool(given.get("return_permuted", False), "return_permuted")
+        sends, receives = (_counts(given, x, ranks, local) for x in ("send_counts", "recv_counts"))
+        if sends is None or sends.sum() != len(x):
+            raise ValueError(
+                f"send_counts must add up to the {len(x)} rows of x, got {given.get('send_counts')}"
+            )
+        self.table = sends, receives
+        rule, hidden = parse_scale_rule(given.get("scale_rule")), k if self.sends_first else n
+        self._wire = wire_for(given.get("comm_format"), rule, x.dtype, hidden)
+        per_turn = given.get("experts_per_turn")
+        self.call = GroupedCall(
+            **wire_fields(op, ranks, x.dtype, hidden, self._wire, rule, given),
+            experts=ranks * local,
+            comm_mode=parse_comm_mode(given.get("comm_mode")),
+            tokens=len(x) if self.sends_first else 0 if receives is None else int(receives.sum()),
+            k=k,
+            n=n,
+            transposed=transposed,
+            experts_per_turn=None
+            if per_turn is None
+            else whole_number(per_turn, "experts_per_turn", 1),
+            mm=self._beside.shape if self._beside else None,
+        )
+
+    @classmethod
+    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+        local = expert_layer(load.ranks, {"experts": load.experts}).local
+        counts = np.array([np.bincount(x.ravel(), minlength=load.experts) for x in load.ids])
+        own = counts[rank] if cls.sends_first else counts[:, rank * local : (rank + 1) * local]
+        k, n = (load.hidden, load.n) if cls.sends_first else (load.n, load.hidden)
+        tensors = {"x": make((int(own.sum()), k)), "weights": make((local, k, n))}
+        return tensors | {"send_counts": own, "accumulate": "float64"}  # so its bits are defined
+
+    def route(self, tables: Sequence[Any]) -> Routed:
+        sent = np.array([sends for sends, _ in tables])  # by source, destination and local expert
+        for rank, (_, claimed) in enumerate(tables):
+            if claimed is not None and len(wrong := np.argwhere(claimed != sent[:, rank])):
+                peer, expert = wrong[0]
+                raise ValueError(
+                    f"rank {peer} sends {sent[peer, rank, expert]} rows of local expert {expert} "
+                    f"to rank {rank}, whose recv_counts has {claimed[peer, expert]}"
+                )
+        self._sends, self._receives = sent[self._rank], sent[:, self._rank]
+        held = sent.sum(0 if self.sends_first else 1)  # by each rank's experts
+        tokens, local = int(sent.sum((1, 2) if self.sends_first else (0, 2)).max()), held.shape[1]
+        step = self.call.experts_per_turn or self._usual_turn(tokens)
+        self._turns = [slice(first, first + step) for first in range(0, local, step)]
+        self._in_flight: dict[int | None, Array] = {}
+        self._mm: Array | None = None
+        rows, dtype = self._receives.sum(), self._x.dtype
+        self._y = np.empty((rows, self.call.n), dtype)
+        self._permuted = np.empty((rows, self.call.k), dtype) if self._keeps else None
+        jobs = []
+        for turn, experts in enumerate(self._turns):
+            busiest = held[held[:, experts].sum(1).argmax(), experts]
+            ranges = tuple(map(range, busiest.tolist()))
+            jobs += self._jobs(turn, ranges, self.call.exchange(sent[..., experts].sum(2)))
+        # The product beside them hides the first transfer, or the last.
+        beside = [Job("mm", None, (range(self.call.mm[0]),))] if self.call.mm else []
+        jobs = beside + jobs if self.sends_first else jobs + beside
+        return replace(
+            self.call, tokens=tokens, balanced=is_balanced(held.sum(1)), jobs=tuple(jobs)
+        )
+
+    def do(self, job: Job, communicate: Communicate) -> None:
+        if job.turn is None and self._beside:
+            self._mm = self._beside.whole(self._x.dtype)
+        elif job.call:
+            self._exchange(job, self._turns[job.turn or 0], partial(communicate, job.call))
+        else:
+            self._multiply(job, self._turns[job.turn or 0])
+
+    def result(self) -> GroupedResult:
+        return GroupedResult(self._y, self._receives, self._mm, self._permuted)
+
+    @abstractmethod
+    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]: ...
+
+    @abstractmethod
+    def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Array]) -> None: ...
+
+    @abstractmethod
+    def _multiply(self, job: Job, experts: slice) -> None: ...
+
+    def _usual_turn(self, tokens: int) -> int:
+        return 1
+
+    def _products(self, rows: Array, counts: Array, experts: slice, dtype: DType) -> Array:
+        """Multiply the rows of some experts, which lie on their side."""
+        parts = np.split(rows, np.cumsum(counts[:, experts].sum(0))[:-1])
+        made = [
+            Matmul(part, weights, self._options).whole(dtype)
+            for part, weights in zip(parts, self._weights[experts], strict=True)
+            if len(part)
+        ]
+        return np.concatenate([np.empty((0, self.call.n), dtype), *made])
+
+
+class ExchangeThenMultiply(_GroupedWork):
+    """alltoallv_gmm"""
+
+    sends_first = True
+
+    def _usual_turn(self, tokens: int) -> int:
+        """The vendor's rule."""
+        ranks, local = self._sends.shape
+        if local > 16 and tokens // ranks * self.call.n < 20 << 20:
+            return max(1, min(128 // ranks, local // 2))
+        return 1 if local <= 4 else 4
+
+    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]:
+        after = (("exchange", turn),)
+        return [Job("exchange", turn, (), (), exchange), Job("multiply", turn, rows, after)]
+
+    def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Array]) -> None:
+        self._in_flight[job.turn] = send(
+            self._wire.encode(self._x[_token_side(self._sends, experts)])
+        )
+
+    def _multiply(self, job: Job, experts: slice) -> None:
+        order = _regrouped(self._receives[:, experts])
+        rows = self._wire.decode(self._in_flight.pop(job.turn), order)
+        band = _expert_side(self._receives, experts)
+        self._y[band] = self._products(rows, self._receives, experts, self._y.dtype)
+        if self._permuted is not None:
+            self._permuted[band] = convert(rows, self._permuted.dtype)
+
+
+class MultiplyThenExchange(_GroupedWork):
+    """gmm_alltoallv"""
+
+    sends_first = False
+
+    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]:
+        after = (("multiply", turn),)
+        return [Job("multiply", turn, rows), Job("exchange", turn, (), after, exchange)]
+
+    def _multiply(self, job: Job, experts: slice) -> None:
+        rows = self._x[_expert_side(self._sends, experts)]
+        data = self._wire.encode(self._products(rows, self._sends, experts, FLOAT32))
+        self._in_flight[job.turn] = data[_regrouped(self._sends[:, experts].T)]
+
+    def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Array]) -> None:
+        got = send(self._in_flight.pop(job.turn))
+        values = self._wire.decode(got, np.arange(len(got)))
+        self._y[_token_side(self._receives, experts)] = convert(values, self._y.dtype)
+
+
+def _counts(given: Arguments, name: str, ranks: int, local: int) -> Array | None:
+    if name not in given:
+        return None
+    counts = as_array(given[name])
+    if (
+        counts.dtype.kind not in "iu"
+        or counts.shape not in ((ranks, local), (ranks * local,))
+        or counts.min() < 0
+    ):
+        raise ValueError(
+            f"{name} must have a count from 0 for each of {ranks} ranks and {local} local experts, "
+            f"got {given[name]}"
+        )
+    return counts.reshape(ranks, local).astype(np.int64)
+
+
+def _token_side(counts: Array, experts: slice) -> Array:
+    """Index the rows of some local experts of every peer."""
+    chosen = np.zeros(counts.shape, bool)
+    chosen[:, experts] = True
+    return np.flatnonzero(chosen.repeat(counts.ravel()))
+
+
+def _expert_side(counts: Array, experts: slice) -> slice:
+    return slice(counts[:, : experts.start].sum(), counts[:, : experts.stop].sum())
+
+
+def _regrouped(counts: Array) -> Array:
+    """Index blocks of these sizes, which lie row by row, column by column."""
+    columns = np.tile(np.arange(counts.shape[1]), len(counts))
+    return np.argsort(columns.repeat(counts.ravel()), kind="stable")

@@ -1,0 +1,169 @@
+"""Who sends which token to whom. Every rank works this out for all, from all ranks' expert ids.
+
+A pair is a token and one of its slots: first those of the router, then one for each shared expert.
+A place is an expert on a rank, numbered rank * (experts on a routed rank) + local expert.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu._arguments import check_bool, whole_number
+from mc2emu.formats._dtypes import Array
+
+
+class ExpertLayer(NamedTuple):
+    """Where the experts are. The first `shared_ranks` ranks hold only shared ones."""
+
+    ranks: int
+    experts: int
+    shared_experts: int
+    shared_ranks: int
+    zero_experts: int
+    copy_experts: int
+    server_ranks: int  # under the hierarchy; else 0
+    spread_shared: bool
+
+    @property
+    def local(self) -> int:
+        """The experts on a routed rank."""
+        return self.experts // (self.ranks - self.shared_ranks)
+
+    @property
+    def ids(self) -> int:
+        """How many expert ids there are: the routed, the zero, and the copy experts."""
+        return self.experts + self.zero_experts + self.copy_experts
+
+    def local_on(self, rank: int) -> int:
+        """Count a rank's experts."""
+        return 1 if rank < self.shared_ranks else self.local
+
+    def places(self, rank: int, ids: Array) -> Array:
+        """Return the place of each of a rank's pairs, or -1. An unused slot has the id -1."""
+        routed = np.where(
+            (ids >= 0) & (ids < self.experts), ids + self.shared_ranks * self.local, -1
+        )
+        active = (ids >= 0).any(axis=1, keepdims=True)
+        shared = np.where(active, self._shared_holders(rank, len(ids)) * self.local, -1)
+        return np.hstack([routed, shared]).astype(np.int32)
+
+    def _shared_holders(self, rank: int, tokens: int) -> Array:
+        holders, count = self.shared_ranks, self.shared_experts
+        if self.spread_shared and rank >= holders > 0:
+            ends = (np.arange(1, tokens + 1) + rank * tokens // holders) * holders
+            return (-(-ends // max(tokens, 1)) - 1 - rank)[:, None]
+        copies = holders // count if count else 1
+        return np.tile(np.arange(count) * copies + rank % copies, (tokens, 1))
+
+
+def expert_layer(ranks: int, given: Mapping[str, Any]) -> ExpertLayer:
+    """Check the options that describe it."""
+
+    def count(name: str, default: int = 0) -> int:
+        return whole_number(given.get(name, default), name, 0, 1 << 20)
+
+    experts, holders = (
+        whole_number(given.get("experts"), "experts", 1, 1 << 20),
+        count("shared_ranks"),
+    )
+    shared, server = count("shared_experts", min(holders, 1)), count("server_ranks")
+    spread = check_bool(given.get("spread_shared", False), "spread_shared")
+    if holders >= ranks or experts % (ranks - holders):
+        others = f" ({ranks} less {holders} shared ones)" if holders else ""
+        raise ValueError(f"{ranks - holders} ranks{others} cannot share {experts} experts equally")
+    if (holders or shared) and not (holders and shared and holders % shared == 0):
+        raise ValueError(
+            f"shared experts need a multiple of their number as shared ranks, got {shared} on "
+            f"{holders}"
+        )
+    if spread and shared > 1:
+        raise ValueError(f"spread_shared is for one shared expert, got {shared}")
+    if server and ranks % server:
+        raise ValueError(f"server_ranks is {server}, which does not divide {ranks} ranks")
+    specials = count("zero_experts"), count("copy_experts")
+    if server and (holders or specials[1]):
+        raise ValueError("the hierarchy takes neither shared ranks nor copy experts")
+    return ExpertLayer(ranks, experts, shared, holders, *specials, server, spread)
+
+
+def ordinals_of(places: Array) -> Array:
+    """Count for each of one rank's pairs the earlier ones with the same place; 0 if it has none."""
+    flat = places.ravel()
+    return np.where(flat >= 0, numbered_within(flat), 0).reshape(places.shape).astype(np.int32)
+
+
+def numbered_within(groups: Array, by: Array | None = None) -> Array:
+    """Number the items of each group from 0: in their order, or by a key."""
+    order = np.argsort(groups, kind="stable") if by is None else np.lexsort((by, groups))
+    ordered, numbers = groups[order], np.empty(len(groups), np.int64)
+    numbers[order] = np.arange(len(groups)) - np.searchsorted(ordered, ordered)
+    return numbers
+
+
+class Pairs:
+    """Those that travel, in the order of (source rank, token, slot), as columns."""
+
+    def __init__(self, layer: ExpertLayer, places: Sequence[Array]) -> None:
+        self.layer, every = layer, np.concatenate(places)
+        tokens = [len(own) for own in places]
+        self._where = numbers, self.slot = np.nonzero(every >= 0)
+        self.source = np.arange(layer.ranks).repeat(tokens)[numbers]
+        self.token = numbers - np.cumsum([0, *tokens])[self.source]
+        self.place = every[self._where].astype(np.int64)
+        self.target = self.place // layer.local
+        self.row = numbered_within(self.target, self.place)  # of each, on its target
+        self.received = np.bincount(self.target, minlength=layer.ranks)
+        # The rank of the target's server that has the source's position in its own.
+        size = layer.server_ranks or layer.ranks
+        self.relay = self.target // size * size + self.source % size
+
+    def column(self, tables: Sequence[Array]) -> Array:
+        """Pick each pair's entry from every rank's (tokens, slots)."""
+        picked: Array = np.concatenate(tables)[self._where]
+        return picked
+
+    def on(self, rank: int) -> Array:
+        """List the pairs that a rank's experts get, in the order of their rows."""
+        own = np.flatnonzero(self.target == rank)
+        return own[np.argsort(self.row[own])]
+
+    def sources(self, pairs: Array) -> Array:
+        """Return the (rank, token, slot) of some pairs."""
+        return np.stack([x[pairs] for x in (self.source, self.token, self.slot)], 1).astype(
+            np.int32
+        )
+
+    def counts(self, rank: int) -> Array:
+        """Count a rank's rows by local expert and source."""
+        layer, own = self.layer, self.target == rank
+        cells = self.place[own] % layer.local * layer.ranks + self.source[own]
+        return np.bincount(cells, minlength=layer.local_on(rank) * layer.ranks).reshape(
+            -1, layer.ranks
+        )
+
+
+class Hop:
+    """One all-to-all of the pairs. Those between two ranks that have the same `key` are one row."""
+
+    def __init__(self, ranks: int, senders: Array, receivers: Array, key: Array) -> None:
+        link = senders * ranks + receivers
+        keys = link * (key.max(initial=0) + 1) + key
+        _, self._first, row = np.unique(keys, return_index=True, return_inverse=True)
+        self._senders = senders[self._first]
+        self.counts = np.bincount(link[self._first], minlength=ranks**2).reshape(ranks, ranks)
+        # For each pair, its row among those that its sender sends, and that its receiver gets.
+        self.departure = numbered_within(self._senders)[row]
+        self.arrival = numbered_within(receivers[self._first])[row]
+
+    def sent_by(self, rank: int) -> Array:
+        """List a pair for each row that a rank sends, in order."""
+        pairs: Array = self._first[self._senders == rank]
+        return pairs
+
+    def busiest(self) -> tuple[tuple[range], tuple[range]]:
+        """Return the most rows that a rank sends, and the most that one gets, for jobs."""
+        sent, got = (range(self.counts.sum(axis).max()) for axis in (1, 0))
+        return (sent,), (got,)

@@ -1,0 +1,97 @@
+"""An expert-parallel layer and its router's choices, for a call that is made up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mc2emu._arguments import number_above, whole_number
+from mc2emu._limits import check_size, rank_count
+from mc2emu._memory import require_memory
+from mc2emu.formats._dtypes import Array, DType, as_array, plain_dtype
+
+Maker = Callable[[tuple[int, ...]], Array]  # of a tensor of some shape
+
+# A decode step of a large model.
+DEFAULTS = {"tokens": 128, "hidden": 7168, "experts": 256, "top_k": 8, "n": 256}
+
+
+class Workload(NamedTuple):
+    """`n` is the width of an expert's product, in a grouped matmul."""
+
+    ids: Sequence[Array]  # each rank's (tokens, top_k)
+    experts: int
+    hidden: int
+    n: int
+    dtype: DType
+
+    @property
+    def ranks(self) -> int:
+        """How many there are."""
+        return len(self.ids)
+
+    def blank(self, shape: tuple[int, ...]) -> Array:
+        """Make a tensor that takes no memory, for a call that is only predicted."""
+        return np.broadcast_to(np.zeros((), self.dtype), shape)
+
+
+def workload(
+    ranks: int | None,
+    *,
+    expert_ids: Sequence[ArrayLike] | None = None,
+    skew: float | None = None,
+    dtype: Any = None,
+    seed: int | None = None,
+    **sizes: int | None,
+) -> Workload:
+    """Check the sizes in DEFAULTS, and draw the ids unless they are given."""
+    own = {name: whole_number(x, name, 1) for name, x in sizes.items() if x is not None}
+    tokens, hidden, experts, top_k, n = (DEFAULTS | own).values()
+    if expert_ids is None:
+        ranks = rank_count(8 if ranks is None else ranks)
+        ids = _drawn((ranks, tokens, top_k), experts, skew or 0.0, seed or 0)
+    elif skew is not None or own.keys() & {"tokens", "top_k"}:
+        raise ValueError("expert_ids decide tokens, top_k and skew, so leave those out")
+    else:
+        ids = [checked_ids(each, experts) for each in expert_ids]
+        if ranks not in (None, rank_count(len(ids))):
+            raise ValueError(f"expert_ids are for {len(ids)} ranks, not {ranks}")
+    check_size(sum(x.size for x in ids), max(hidden, n))
+    return Workload(ids, experts, hidden, n, plain_dtype(dtype or "bfloat16", "dtype"))
+
+
+def checked_ids(given: ArrayLike, limit: int, active: Array | None = None) -> Array:
+    """Return a router's choices. The NPU checks nothing, and its result would be undefined."""
+    ids = as_array(given)
+    if ids.dtype.kind not in "iu" or ids.ndim != 2 or not ids.shape[1]:
+        raise ValueError(
+            f"expert_ids must be whole numbers of shape (tokens, top_k), got {ids.dtype} of shape "
+            f"{ids.shape}"
+        )
+    active = np.ones(ids.shape, bool) if active is None else active
+    for token, slot in np.argwhere(active & ((ids < 0) | (ids >= limit)))[:1].tolist():
+        raise ValueError(
+            f"expert_ids[{token}, {slot}] is {ids[token, slot]}, outside 0 to {limit - 1}; "
+            "a mask can leave a slot unused"
+        )
+    used = np.where(active, ids.astype(np.int64), -1)
+    ordered = np.sort(used, axis=1)
+    repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    for token, slot in np.argwhere(repeats)[:1].tolist():
+        raise ValueError(f"expert_ids[{token}] repeats expert {ordered[token, slot]}")
+    return used
+
+
+def _drawn(shape: tuple[int, int, int], experts: int, skew: float, seed: int) -> list[Array]:
+    """The i-th most popular expert is drawn in proportion to 1 / i^skew, without replacement."""
+    ranks, tokens, top_k = shape
+    if top_k > experts:
+        raise ValueError(f"top_k is {top_k}, but there are only {experts} experts")
+    require_memory(8 * tokens * (3 * experts + ranks * top_k), "the router's choices")
+    rng = np.random.default_rng(whole_number(seed, "seed", 0))
+    logits = -(skew and number_above(skew, "skew", 0, 100)) * np.log1p(rng.permutation(experts))
+    noisy = (logits + rng.gumbel(size=(tokens, experts)) for _ in range(ranks))
+    return [np.argsort(-each, axis=1)[:, :top_k].copy() for each in noisy]

@@ -1,0 +1,74 @@
+"""The quantizers within the NPU's MoE operators. Each rounds a little differently from `quantize`.
+
+They take float32 rows.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mc2emu.formats._convert import convert
+from mc2emu.formats._dtypes import FLOAT32, Array, DType
+from mc2emu.formats._format import ELEMENTS, Format
+from mc2emu.formats._layout import ceil_div, data_width
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.npu._block_quant import encoded
+
+
+@np.errstate(all="ignore")
+def per_token(rows: Array, element: str) -> tuple[Array, Array]:
+    """Return the elements, and a scale for each row: quant_mode 2."""
+    limit = np.float32(ELEMENTS[element].largest)
+    factor = limit / np.abs(rows).max(axis=1, initial=0)
+    return saturated(rows * factor[:, None], element), 1 / factor
+
+
+@np.errstate(all="ignore")
+def per_block(rows: Array, format: Format) -> QuantizedTensor:
+    """Quantize as quant_mode 3 does. Nothing guards a group of zeros, which becomes NaN."""
+    groups, limit = _grouped(rows, format.group), np.float32(format.limit)
+    amax = np.abs(groups).max(axis=2)
+    data = _joined(groups * (limit / amax)[..., None], rows.shape[1])
+    return QuantizedTensor(
+        data.astype(ELEMENTS[format.element].storage), amax * (1 / limit), format
+    )
+
+
+@np.errstate(all="ignore")
+def microscaled(rows: Array, format: Format) -> QuantizedTensor:
+    """Quantize as quant_mode 4 does. It reads the code 0 as 2^-127, where `quantize` takes 0."""
+    q, groups = convert(rows, format), _grouped(rows, format.group)
+    tiny = (q.scales.view(np.uint8) == 0) & (np.abs(groups).max(axis=2) >= 2.0**-126)
+    if tiny.any():
+        data = encoded(_joined(groups * np.float32(2.0**127), rows.shape[1]), format.element)
+        inside = tiny.repeat(data_width(format, format.group), axis=1)[:, : data.shape[1]]
+        q.data[inside] = data[inside]
+    return q
+
+
+@np.errstate(all="ignore")
+def small_groups(rows: Array, group: int, working: DType, dtype: DType) -> tuple[Array, Array]:
+    """Return int8 elements and scales in `dtype`, by arithmetic in `working`: comm_quant_mode 2."""
+    groups = _grouped(rows, group).astype(working, copy=False)
+    scales = np.abs(groups).max(axis=2) * working.type(1 / 127)
+    halves = (groups / scales[..., None]).astype(np.float16)
+    return saturated(_joined(halves, rows.shape[1]).astype(FLOAT32), "int8"), scales.astype(dtype)
+
+
+def saturated(values: Array, element: str) -> Array:
+    """Round to int8 or an 8-bit float. NaN becomes 0."""
+    kind = ELEMENTS[element]
+    whole = kind.storage == np.int8
+    inside: Array = np.nan_to_num(values).clip(-128 if whole else -kind.largest, kind.largest)
+    return (np.rint(inside) if whole else inside).astype(kind.storage)
+
+
+def _grouped(rows: Array, group: int) -> Array:
+    count, width = rows.shape
+    padded = np.pad(rows, [(0, 0), (0, -width % group)]) if width % group else rows
+    return padded.reshape(count, ceil_div(width, group), group)
+
+
+def _joined(groups: Array, width: int) -> Array:
+    count, across, group = groups.shape
+    return groups.reshape(count, across * group)[:, :width]

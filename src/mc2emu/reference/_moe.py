@@ -1,0 +1,224 @@
+"""MoE dispatch and combine, one token and slot at a time.
+
+A tensor option is a list with one for each rank, or one array for all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mc2emu.formats._dtypes import Array, DType, as_array
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
+from mc2emu.machines._chips import A3, A950, chip_of, parse_device
+from mc2emu.reference._token_formats import arrived, sent
+
+_TENSORS = {"mask", "weights", "smooth_scales", "scales", "original", "shared_output"}
+_TENSORS |= {"row_weights", "residual", "gamma"}
+_OTHERS = {"algorithm", "comm_format", "scale_rule", "machine", "server_ranks", "epsilon"}
+_OTHERS |= {"shared_experts", "shared_ranks", "spread_shared", "zero_experts", "copy_experts"}
+
+
+class _Trip(NamedTuple):
+    """A token on its way to an expert. These sort as dispatch's rows do."""
+
+    target: int
+    local: int
+    source: int
+    token: int
+    slot: int
+    expert: int  # counting the shared ones first
+
+
+def moe_dispatch(
+    x: Sequence[Tensor], expert_ids: Sequence[ArrayLike], experts: int, **options: Any
+) -> list[tuple[Any, ...]]:
+    """State what Communicator.moe_dispatch returns on each rank, as plain tuples."""
+    layer, xs, results = _Layer(expert_ids, experts, options), list(map(as_tensor, x)), []
+    for rank in range(layer.size):
+        trips = [trip for trip in layer.trips if trip.target == rank]
+        counts = np.zeros((1 if rank < layer.holders else layer.local, layer.size), np.int64)
+        for trip in trips:
+            counts[trip.local, trip.source] += 1
+        sources = np.array([trip[2:5] for trip in trips], np.int32).reshape(-1, 3)
+        weights = None
+        if "weights" in layer.given:
+            weights = np.array([layer.weight(trip, np.nan) for trip in trips], np.float32)
+        rows = _dispatched(layer, xs, trips)
+        results.append((*rows, counts, sources, weights, layer.ordinals(rank)))
+    return results
+
+
+def moe_combine(
+    x: Sequence[Array],
+    expert_ids: Sequence[ArrayLike],
+    weights: Sequence[ArrayLike] | None,
+    experts: int,
+    **options: Any,
+) -> list[Array]:
+    """State what Communicator.moe_combine returns on each rank, for rows in dispatch's order."""
+    layer, rows = (
+        _Layer(expert_ids, experts, {**options, "weights": weights}),
+        list(map(as_array, x)),
+    )
+    with np.errstate(all="ignore"):
+        return [total.astype(rows[0].dtype) for total in _combined(layer, rows)]
+
+
+@np.errstate(all="ignore")
+def moe_combine_add_rms_norm(
+    x: Sequence[Array],
+    expert_ids: Sequence[ArrayLike],
+    weights: Sequence[ArrayLike] | None,
+    experts: int,
+    residual: Sequence[Array] | Array,
+    gamma: Sequence[Array] | Array,
+    **options: Any,
+) -> list[tuple[Array, Array, Array]]:
+    """State what Communicator.moe_combine_add_rms_norm returns on each rank."""
+    given = {**options, "weights": weights, "residual": residual, "gamma": gamma}
+    layer, rows, results = _Layer(expert_ids, experts, given), list(map(as_array, x)), []
+    dtype = rows[0].dtype
+    for rank, total in enumerate(_combined(layer, rows)):
+        wide = total.dtype.type
+        z = total + layer.own("residual", rank).reshape(total.shape).astype(wide)
+        mean = np.sum(z * z * (wide(1) / wide(z.shape[1])), axis=1, keepdims=True)
+        factor = 1 / np.sqrt(mean + wide(layer.given.get("epsilon", 1e-6)))
+        norm = (z * factor).astype(dtype).astype(wide) * layer.own("gamma", rank).astype(wide)
+        results.append((z.astype(dtype), norm.astype(dtype), factor))
+    return results
+
+
+class _Layer:
+    def __init__(self, ids: Sequence[ArrayLike], experts: int, options: Mapping[str, Any]) -> None:
+        if stray := options.keys() - _TENSORS - _OTHERS:
+            raise TypeError(f"the reference has no option {min(stray)!r}")
+        self.given = given = {name: x for name, x in options.items() if x is not None}
+        self.ids, self.experts, self.size = list(map(as_array, ids)), experts, len(ids)
+        self.chip = chip_of(parse_device(given.get("machine")))
+        self.holders = given.get("shared_ranks", 0)
+        self.shared = given.get("shared_experts", 1) if self.holders else 0
+        self.local, self.top_k = experts // (self.size - self.holders), self.ids[0].shape[1]
+        self.trips = sorted(trip for rank in range(self.size) for trip in self._trips(rank))
+
+    def own(self, name: str, rank: int) -> Any:
+        given = self.given.get(name)
+        own = given[rank] if isinstance(given, list | tuple) else given
+        return None if own is None else as_array(own)
+
+    def slots(self, rank: int, token: int) -> list[int]:
+        mask = self.own("mask", rank)
+        marks = np.broadcast_to(True if mask is None else mask[token], self.top_k)
+        return [slot for slot in range(self.top_k) if marks[slot]]
+
+    def weight(self, trip: _Trip, otherwise: float) -> np.float32:
+        weights = self.own("weights", trip.source)
+        given = weights is not None and trip.slot < self.top_k
+        return np.float32(weights[trip.token, trip.slot] if given else otherwise)
+
+    def ordinals(self, rank: int) -> Array:
+        ordinals, seen = np.zeros(self.ids[rank].shape, np.int32), dict[int, int]()
+        for trip in self._trips(rank):
+            if trip.slot < self.top_k:
+                seen[trip.expert] = ordinals[trip.token, trip.slot] = seen.get(trip.expert, -1) + 1
+        return ordinals
+
+    def _trips(self, rank: int) -> Iterator[_Trip]:
+        ids, holders = self.ids[rank].tolist(), self.holders
+        for token, chosen in enumerate(ids):
+            for slot in (slots := self.slots(rank, token)):
+                if (expert := chosen[slot]) < self.experts:
+                    target, local = divmod(expert, self.local)
+                    yield _Trip(holders + target, local, rank, token, slot, self.shared + expert)
+            for expert in range(self.shared if slots else 0):
+                target = expert * (holders // self.shared) + rank % (holders // self.shared)
+                if self.given.get("spread_shared") and rank >= holders:
+                    end = (token + 1 + rank * len(ids) // holders) * holders
+                    target = math.ceil(end / len(ids)) - 1 - rank
+                yield _Trip(target, 0, rank, token, self.top_k + expert, expert)
+
+
+@np.errstate(all="ignore")
+def _dispatched(layer: _Layer, xs: list[Tensor], trips: list[_Trip]) -> tuple[Tensor, Array | None]:
+    def picked(arrays: Sequence[Any]) -> Array:
+        rows = [arrays[trip.source][trip.token][None] for trip in trips]
+        return np.concatenate([arrays[0][:0], *rows])
+
+    if isinstance(first := xs[0], QuantizedTensor):
+        planes = (picked([getattr(x, name) for x in xs]) for name in ("data", "scales"))
+        shape = len(trips), first.shape[1]
+        return QuantizedTensor(
+            next(planes), next(planes), first.format, shape, first.scale_rule
+        ), None
+    if "scales" in layer.given:
+        return picked(xs), picked([layer.own("scales", rank) for rank in range(layer.size)])
+    if (spec := layer.given.get("comm_format")) is None:
+        return picked(xs), None
+    rows = picked(xs).astype(np.float32)
+    for row, trip in zip(rows, trips, strict=True) if "smooth_scales" in layer.given else ():
+        row *= layer.own("smooth_scales", trip.source)[trip.expert].astype(np.float32)
+    return sent(rows, spec, layer.given.get("scale_rule"), layer.chip is A950)
+
+
+def _combined(layer: _Layer, xs: list[Array]) -> list[Array]:
+    """Return each rank's sums, not yet rounded. Rows of float64 give sums of float64."""
+    dtype, relayed = xs[0].dtype, bool(layer.given.get("server_ranks"))
+    wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
+    spec, rule = layer.given.get("comm_format"), layer.given.get("scale_rule")
+    returned: dict[tuple[int, int], dict[int, tuple[_Trip, np.float32, Array]]] = {}
+    for rank, x in enumerate(xs):
+        trips = [trip for trip in layer.trips if trip.target == rank]
+        rows, weights = x[: len(trips)].astype(wide), layer.own("row_weights", rank)
+        rows = rows if relayed else arrived(rows, spec, rule, dtype)
+        for number, trip in enumerate(trips):
+            weight = layer.weight(trip, 1) if weights is None else np.float32(weights[number])
+            returned.setdefault(trip[2:4], {})[trip.slot] = trip, weight, rows[number]
+
+    totals = [np.zeros((len(ids), xs[0].shape[1]), wide) for ids in layer.ids]
+    first_copy = layer.experts + layer.given.get("zero_experts", 0)
+    for rank, sums in enumerate(totals):
+        for token, total in enumerate(sums):
+            own, slots = returned.get((rank, token), {}), layer.slots(rank, token)
+            if relayed:
+                total[:] = _by_servers(layer, list(own.values()), total, dtype)
+            for slot in () if relayed else range(layer.top_k + layer.shared):
+                if slot in own:
+                    total += own[slot][2] * own[slot][1]
+                elif slot in slots and layer.ids[rank][token, slot] >= first_copy:
+                    weight = layer.weight(_Trip(0, 0, rank, token, slot, 0), 1)
+                    total += layer.own("original", rank)[token].astype(wide) * weight
+            if slots and "shared_output" in layer.given:
+                total += layer.own("shared_output", rank).reshape(sums.shape)[token].astype(wide)
+    return totals
+
+
+def _by_servers(
+    layer: _Layer, terms: list[tuple[_Trip, np.float32, Array]], total: Array, dtype: DType
+) -> Array:
+    size, spec = layer.given["server_ranks"], layer.given.get("comm_format")
+    terms.sort(key=lambda term: term[0].slot if layer.chip is A3 else term[0].expert)
+    in_halves = str(spec).lower() == "combine_int8" and dtype == np.float16
+    for server in sorted({trip.target // size for trip, _, _ in terms}):
+        (weight, row), *later = (term[1:] for term in terms if term[0].target // size == server)
+        part = row * weight
+        for weight, row in later:
+            part = _fused(row.astype(np.float64) * weight, part, part.dtype)
+        [got] = arrived(part[None], spec, layer.given.get("scale_rule"), dtype, relayed=True)
+        total = _fused(got, total, dtype).astype(total.dtype) if in_halves else total + got
+    return total
+
+
+def _fused(product: Array, addend: Array, dtype: DType) -> Array:
+    """Round an exact product plus an addend once."""
+    wide = product.astype(np.float64) + addend
+    near: Array = wide.astype(dtype)
+    # Rounding twice differs only where float64 has landed halfway between two values.
+    other = np.nextafter(near, np.copysign(np.inf, wide - near).astype(dtype))
+    for i in np.flatnonzero(np.isfinite(wide) & (wide - near == other - wide)):
+        if rest := math.fsum([product[i], addend[i], -wide[i]]):
+            near[i] = max(near[i], other[i]) if rest > 0 else min(near[i], other[i])
+    return near

@@ -1,0 +1,132 @@
+"""An experiment with an expert-parallel operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu._operators import work_of
+from mc2emu.files._rankfiles import Shape, check_holds, path_of
+from mc2emu.formats._dtypes import Array
+from mc2emu.formats._format import Format, parse_encoding
+from mc2emu.formats._tensor import Tensor
+from mc2emu.machines._device import routed_on
+from mc2emu.moe._call import Routed, RoutedWork
+from mc2emu.moe._routing import expert_layer
+from mc2emu.moe._wire import ROW_FORMATS
+from mc2emu.moe._workload import Workload, workload
+from mc2emu.study._inputs import Source, as_operand
+from mc2emu.study._measures import count_mismatches, measure
+from mc2emu.study._routed import exact, main_result, read_expert_ids, stated
+from mc2emu.study.run._experiment import Experiment, Outcome
+from mc2emu.study.run._report import Report, RoutingReport
+
+# The reference takes tokens one by one, so a run's layer is a small one.
+_TOKENS, _HIDDEN, _LOCAL_EXPERTS, _N = 32, 1024, 8, 64
+
+
+class _Seat(NamedTuple):
+    """A rank in a workload."""
+
+    load: Workload
+    rank: int
+
+
+@dataclass(frozen=True)
+class Router(Source):
+    """Every rank's expert ids, from a file or drawn. `flags` are the arguments of `workload`."""
+
+    flags: Mapping[str, Any]
+
+    def read(self, rank: int, size: int) -> dict[int, _Seat]:
+        if rank:
+            return {}
+        given = {"hidden": _HIDDEN, "experts": _LOCAL_EXPERTS * size, "n": _N, **self.flags}
+        if self._file is None:
+            given.setdefault("tokens", _TOKENS)
+            given.setdefault("top_k", min(8, given["experts"]))
+        else:
+            given["expert_ids"] = read_expert_ids(self._file, size)
+        load = workload(size, **given)
+        return {other: _Seat(load, other) for other in range(size)}
+
+    def ranks(self) -> int:
+        return super().ranks() if self._file is None else len(read_expert_ids(self._file, None))
+
+    def files(self, ranks: int) -> set[Path]:
+        return {path_of(self._file, rank) for rank in range(ranks)} if self._file else set()
+
+    def __str__(self) -> str:
+        return self._file or f"a router of skew {self.flags.get('skew', 0):g}"
+
+    @cached_property
+    def _file(self) -> str | None:
+        return self.flags.get("expert_ids")
+
+
+@dataclass(frozen=True)
+class RoutedExperiment(Experiment[Routed]):
+    """Its sources are a `router` and perhaps `x`. `seed` makes all other tensors."""
+
+    seed: int
+
+    def bind(self, inputs: Mapping[str, Any], ranks: int) -> tuple[Routed, RoutedWork]:
+        load, rank = inputs["router"]
+        if rank == 0:
+            rows = sum(ids.size for ids in load.ids)
+            self._require_room({"rows": (rows // ranks, load.hidden)}, ranks)
+        given = self._arguments(inputs) | dict(self.options)
+        work = routed_on(self.device, self.op, rank, ranks, given)
+        work.call.turn.trace()
+        if self.output is not None:
+            format = work.call.format
+            grouped = format not in ROW_FORMATS and isinstance(parse_encoding(format, ""), Format)
+            check_holds(self.output, grouped and work.keeps_format, uneven=True)
+        return work.call, work
+
+    def elements(self, shapes: Mapping[str, Shape], ranks: int) -> int:
+        return 2 * ranks * sum(int(np.prod(shape)) for shape in shapes.values())
+
+    def judge(self, call: Routed, operands: RoutedWork, outcomes: Sequence[Outcome]) -> Report:
+        arguments = [self._arguments(outcome.inputs) for outcome in outcomes]
+        results = [outcome.result for outcome in outcomes]
+        wanted = stated(self.op, arguments, self.options, self.device)
+        mismatches = sum(
+            count_mismatches(*pair)
+            for got, own in zip(results, wanted, strict=True)
+            for pair in (zip(got, own, strict=True) if isinstance(got, tuple) else [(got, own)])
+            if pair[0] is not None or pair[1] is not None
+        )
+        load: Workload = outcomes[0].inputs["router"].load
+        local = expert_layer(load.ranks, {"experts": load.experts}).local
+        rows = np.bincount(np.concatenate(load.ids, axis=None) // local, minlength=load.ranks)
+        return self._report(
+            call,
+            outcomes,
+            routing=RoutingReport(load.experts, load.ids[0].shape[1], rows.tolist()),
+            matches_reference=mismatches == 0,
+            mismatches=mismatches,
+            error=measure(list(map(main_result, results)), exact(self.op, arguments)),
+        )
+
+    def _arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        load, rank = inputs["router"]
+        rng = np.random.default_rng([self.seed, rank])
+
+        def normal(shape: Shape) -> Array:
+            return rng.standard_normal(shape, np.float32).astype(load.dtype)
+
+        own = {"x": as_operand(inputs["x"])} if "x" in inputs else {}
+        return work_of(self.op).sample(load, rank, normal) | own
+
+    def _shape(self, inputs: Mapping[str, Any]) -> Shape:
+        return tuple(self._arguments(inputs)["x"].shape)
+
+    def _stored(self, result: Any) -> Tensor:
+        stored: Tensor = main_result(result, decoded=False)
+        return stored
