@@ -68,6 +68,42 @@ def test_a_model_trains_as_on_the_cpu(make, shape):
     torch.testing.assert_close(got, wanted, check_device=False)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_model_has_the_same_bits(backend):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.GELU()).npu(), torch.randn(2, 4, device="npu")
+    ys = torch.compile(model, backend=backend, fullgraph=True)(x), model(x)
+    got, wanted = (torch.autograd.grad(y.sum(), model[0].weight)[0] for y in ys)
+    same(ys[0], ys[1].cpu())
+    same(got, wanted.cpu())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_operand(layout):
+    a, b = 2 * torch.eye(3), torch.randn(3, 2)
+    same(a.npu().to_sparse(layout=layout) @ b.npu(), 2 * b)
+
+
+def test_a_sparse_embedding_has_a_dense_gradient():
+    table = nn.Embedding(3, 1, sparse=True).npu()
+    table(torch.tensor([1, 2, 2]).npu()).sum().backward()
+    same(table.weight.grad, torch.arange(3.0)[:, None])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("checks", [True, False])
+@torch.no_grad()
+def test_an_encoder_infers_on_a_padded_batch(checks):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2, mask_check=checks).eval(), torch.randn(2, 5, 16)
+    padding = torch.arange(5) >= torch.tensor([[3], [5]])
+    wanted = model(x, src_key_padding_mask=padding)
+    got = model.npu()(x.npu(), src_key_padding_mask=padding.npu())
+    assert got.is_npu or not checks
+    torch.testing.assert_close(got.cpu()[~padding], wanted[~padding])
+
+
 def test_views_resizes_and_outputs():
     x, wanted = torch.arange(12.0).npu(), torch.arange(12.0)
     for own in x, wanted:

@@ -34,7 +34,11 @@ def install(npu: ModuleType) -> None:
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
         for key in "AutogradPrivateUse1", "PrivateUse1":
             aten.impl(name, partial(_by_way_of_the_cpu, op), key)
+    # A sparse gradient would be on the CPU, and so would what an encoder makes of a nested batch.
+    aten.impl("embedding_sparse_backward", torch.ops.aten.embedding_dense_backward, "PrivateUse1")
+    aten.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, "PrivateUse1")
 
+    _spare_inductor()
     to_numpy = torch.Tensor.numpy
 
     def numpy(self: Any, *, force: bool = False) -> Any:
@@ -53,6 +57,19 @@ def placed_like(result: Any, operands: Any) -> Any:
     if any(not x.is_npu and x.dim() for x in tensors):
         _warn_of_operand()
     return tree_map_only(torch.Tensor, lambda x: x.to(device), result)
+
+
+def _spare_inductor() -> None:
+    """Have torch.compile run a graph with NPU tensors as traced: Inductor has no code for them."""
+    generate = torch._TorchCompileInductorWrapper.__call__
+
+    def compiled(self: Any, module: Any, inputs: Any, **options: Any) -> Any:
+        values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+        if any(isinstance(x, torch.Tensor) and x.is_npu for x in values):
+            return module.forward
+        return generate(self, module, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compiled
 
 
 def _by_way_of_the_cpu(op: Callable[..., Any], *arguments: Any) -> Any:

@@ -43,7 +43,7 @@ inline void warn_of_operand(const c10::OperatorHandle& op, c10::Device own, c10:
 }
 
 // Run the CPU's kernel. Unless the operator `mixes` devices, an operand on another gets a warning.
-template <bool mixes>
+template <bool mixes, c10::DispatchKey kernel = c10::DispatchKey::CPU>
 void on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   auto arguments = top(stack, schema.arguments().size());
@@ -77,7 +77,7 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   }
 
   c10::impl::ExcludeDispatchKeyGuard as_given(c10::DispatchKey::AutocastCPU);
-  op.redispatchBoxed(kCpuKernel, stack);
+  op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
   aliases.carry_back();
   for (auto& result : top(stack, schema.returns().size())) {
     map_tensors(result, [&](const at::Tensor& x) {
@@ -115,8 +115,9 @@ inline void on_one_device(const c10::OperatorHandle& op, c10::DispatchKeySet key
       });
   }
   if (moved) return op.callBoxed(stack);
+  // torch.compile's dispatcher passes on keys above autograd too, which would lead back here.
+  keys = keys & c10::after_autograd_keyset;
   // This key has the same autograd kernel as any device's.
-  keys = keys - c10::DispatchKeySet(c10::DispatchKey::AutogradFunctionality);
   op.redispatchBoxed(keys.add(c10::DispatchKey::AutogradOther), stack);
 }
 

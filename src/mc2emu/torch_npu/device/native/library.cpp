@@ -98,6 +98,18 @@ void register_operators(torch::Library& aten) {
   }
 }
 
+// Sparse and nested tensors stay on the CPU, where they meet the device's dense ones.
+template <Key layout>
+void register_mixed(torch::Library& aten) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (op && name.name.starts_with("aten::") && op->hasKernelForDispatchKey(layout))
+      aten.impl(c10::toString(name).c_str(),
+                Kernel::makeFromBoxedFunction<&on_host<true, layout>>());
+  }
+}
+
 void register_moves(torch::Library& aten) {
   auto operands = [](int count, const c10::Argument& argument) {
     auto type = argument.type()->str();
@@ -147,6 +159,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { register_operators(library); }
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) { register_collectives(library); }
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(Kernel::makeFromBoxedFunction<&on_host<false>>());
+}
+TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, library) { register_mixed<Key::SparseCPU>(library); }
+TORCH_LIBRARY_IMPL(aten, SparseCsrPrivateUse1, library) {
+  register_mixed<Key::SparseCsrCPU>(library);
+}
+TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, library) {
+  register_mixed<Key::NestedTensorCPU>(library);
 }
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_has_compatible_shallow_copy_type", &can_take_data);
