@@ -115,7 +115,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """Transports move only bytes, so most tests of the ranks run on threads alone."""
     chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
-    if "world" in metafunc.fixturenames and "world" not in chosen:
+    if "world" in metafunc.fixturenames and not any("world" in names for names in chosen):
         worlds = [1, 2, 3, 5, 8]
         if metafunc.definition.get_closest_marker("every_transport"):
             worlds += [

@@ -19,12 +19,14 @@ PUBLIC = {
     "mc2emu": "Communicator Format QuantizedTensor RankExitError RankTimeoutError algorithms "
     "dequant_sum load quantize reference save spawn plan Plan Machine Mc2Msg RCSTiling TileInfo "
     "record Recording testing train compare predict_collective predict_fused Prediction "
+    "predict_moe Dispatched GroupedResult "
     "fixpipe FixpipeParamsV220 FixpipeParamsArch3510 scale_word to_nz "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
     "mc2emu.testing": "assert_matches",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree",
     "mc2emu.reference": "all_gather all_reduce all_to_all dequant_sum dequantize quantize "
-    "reduce_scatter fixpipe "
+    "reduce_scatter fixpipe moe_dispatch moe_combine moe_combine_add_rms_norm alltoallv_gmm "
+    "gmm_alltoallv matmul_all_to_all all_to_all_matmul "
     "all_gather_matmul matmul_all_reduce matmul_all_reduce_add_rms_norm matmul_reduce_scatter "
     + TRAINING,
     "mc2emu.train": "AttentionSchedule Section Segment Task attention_schedule causal_mask "

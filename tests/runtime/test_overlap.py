@@ -16,6 +16,7 @@ from mc2emu.runtime import _blas
 from mc2emu.runtime._timeline import HostTimeline
 
 OPS = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
+ALL_TO_ALL_OPS = ["all_to_all_matmul", "alltoallv_gmm", "matmul_all_to_all", "gmm_alltoallv"]
 TURNS = 12
 B = np.ones((8, 64), np.float32)
 
@@ -51,8 +52,13 @@ def directed(world, op, holds):
 
     def job(comm):
         comm._links.timeline = director = Director(holds)
-        rows = TURNS * (comm.size if op == "matmul_reduce_scatter" else 1)
-        getattr(comm, op)(np.ones((rows, 8), np.float32), B, tile_m=1)
+        a, size = np.ones((TURNS * comm.size, 8), np.float32), comm.size
+        if "gmm" in op:
+            getattr(comm, op)(a, np.tile(B, (TURNS, 1, 1)), [1] * len(a), experts_per_turn=1)
+        else:
+            a = a if op in ("matmul_reduce_scatter", "all_to_all_matmul") else a[:TURNS]
+            b = np.tile(B, (size if op == "all_to_all_matmul" else 1, size))
+            getattr(comm, op)(a, b, tile_m=1)
         comm._links.timeline = None
         return director.log, {piece.turn for piece in director.slices if piece.bytes}
 
@@ -60,14 +66,15 @@ def directed(world, op, holds):
 
 
 @pytest.mark.parametrize("world", [2, 3, pytest.param("mpi", marks=pytest.mark.mpi)], indirect=True)
-@pytest.mark.parametrize("op", OPS)
 class TestOrderOfEvents:
+    @pytest.mark.parametrize("op", OPS + ALL_TO_ALL_OPS)
     def test_one_turns_bytes_move_while_its_neighbour_multiplies(self, world, op):
         # Each transfer waits for that multiply to begin, and the multiply for the transfer to end.
         # Before the first turn, all_gather_matmul multiplies its own rows.
         turns = range(TURNS)
         gathers = op == "all_gather_matmul"
         pairs = list(zip(turns, [None, *turns] if gathers else turns[1:], strict=False))
+        pairs = [pair[::-1] for pair in pairs] if op in ALL_TO_ALL_OPS[:2] else pairs
         holds = {("comm", moved): ("begin", "cube", made) for moved, made in pairs}
         holds |= {("cube", made): ("end", "comm", moved) for moved, made in pairs}
         for log, sent in directed(world, op, holds):
@@ -76,6 +83,7 @@ class TestOrderOfEvents:
                 inside = log[log.index(("begin", "cube", made)) : log.index(("end", "cube", made))]
                 assert ("end", "comm", moved) in inside
 
+    @pytest.mark.parametrize("op", OPS)
     def test_the_faster_engine_runs_only_so_far_ahead(self, world, op):
         if op == "all_gather_matmul":
             fast, slow, first, bound = "comm", "cube", None, GATHERS_IN_FLIGHT

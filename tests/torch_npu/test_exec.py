@@ -15,7 +15,12 @@ PROGRAM = Path(__file__).with_name("ascend_program.py")
 PUBLIC = """float4_e1m2fn_x2 float4_e2m1fn_x2 float8_e4m3fn float8_e5m2 float8_e8m0fnu hifloat8 int4
 npu_all_gather_base_mm npu_dtype_cast npu_dynamic_block_quant npu_dynamic_mx_quant npu_format_cast
 npu_mm_all_reduce_add_rms_norm npu_mm_all_reduce_base npu_mm_reduce_scatter_base
-npu_quant_all_reduce npu_quant_matmul npu_quant_reduce_scatter npu_trans_quant_param set_machine"""
+npu_quant_all_reduce npu_quant_matmul npu_quant_reduce_scatter npu_trans_quant_param set_machine
+npu_moe_distribute_dispatch npu_moe_distribute_dispatch_v2 npu_moe_distribute_combine
+npu_moe_distribute_combine_v2 npu_moe_distribute_combine_add_rms_norm npu_moe_init_routing
+npu_matmul_all_to_all npu_all_to_all_matmul npu_alltoallv_gmm npu_gmm_alltoallv npu_swiglu
+npu_all_gather_quant_mm npu_quant_mm_reduce_scatter npu_grouped_matmul npu_dynamic_quant
+_npu_distribute_barrier"""
 CODES = """bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32
 int64 uint8 uint16 uint32 uint64"""
 

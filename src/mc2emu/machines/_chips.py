@@ -29,11 +29,15 @@ class Chip:
     own_sum_ranks: tuple[int, ...] = ()  # on which they add the products themselves
     reduces_empty: bool = False  # whether matmul + all-reduce takes an empty operand
     int4_in_int8_along_n: bool = True  # whether that is the only way to hold int4 weights
+    quant_mm_ranks: int = 8  # the most that the low-bit gather and scatter take
+    any_bias: bool = False  # whether a matmul with an all-to-all takes either type of bias
 
-    # MoE combine
+    # Expert parallelism
     sums_by_slot: bool = False  # within a server under the hierarchy, and not by expert
+    has_barrier: bool = True
+
     # The quantizers
-    has_mx: bool = False  # and with it the quantized sums
+    has_mx: bool = False  # and with it the quantized sums, and matmuls of 8-bit floats
     block_inputs: tuple[str, ...] = ("float16", "bfloat16")
     block_outputs: tuple[str, ...] = ("int8",)
     block_heights: tuple[int, ...] = (1,)
@@ -41,7 +45,7 @@ class Chip:
     block_multiplies: bool = True  # by reciprocals, where the definition divides
 
 
-A2 = Chip(soc="Ascend910B", machine="atlas-a2", byte_cut="mesh")
+A2 = Chip(soc="Ascend910B", machine="atlas-a2", byte_cut="mesh", has_barrier=False)
 A3 = Chip(
     soc="Ascend910_93",
     machine="atlas-a3",
@@ -59,6 +63,8 @@ A950 = Chip(
     own_sum_ranks=(4, 8),
     reduces_empty=True,
     int4_in_int8_along_n=False,
+    quant_mm_ranks=64,
+    any_bias=True,
     has_mx=True,
     block_inputs=("float16", "bfloat16", "float32"),
     block_outputs=("int8", "hifloat8", "float8_e4m3fn", "float8_e5m2"),

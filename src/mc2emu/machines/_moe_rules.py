@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class MoeKernel(NamedTuple):
     dispatch_formats: tuple[str, ...] = ("token_int8",)
     combine_formats: tuple[str, ...] = (COMBINE_INT8,)
     forwards: tuple[str, ...] = ()  # the types of tokens that are quantized already
+    drops_weights: bool = False  # whether combine takes an empty expert_scales
     by_ordinals: bool = False  # whether version 2 tells combine ordinals, and not sources
 
 
@@ -48,6 +50,7 @@ _A2 = MoeKernel(
 _A3 = MoeKernel(("", "fullmesh_v1"))
 _A950 = _A3._replace(
     ranks=Range(2, 1024),
+    drops_weights=True,
     dispatch_formats=(*TOKEN_FORMATS, *BLOCK_FORMATS, *MX_FORMATS),
     combine_formats=(COMBINE_INT8, "mxfp8_e4m3", "mxfp8_e5m2"),
     forwards=("float8_e4m3fn", "float8_e5m2", "uint8", "hif8", *BLOCK_FORMATS, *MX_FORMATS),
@@ -79,9 +82,19 @@ def kernel_named(chip: Chip, comm_alg: str) -> MoeKernel:
     raise ValueError(f"comm_alg must be {either_of(names)}, got {comm_alg!r}")
 
 
+def kernel_run(chip: Chip, comm_alg: str, ranks: int) -> MoeKernel:
+    """Return the kernel that runs. On Atlas A2 the ranks and the environment have a say."""
+    kernel = kernel_named(chip, comm_alg)
+    if chip is not A2:
+        return kernel
+    links = (os.environ.get(f"HCCL_INTRA_{link}_ENABLE") for link in ("PCIE", "ROCE"))
+    layered = comm_alg == HIERARCHY or (not comm_alg and tuple(links) == ("1", "0"))
+    return kernel_named(chip, HIERARCHY if layered and ranks > 8 else "")
+
+
 def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
     """Say why a chip would refuse a dispatch or a combine."""
-    layer, tokens = call.layer, call.max_tokens or call.tokens
+    layer, tokens = call.layer, call.most_tokens
     try:
         kernel = kernel_named(chip, HIERARCHY if layer.server_ranks else call.comm_mode or "")
     except ValueError as error:
@@ -113,15 +126,20 @@ def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
     if chip is A2:
         if layer.ranks > 8 and layer.ranks % 8:
             yield f"takes up to 8 ranks or a multiple of 8, not {layer.ranks}"
-    elif (counts := layer.local * layer.ranks) > 2048:
-        yield f"takes at most 2,048 for ranks times local experts, not {counts:,}"
+    else:
+        if (counts := layer.local * layer.ranks) > 2048:
+            yield f"takes at most 2,048 for ranks times local experts, not {counts:,}"
+        if (call.global_bs or 0) % layer.ranks:
+            yield f"takes a global_bs that is a multiple of {layer.ranks}, not {call.global_bs}"
+        if call.mask_axes and tokens > call.tokens:
+            yield "takes no mask if global_bs is above the tokens times the ranks"
     if (needed := window_mib(call, chip)) > machine.window_mib:
         yield f"needs HCCL_BUFFSIZE={needed} (MiB) or more, not {machine.window_mib:g}"
 
 
 def window_mib(call: TokenCall, chip: Chip) -> int:
     """Return the least HCCL_BUFFSIZE with which a chip takes a call."""
-    return ceil_div(_window_bytes(call, chip, call.max_tokens or call.tokens), _MIB)
+    return ceil_div(_window_bytes(call, chip, call.most_tokens), _MIB)
 
 
 def _window_bytes(call: TokenCall, chip: Chip, tokens: int) -> int:

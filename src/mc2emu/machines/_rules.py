@@ -131,10 +131,29 @@ def int4_refusals(held_in: str, along_k: bool, machine: Machine) -> Iterator[str
             yield "int4 weights must be packed along n, so x2 may not be transposed"
 
 
-def mx_quantizer_refusals(machine: Machine) -> Iterator[str]:
-    """The same for the MX quantizer."""
+def mx_refusals(what: str, machine: Machine) -> Iterator[str]:
+    """The same for something that came with the MX formats."""
     if (chip := chip_of(machine)) and not chip.has_mx:
-        yield f"{machine.name} has no MX quantizer"
+        yield f"{machine.name} has no {what}"
+
+
+def barrier_refusals(machine: Machine) -> Iterator[str]:
+    """The same for the barrier of expert parallelism."""
+    if (chip := chip_of(machine)) and not chip.has_barrier:
+        yield f"{machine.name} has no distribute_barrier"
+
+
+def quant_mm_refusals(ranks: int, machine: Machine) -> Iterator[str]:
+    """The same for the ranks of the low-bit gather and scatter."""
+    if (chip := chip_of(machine)) and ranks > chip.quant_mm_ranks:
+        yield f"world_size may be at most {chip.quant_mm_ranks}, got {ranks}"
+
+
+def swap_bias_refusals(operands: str, bias: str | None, machine: Machine) -> Iterator[str]:
+    """The same for the bias of a matmul with an even all-to-all."""
+    wanted = "float32" if operands == "bfloat16" else operands
+    if (chip := chip_of(machine)) and not chip.any_bias and bias not in (None, wanted):
+        yield f"bias must be {wanted} with {operands} operands, got {bias}"
 
 
 def _operand_rules(call: Fused) -> Iterator[str]:

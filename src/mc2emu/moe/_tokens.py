@@ -11,6 +11,7 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array, as_array
 from mc2emu.formats._format import parse_scale_rule
+from mc2emu.formats._layout import ceil_div
 from mc2emu.fused._jobs import Job
 from mc2emu.moe._call import Arguments, ChipTraits, Routed, RoutedWork, is_balanced, wire_fields
 from mc2emu.moe._routing import ExpertLayer, Pairs, expert_layer
@@ -31,7 +32,12 @@ class TokenCall(Routed):
     mask_axes: int
     returns: bool  # whether rows go back to their tokens
     extras: tuple[str, ...]  # the optional tensors that it was given
-    max_tokens: int | None = None  # that the vendor's caller has made room for
+    global_bs: int | None = None  # the tokens of all ranks that the vendor's caller has room for
+
+    @property
+    def most_tokens(self) -> int:
+        """How many tokens of a rank there must be room for."""
+        return ceil_div(self.global_bs, self.layer.ranks) if self.global_bs else self.tokens
 
     def agreed(self) -> dict[str, Any]:
         return super().agreed() | self.layer._asdict()

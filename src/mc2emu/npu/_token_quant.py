@@ -1,4 +1,4 @@
-"""The quantizers within the NPU's MoE operators. Each rounds a little differently from `quantize`.
+"""The quantizers of the NPU's MoE operators. Each rounds a little differently from `quantize`.
 
 They take float32 rows.
 """
@@ -21,6 +21,13 @@ def per_token(rows: Array, element: str) -> tuple[Array, Array]:
     limit = np.float32(ELEMENTS[element].largest)
     factor = limit / np.abs(rows).max(axis=1, initial=0)
     return saturated(rows * factor[:, None], element), 1 / factor
+
+
+@np.errstate(all="ignore")
+def per_row(rows: Array) -> tuple[Array, Array]:
+    """Return int8 elements and a scale for each row, as the operator DynamicQuant does."""
+    scales = np.abs(rows).max(axis=-1, initial=0) * np.float32(1 / 127)
+    return saturated(rows / scales[..., None], "int8"), scales
 
 
 @np.errstate(all="ignore")

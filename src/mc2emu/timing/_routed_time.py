@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.fused._jobs import Job
 from mc2emu.machines._auto import engine_of
@@ -45,8 +46,10 @@ class RoutedPricer(JobTimes):
     def _alone(self, job: Job) -> list[Stage]:
         call, machine, heights = self._call, self._machine, list(map(len, job.rows))
         if not isinstance(call, GroupedCall):
-            own = job.call and turn_stages(job.call, machine, job.call.payload, 1)
-            return own or [self._rows(job.kind, sum(heights))]
+            if not job.call:
+                return [self._rows(job.kind, sum(heights))]
+            before = next(last for last, then in pairwise(call.jobs) if then.key == job.key)
+            return self._written(job.call, before)
         if job.call:
             rows = np.reshape(job.call.lengths, (job.call.ranks, -1))
             links = turn_stages(job.call, machine, job.call.payload, 1 / machine.fused_link_share)
@@ -58,6 +61,16 @@ class RoutedPricer(JobTimes):
         product = product_of(k, n, dtype, dtype, dtype, call.transposed)
         us = sum(multiply(product, [height], machine).us for height in heights)
         return [Stage("cube", job.kind, us)]
+
+    def _written(self, exchange: Collective, before: Job) -> list[Stage]:
+        """The job before writes each row to its peer as it goes, which hides some transfer."""
+        hidden = self._rows(before.kind, sum(map(len, before.rows))).us
+        stages = []
+        for stage in turn_stages(exchange, self._machine, exchange.payload, 1):
+            saved = min(hidden, stage.us) if stage.name == "transfer" else 0
+            stages.append(stage._replace(us=stage.us - saved))
+            hidden -= saved
+        return stages
 
     def _rows(self, kind: str, count: int) -> Stage:
         """Time a pass of the vector cores, which take the rows one by one."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mc2emu._operators import FUSED
@@ -43,24 +43,34 @@ def run(
     comm_mode: str | None,
     arguments: Mapping[str, Any],
     x2: Given,
-    **tensors: Tensor,
+    *,
+    own_rules: Callable[[Machine], Iterable[str]] = lambda _: (),
+    usual_mode: str | None = None,
+    **tensors: Tensor | None,
 ) -> Any:
-    """Run an operator with the Communicator's `arguments`, as the first machine that takes them."""
+    """Run an operator with the Communicator's `arguments`, as the first machine that takes them.
+
+    `usual_mode` is the comm_mode by default, on a chip that has it.
+    """
     either(comm_mode, "comm_mode", None, *COMM_MODES)
     # The device gives the same bits in every run, which float32 BLAS would not on every host.
-    options: dict[str, Any] = {"accumulate": "float64", "comm_mode": comm_mode, **arguments}
-    matmul = Matmul(options.pop("a"), options.pop("b"), options)
+    options: dict[str, Any] = {"accumulate": "float64", **arguments}
+    a = (FUSED[op].family or Fused).as_multiplied(options.pop("a"), group.size)
+    matmul = Matmul(a, options.pop("b"), options | tensors)
 
     def bind(machine: Machine | None) -> Fused:
-        chip, given = chip_of(machine), options
+        chip = chip_of(machine)
+        usual = usual_mode if chip and usual_mode in chip.comm_modes else None
+        given = options | {"comm_mode": comm_mode or usual}
         if FUSED[op].contract.reduces and wants_fixed_order(machine):
-            given = options | {"deterministic": True}
+            given["deterministic"] = True
         return fused_on(
             machine if chip else None, op, group.size, matmul.shape, matmul.kinds, given
         )
 
     def objections(machine: Machine) -> Iterator[str]:
         yield from refusals(bind(machine), machine)
+        yield from own_rules(machine)
         if x2.kind == "int4":
             yield from int4_refusals(x2.held_in, x2.transposed, machine)
 

@@ -47,11 +47,12 @@ def npu_all_gather_base_mm(
     """
     with calling_on("npu_all_gather_base_mm", hcom, world_size) as group:
         either(gather_index, "gather_index", 0)
+        _check_ranks(group)
         x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
         b = given(x2, "x2")
         if "bias" in others:
             others["bias"].expect_kind(*([*_FLOATS, "int32"] if x1.kind == "int8" else [x1.kind]))
-        arguments = _arguments(x1, b, others, group, comm_turn, output_dtype, comm_mode)
+        arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
         arguments["return_gathered"] = gather_output
         result = run("all_gather_matmul", group, comm_mode, arguments, b)
         product, rows = result if gather_output else (result, np.empty(0, x1.array.dtype))
@@ -77,25 +78,29 @@ def npu_mm_reduce_scatter_base(
     Every rank adds its own bias. int8 operands are as in npu_all_gather_base_mm.
     """
     with calling_on("npu_mm_reduce_scatter_base", hcom, world_size, reduce_op) as group:
+        _check_ranks(group)
         x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
         b = given(x2, "x2")
         if "bias" in others:
             others["bias"].expect_kind(*(_FLOATS if comm_mode == "aiv" else [x1.kind]))
-        arguments = _arguments(x1, b, others, group, comm_turn, output_dtype, comm_mode)
+        arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
         return as_torch(run("matmul_reduce_scatter", group, comm_mode, arguments, b))
 
 
-def _arguments(
+def _check_ranks(group: Group) -> None:
+    rule(group.size <= 32, f"world_size may be at most 32, got {group.size}")
+
+
+def plain_or_int8(
     x1: Given,
     x2: Given,
     others: dict[str, Given],
-    group: Group,
     comm_turn: int,
     output_dtype: DTypeCode | None,
     comm_mode: str | None,
 ) -> dict[str, Any]:
+    """Check 16-bit or int8 operands with their bias and scales, and return their arguments."""
     check_operands(x1, x2, comm_turn, axes=(2,))
-    rule(group.size <= 32, f"world_size may be at most 32, got {group.size}")
     x1.expect_kind(*HALVES, "int8")
     x2.expect_kind(x1.kind, why="as x1 is")
     rule(comm_mode == "aiv" or not x2.is_nz, "x2 in the NZ format needs comm_mode 'aiv'")

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import plain_dtype
+from mc2emu.formats._layout import ceil_div
+from mc2emu.machines._rules import mx_refusals
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, either
+from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_machine
 from mc2emu.torch_npu._tensors import (
     AS_BYTES,
+    E8M0,
+    FP8,
     FRACTAL_NZ,
     HALVES,
     ND,
     WORDS,
     DTypeCode,
+    Given,
     Tensor,
     all_given,
     as_torch,
@@ -88,23 +95,28 @@ def npu_quant_matmul(
     group_sizes: Sequence[int] | None = None,
     y_scale: Tensor | None = None,
 ) -> Tensor:
-    """Return (x1 @ x2 + bias) * scale * pertoken_scale, as the fused functions work it out.
+    """Return x1 @ x2 * scale * pertoken_scale for a 2-D x2, as the fused functions work it out.
 
-    Only int8 operands with a 2-D x2, an int32 bias, and a float16 or bfloat16 result are emulated.
+    int8 operands take an int32 bias, before the scales, and give float16 or bfloat16. 8-bit and
+    4-bit floats take the scales of npu_mm_all_reduce_base, and a float32 bias after them.
     """
     with calling("npu_quant_matmul"):
         a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
         others = all_given(bias=bias) | {"dequant_scale": given(scale, "scale", scale_dtype)}
         if pertoken_scale is not None:
             others["pertoken_scale"] = given(pertoken_scale, "pertoken_scale", pertoken_scale_dtype)
-        if y_scale is not None or any(group_sizes or ()):
-            raise NotEmulatedError("y_scale and group_sizes are not emulated")
+        not_emulated(y_scale=y_scale)
         out = "int8" if output_dtype is None else kind_of(output_dtype, "output_dtype")
+        if a.kind in SMALL_FLOATS:
+            not_emulated(offset=offset)
+            return _small_float_matmul(a, b, others, out, group_sizes)
+        if any(group_sizes or ()):
+            raise NotEmulatedError("group_sizes is not emulated for integer operands")
         kinds = a.kind, b.kind, others["bias"].kind if "bias" in others else "int32"
         if kinds != ("int8", "int8", "int32") or out not in HALVES or offset is not None:
             raise NotEmulatedError(
-                "only int8 operands with an int32 bias, no offset, and a float16 or bfloat16 "
-                "output_dtype are emulated"
+                "of integer operands, only int8 with an int32 bias, no offset, and a float16 or "
+                "bfloat16 output_dtype is emulated"
             )
         others["dequant_scale"].expect_kind("float32", "bfloat16", *WORDS)
         options = {name: x.array for name, x in others.items()}
@@ -112,5 +124,22 @@ def npu_quant_matmul(
             # The device first packs such a scale into words.
             options["dequant_scale"] = scales_in(options["dequant_scale"].view(np.uint32))
         matmul = Matmul(a.array, b.array, options)
-        rows = matmul.finish(matmul.cube.multiply(matmul.a), slice(None), plain_dtype(out, "out"))
-        return as_torch(rows.reshape(*matmul.leading, b.shape[1]))
+        return as_torch(matmul.whole(plain_dtype(out, "out")).reshape(*matmul.leading, b.shape[1]))
+
+
+def _small_float_matmul(
+    a: Given, b: Given, others: dict[str, Given], out: str, group_sizes: Sequence[int] | None
+) -> Tensor:
+    require_machine(partial(mx_refusals, f"matmul of {a.kind}"))
+    if len(a.shape) not in (2, 3) or len(b.shape) != 2:
+        raise NotEmulatedError(f"only a 2-D x2 is emulated, got {a.shape} and {b.shape}")
+    rows, columns = others.get("pertoken_scale"), others["dequant_scale"]
+    if columns.kind == E8M0 and b.kind in FP8 and not b.array.T.flags.c_contiguous:
+        # Unlike the fused functions, it takes MX weights that lie as (k, n).
+        columns.expect_shape((ceil_div(b.shape[0], 64), b.shape[1], 2))
+        b = b._replace(array=np.asfortranarray(b.array))
+        columns = columns._replace(array=columns.array.swapaxes(0, 1).copy().swapaxes(0, 1))
+    options = scaled_floats(a, b, rows, columns, others.get("bias"), out, group_sizes)
+    options |= {"bias": None, "late_bias": options.get("bias"), "accumulate": "float64"}
+    matmul = Matmul(options["a"], options["b"], options)
+    return as_torch(matmul.whole(plain_dtype(out, "out")).reshape(*matmul.leading, b.shape[1]))

@@ -14,10 +14,11 @@ from mc2emu.formats._format import Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.torch_npu._fused import weights
-from mc2emu.torch_npu._rules import NotEmulatedError, rule
+from mc2emu.torch_npu._rules import NotEmulatedError, either, rule
 from mc2emu.torch_npu._tensors import E8M0, FP4, FP8, HALVES, WORDS, Given
 
 _BYTE_FLOATS = *FP8, "hifloat8"
+SMALL_FLOATS = *_BYTE_FLOATS, *FP4
 _BLOCK = 128
 _Others = Mapping[str, Given]
 
@@ -33,7 +34,7 @@ def operands(
     """Check the operands with their bias and scales. Return the arguments for them, and n."""
     group = whole_number(antiquant_group_size, "antiquant_group_size", 0)
     blocks = None
-    if x1.kind in (*_BYTE_FLOATS, *FP4):
+    if x1.kind in SMALL_FLOATS:
         rule(out, f"{x1.kind} operands need y_dtype")
         arguments, blocks = _small_floats(x1, x2, others)
         natural, bias_kind = out or "bfloat16", "float32"
@@ -61,6 +62,29 @@ def operands(
     return {**vectors, "antiquant_group_size": group, "out_dtype": out or natural, **arguments}, n
 
 
+def scaled_floats(
+    x1: Given,
+    x2: Given,
+    rows: Given | None,
+    columns: Given,
+    bias: Given | None,
+    out: str | None,
+    group_sizes: Sequence[int] | None,
+) -> dict[str, Any]:
+    """The same for 8-bit or 4-bit floats, where x1 may also have one scale for all its rows."""
+    if rows and rows.shape == (1,) and columns.array.size == 1:
+        for scale in rows, columns:
+            scale.expect_kind("float32")
+        with np.errstate(all="ignore"):
+            columns = columns._replace(array=rows.array * columns.array)
+        rows = None
+    elif rows and rows.shape == (1,):
+        rows = rows._replace(array=rows.array.repeat(math.prod(x1.shape[:-1])))
+    either(out, "the result's dtype", None, *HALVES, "float32")
+    named = {"pertoken_scale": rows, "dequant_scale": columns, "bias": bias}
+    return operands(x1, x2, {name: x for name, x in named.items() if x}, out, 0, group_sizes)[0]
+
+
 def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]:
     """Plain operands, or weight-only quantization."""
     if x1.kind not in (*HALVES, "float32"):
@@ -71,7 +95,7 @@ def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]
         not others.keys() & {"dequant_scale", "pertoken_scale"},
         f"{x1.kind} operands take neither dequant_scale nor pertoken_scale",
     )
-    if x2.kind in (*_BYTE_FLOATS, *FP4):
+    if x2.kind in SMALL_FLOATS:
         raise NotEmulatedError(f"{x2.kind} weights with a {x1.kind} x1 are not emulated")
     if x2.kind == "int4":
         # Two to a byte, along the axis that is contiguous in memory.
@@ -105,7 +129,7 @@ def _int8(x1: Given, x2: Given, others: _Others) -> dict[str, Any]:
 
 def _small_floats(x1: Given, x2: Given, others: _Others) -> tuple[dict[str, Any], list[int] | None]:
     """Return the arguments, and the (m, n, k) that a scale covers if K has several."""
-    if x2.kind not in (*_BYTE_FLOATS, *FP4):
+    if x2.kind not in SMALL_FLOATS:
         raise ValueError(f"x2 must be an 8-bit or 4-bit float as x1 is, got {x2.kind}")
     weights(x1, x2)
     columns, rows = others.get("dequant_scale"), others.get("pertoken_scale")

@@ -9,13 +9,21 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from mc2emu._arguments import whole_number
-from mc2emu.formats._dtypes import Array, kernel_input
+from mc2emu.formats._dtypes import FLOAT32, Array, kernel_input
 from mc2emu.formats._format import ELEMENTS, Format
 from mc2emu.formats._layout import pack_nibbles, paired_scales, unpack_nibbles
 from mc2emu.machines._chips import chip_of
-from mc2emu.machines._rules import block_quantizer_refusals, mx_quantizer_refusals
+from mc2emu.machines._rules import block_quantizer_refusals, mx_refusals
 from mc2emu.npu._block_quant import quantize_blocks
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, require_machine, rule
+from mc2emu.npu._token_quant import per_row
+from mc2emu.torch_npu._rules import (
+    NotEmulatedError,
+    calling,
+    either,
+    not_emulated,
+    require_machine,
+    rule,
+)
 from mc2emu.torch_npu._tensors import FP4, FP8, HALVES, DTypeCode, Tensor, as_torch, given, kind_of
 
 _LARGEST_BLOCK = 1024
@@ -58,7 +66,7 @@ def npu_dynamic_mx_quant(
         if (x.kind, block_size) != ("float32", 32):
             x.expect_kind(*HALVES, why=f"for blocks of {block_size}")
         rule(len(x.shape) <= 7, f"input may have up to 7 axes, got {x.shape}")
-        require_machine(mx_quantizer_refusals)
+        require_machine(partial(mx_refusals, "MX quantizer"))
 
         data, scales = quantize_blocks(
             kernel_input(np.moveaxis(x.array, axis, -1)[..., None, :], "input"),
@@ -117,6 +125,28 @@ def npu_dynamic_block_quant(
             largest_scale=1 / min_scale if min_scale else math.inf,
             by_reciprocals=chip is not None and chip.block_multiplies,
         )
+        return as_torch(data), as_torch(scales)
+
+
+def npu_dynamic_quant(
+    input: Tensor,
+    *,
+    smooth_scales: Tensor | None = None,
+    group_index: Tensor | None = None,
+    dst_type: DTypeCode | None = None,
+    quant_mode: str = "pertoken",
+    dst_type_max: float | None = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Quantize each row to int8, and return (y, float32 scales). No other form is emulated."""
+    with calling("npu_dynamic_quant"):
+        not_emulated(smooth_scales=smooth_scales, group_index=group_index)
+        kind = "int8" if dst_type is None else kind_of(dst_type, "dst_type")
+        if (kind, quant_mode) != ("int8", "pertoken") or dst_type_max:
+            raise NotEmulatedError("only dst_type int8 with quant_mode 'pertoken' is emulated")
+        x = given(input, "input")
+        x.expect_kind(*HALVES)
+        rule(len(x.shape) > 1, f"input must have at least 2 axes, got {x.shape}")
+        data, scales = per_row(kernel_input(x.array, "input").astype(FLOAT32))
         return as_torch(data), as_torch(scales)
 
 

@@ -45,6 +45,13 @@ def either(value: object, argument: str, *choices: object) -> None:
         raise ValueError(f"{argument} must be {' or '.join(map(repr, choices))}, got {value!r}")
 
 
+def not_emulated(**arguments: object) -> None:
+    """Raise if any of these arguments is given."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotEmulatedError(f"{name} is not emulated")
+
+
 def require_machine(
     objections: Callable[[Machine], Iterable[str]], own: Machine | None = None
 ) -> Machine | None:

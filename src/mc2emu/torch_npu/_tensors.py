@@ -38,6 +38,7 @@ _KINDS = {
 }
 # These stay uint8: NumPy has no type for them, or none that packs two to a byte.
 AS_BYTES = "int4", "hifloat8", *FP4
+_NAN_BYTES = {"hifloat8": 0x80, E8M0: 0xFF}
 
 
 class Given(NamedTuple):
@@ -112,6 +113,15 @@ def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
 def all_given(**tensors: Tensor | None) -> dict[str, Given]:
     """Take those of the optional tensors that are there."""
     return {name: given(x, name) for name, x in tensors.items() if x is not None}
+
+
+def padded(array: Array, rows: int, kind: str = "") -> Array:
+    """Add the rows that the device never writes: NaN where the type has it, else 0 or -1."""
+    whole = np.empty((rows, *array.shape[1:]), array.dtype)
+    whole[: len(array)] = array
+    integer = 0 if array.itemsize == 1 else -1
+    whole[len(array) :] = _NAN_BYTES.get(kind, integer) if array.dtype.kind in "iu" else np.nan
+    return whole
 
 
 def as_torch(array: Array) -> Tensor:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 _TYPES = {"Tensor": "Tensor", "DTypeCode": "int", "Sequence[int]": "int[]"}
+_TYPES |= {"Sequence[Tensor]": "Tensor[]", "list[Tensor]": "Tensor[]"}
 _TYPES |= {name: name for name in ("int", "float", "bool", "str")}
 
 # A library's operators last as long as it does.
@@ -32,7 +34,7 @@ def _schema(signature: inspect.Signature) -> str:
             arguments.append("*")
         default = "" if parameter.default is parameter.empty else f"={_text(parameter.default)}"
         arguments.append(f"{_type(parameter.annotation)} {name}{default}")
-    results = signature.return_annotation.removeprefix("tuple[").removesuffix("]").split(", ")
+    results = re.sub(r"^tuple\[(.*)\]$", r"\1", signature.return_annotation).split(", ")
     return f"({', '.join(arguments)}) -> ({', '.join(map(_type, results))})"
 
 

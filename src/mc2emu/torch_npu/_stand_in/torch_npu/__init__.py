@@ -46,7 +46,7 @@ _ours = importlib.import_module("mc2emu.torch_npu")
 if not hasattr(_ours, "__all__"):  # it is half imported, having imported torch and so this
     importlib.reload(_ours)
 _public = {name: getattr(_ours, name) for name in _ours.__all__}
-_functions = {name: _on_the_device(f) for name, f in _public.items() if name.startswith("npu_")}
+_functions = {name: _on_the_device(f) for name, f in _public.items() if "npu_" in name}
 globals().update(_public | _functions)
 _schemas.install(_functions)
 torch.distributed.is_hccl_available = lambda: True

@@ -1,0 +1,219 @@
+"""The other functions that an expert-parallel layer calls, in the forms that frameworks use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mc2emu._arguments import whole_number
+from mc2emu.formats._dtypes import FLOAT32, Array, plain_dtype
+from mc2emu.machines._rules import barrier_refusals
+from mc2emu.npu._matmul import Matmul
+from mc2emu.runtime._agreement import Signature, agree
+from mc2emu.runtime._communicator import links_of
+from mc2emu.torch_npu._rules import (
+    NotEmulatedError,
+    calling,
+    calling_on,
+    either,
+    not_emulated,
+    require_machine,
+)
+from mc2emu.torch_npu._tensors import (
+    HALVES,
+    DTypeCode,
+    Given,
+    Tensor,
+    as_torch,
+    given,
+    kind_of,
+    padded,
+)
+
+_FLOATS = *HALVES, "float32"
+_OUR_NAMES = {"bias": "bias", "scale": "dequant_scale", "per_token_scale": "pertoken_scale"}
+
+
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Sequence[Tensor] | None = None,
+    scale: Sequence[Tensor] | None = None,
+    offset: Sequence[Tensor] | None = None,
+    antiquant_scale: Sequence[Tensor] | None = None,
+    antiquant_offset: Sequence[Tensor] | None = None,
+    per_token_scale: Sequence[Tensor] | None = None,
+    group_list: Tensor | None = None,
+    activation_input: Sequence[Tensor] | None = None,
+    activation_quant_scale: Sequence[Tensor] | None = None,
+    activation_quant_offset: Sequence[Tensor] | None = None,
+    split_item: int | None = 0,
+    group_type: int | None = None,
+    group_list_type: int | None = 0,
+    act_type: int | None = 0,
+    tuning_config: Sequence[int] | None = None,
+    output_dtype: DTypeCode | None = None,
+) -> list[Tensor]:
+    """Multiply consecutive groups of the rows of x[0] by consecutive experts of weight[0].
+
+    `group_list` has running sums, or with `group_list_type` 1 counts. Rows after the last group
+    hold NaN, as the device does not write them. With `group_type` 2 the groups cut the inner axis,
+    and each gives a product. Only lists of one tensor are emulated, with `split_item` 2 or 3.
+    """
+    with calling("npu_grouped_matmul"):
+        not_emulated(
+            offset=offset or None,
+            antiquant_scale=antiquant_scale or None,
+            antiquant_offset=antiquant_offset or None,
+            activation_input=activation_input or None,
+            activation_quant_scale=activation_quant_scale or None,
+            activation_quant_offset=activation_quant_offset or None,
+            act_type=act_type or None,
+        )
+        if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
+            raise NotEmulatedError(
+                "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
+            )
+        lists = {
+            "x": x,
+            "weight": weight,
+            "bias": bias,
+            "scale": scale,
+            "per_token_scale": per_token_scale,
+        }
+        others = {
+            name: _only(tensors, name) for name, tensors in lists.items() if tensors is not None
+        }
+        a, b = others.pop("x"), others.pop("weight")
+        a.expect_kind(*_FLOATS, "int8")
+        b.expect_kind(a.kind, why="as x is")
+        if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:
+            form = "(k, n)" if group_type else "(experts, k, n)"
+            raise ValueError(f"x must be (m, k) and weight {form}, got {a.shape} and {b.shape}")
+        groups = _groups(group_list, group_list_type or 0, a.shape[1 if group_type else 0])
+        out = _result_kind(a, others, output_dtype)
+        if group_type:
+            not_emulated(**others)
+            return [
+                as_torch(np.stack([_product(a.array[:, x], b.array[x], {}, out) for x in groups]))
+            ]
+        return [as_torch(padded(_by_rows(a, b, others, groups, out), a.shape[0]))]
+
+
+def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
+    """Return a * sigmoid(a) * b for the halves a and b of an axis, worked out in float32."""
+    with calling("npu_swiglu"), np.errstate(all="ignore"):
+        x = given(self, "x")
+        x.expect_kind(*_FLOATS)
+        if x.shape[np.lib.array_utils.normalize_axis_index(dim, len(x.shape))] % 2:
+            raise ValueError(f"axis {dim} must have an even length, got shape {x.shape}")
+        a, b = np.split(x.array.astype(FLOAT32), 2, dim)
+        # NumPy's float32 exp differs by CPU.
+        sigmoid = 1 / (1 + np.exp(-a, dtype=np.float64).astype(FLOAT32))
+        return as_torch((a * sigmoid * b).astype(x.array.dtype))
+
+
+def npu_moe_init_routing(
+    x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort the (token, slot) pairs by expert. Return their tokens, places and experts."""
+    with calling("npu_moe_init_routing"):
+        rows, numbers, ids = (
+            given(x, "x"),
+            given(row_idx, "row_idx"),
+            given(expert_idx, "expert_idx"),
+        )
+        if len(rows.shape) != 2 or len(ids.shape) != 2 or not ids.shape[0] == rows.shape[0] > 0:
+            raise ValueError(
+                f"x must be (tokens, hidden) and expert_idx (tokens, top_k), got {rows.shape} and "
+                f"{ids.shape}"
+            )
+        for table in numbers, ids:
+            table.expect_kind("int32")
+        if not np.array_equal(np.sort(numbers.array, axis=None), np.arange(ids.array.size)):
+            raise ValueError(f"row_idx must hold each number below {ids.array.size} once")
+        order = np.argsort(ids.array, axis=None, kind="stable")
+        picked, (tokens, top_k) = numbers.array.ravel()[order], ids.shape
+        active = picked[: min(whole_number(active_num, "active_num", 0), tokens) * top_k]
+        places = np.argsort(picked).astype(np.int32)
+        return (
+            as_torch(rows.array[active % tokens]),
+            as_torch(places),
+            as_torch(ids.array.ravel()[order]),
+        )
+
+
+def _npu_distribute_barrier(
+    x_ref: Tensor,
+    group: str,
+    world_size: int,
+    *,
+    time_out: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+) -> Tensor:
+    """Wait for all ranks, and return `x_ref`. The communicator's timeout holds, not `time_out`."""
+    with calling_on("_npu_distribute_barrier", group, world_size) as ranks:
+        not_emulated(elastic_info=elastic_info)
+        require_machine(barrier_refusals, ranks.machine)
+        agree(links_of(ranks.comm), Signature({"collective": "barrier"}))
+        return x_ref
+
+
+def _only(tensors: Any, name: str) -> Given:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
+    if len(tensors) != 1:
+        raise NotEmulatedError(f"only one tensor in {name} is emulated, got {len(tensors)}")
+    return given(tensors[0], name)
+
+
+def _groups(group_list: Tensor, kind: int, length: int) -> list[slice]:
+    either(kind, "group_list_type", 0, 1)
+    (table := given(group_list, "group_list")).expect_kind("int64")
+    ends = [0, *(table.array.cumsum() if kind else table.array.ravel()).tolist()]
+    if len(ends) < 2 or ends != sorted(ends) or ends[-1] > length:
+        what = "counts that add up to" if kind else "running sums up to"
+        raise ValueError(f"group_list must be {what} at most {length}, got {table.array.tolist()}")
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def _result_kind(a: Given, others: dict[str, Given], code: DTypeCode | None) -> str:
+    out = a.kind if code is None else kind_of(code, "output_dtype")
+    if a.kind != "int8":
+        if stray := others.keys() - {"bias"}:
+            raise ValueError(f"{min(stray)} is for int8 operands, not {a.kind}")
+        either(out, f"output_dtype for {a.kind} operands", a.kind)
+    elif out not in (HALVES if "scale" in others else ["int32"] * (others.keys() <= {"bias"})):
+        raise NotEmulatedError(
+            "int8 operands are emulated with a scale and a float16 or bfloat16 output_dtype, or "
+            "with no scale and int32"
+        )
+    return out
+
+
+def _by_rows(a: Given, b: Given, others: dict[str, Given], groups: list[slice], out: str) -> Array:
+    experts, _, n = b.shape
+    if len(groups) != experts:
+        raise ValueError(f"group_list has {len(groups)} entries, but weight {experts} experts")
+    for name, tensor in others.items():
+        if tensor.shape != (shape := a.shape[:1] if name == "per_token_scale" else (experts, n)):
+            raise ValueError(f"{name} must have shape {shape}, got {tensor.shape}")
+    products = []
+    for expert, rows in enumerate(groups):
+        options = {
+            _OUR_NAMES[name]: x.values[rows if name == "per_token_scale" else expert]
+            for name, x in others.items()
+        }
+        products.append(_product(a.array[rows], b.array[expert], options, out))
+    return np.concatenate(products)
+
+
+def _product(a: Array, b: Array, options: dict[str, Any], out: str) -> Array:
+    if not a.size:
+        return np.zeros((len(a), b.shape[1]), out)
+    matmul = Matmul(a, b, options if a.dtype == np.int8 else options | {"accumulate": "float64"})
+    return matmul.cube.multiply(a) if out == "int32" else matmul.whole(plain_dtype(out, "out"))

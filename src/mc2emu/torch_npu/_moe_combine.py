@@ -1,0 +1,236 @@
+"""The vendor's MoE combine, with and without an RMS norm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mc2emu.formats._dtypes import Array
+from mc2emu.machines._chips import A2, Chip
+from mc2emu.machines._moe_rules import MoeKernel
+from mc2emu.machines._setting import candidate_machines, chosen_machines
+from mc2emu.moe._routing import ordinals_of
+from mc2emu.moe._wire import COMBINE_INT8
+from mc2emu.torch_npu._moe_layer import MoeLayer
+from mc2emu.torch_npu._rules import calling_on, either, rule
+from mc2emu.torch_npu._tensors import Given, Tensor, all_given, as_torch, given
+
+_FORMATS = {0: None, 2: COMBINE_INT8, 3: "mxfp8_e5m2", 4: "mxfp8_e4m3"}
+_RESERVED = "activation_scale", "weight_scale", "group_list"
+# The tensors with a row for each token, and our names for them.
+_BY_TOKEN = {"ori_x": "original", "shared_expert_x": "shared_output", "residual_x": "residual"}
+
+
+def npu_moe_distribute_combine_v2(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    assist_info_for_combine: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    ori_x: Tensor | None = None,
+    const_expert_alpha_1: Tensor | None = None,
+    const_expert_alpha_2: Tensor | None = None,
+    const_expert_v: Tensor | None = None,
+    performance_info: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    comm_quant_mode: int = 0,
+    comm_alg: str = "",
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+) -> Tensor:
+    """Return each row of expand_x to its token, and there add the weighted rows.
+
+    The tables may be built by hand; they are checked against all ranks' expert ids. The hierarchy
+    takes its weights from `expand_scales`. The row of an inactive token holds NaN, as the device
+    does not write it, but zeros under a 2-D mask on Atlas A2.
+    """
+    [y] = _combine("npu_moe_distribute_combine_v2", 2, "moe_combine", locals())
+    return as_torch(y)
+
+
+def npu_moe_distribute_combine(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    group_list: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    out_dtype: int = 0,
+    comm_quant_mode: int = 0,
+    group_list_type: int = 0,
+) -> Tensor:
+    """Version 1, whose `expand_idx` holds the ordinals of this rank's (tokens, top_k)."""
+    [y] = _combine("npu_moe_distribute_combine", 1, "moe_combine", locals())
+    return as_torch(y)
+
+
+def npu_moe_distribute_combine_add_rms_norm(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    residual_x: Tensor,
+    gamma: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    group_list: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    ori_x: Tensor | None = None,
+    const_expert_alpha_1: Tensor | None = None,
+    const_expert_alpha_2: Tensor | None = None,
+    const_expert_v: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    out_dtype: int = 0,
+    comm_quant_mode: int = 0,
+    group_list_type: int = 0,
+    comm_alg: str = "",
+    norm_eps: float = 1e-6,
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return (x * rstd * gamma, rstd, x), where x is version 2's combine plus `residual_x`.
+
+    That and the results are (tokens, 1, hidden), but rstd (tokens, 1, 1).
+    """
+    op = "moe_combine_add_rms_norm"
+    x, y, rstd = _combine("npu_moe_distribute_combine_add_rms_norm", 2, op, locals())
+    return as_torch(y[:, None]), as_torch(rstd[:, None]), as_torch(x[:, None])
+
+
+def _combine(function: str, version: int, op: str, arguments: Mapping[str, Any]) -> list[Array]:
+    with calling_on(function, arguments["group_ep"], arguments["ep_world_size"]) as group:
+        layer, x = MoeLayer(group, version, arguments), given(arguments["expand_x"], "expand_x")
+        options = _options(layer, x, arguments)
+        name = "expand_idx" if "expand_idx" in arguments else "assist_info_for_combine"
+        info, row_weights = given(arguments[name], name), arguments["expand_scales"]
+        info.expect_kind("int32")
+
+        def own_options(kernel: MoeKernel) -> dict[str, Any]:
+            if not kernel.server_ranks:
+                return options | _row_order(layer, kernel, info, int(options["counts"].sum()))
+            if row_weights is None:
+                raise ValueError("the hierarchy needs expand_scales, as dispatch returns them")
+            return options | {"row_weights": given(row_weights, "expand_scales").array}
+
+        def own_rules(chip: Chip, kernel: MoeKernel) -> Iterator[str]:
+            if chip is not A2 and x.shape[0] < layer.capacity:
+                yield f"expand_x must have at least {layer.capacity} rows, got {x.shape[0]}"
+            if options["weights"] is None and not kernel.drops_weights:
+                yield "expert_scales may not be empty"
+
+        ran = layer.run(op, own_options, own_rules)
+        results = [*ran.result] if isinstance(ran.result, tuple) else [ran.result]
+        if (mask := layer.mask) is not None and not (ran.chip is A2 and mask.ndim == 2):
+            for result in results:
+                result[~(mask if mask.ndim == 1 else mask.any(axis=1))] = np.nan
+        return results
+
+
+def _options(layer: MoeLayer, x: Given, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    for name in _RESERVED:
+        rule(arguments.get(name) is None, f"{name} is reserved, and must be None")
+    for name in "out_dtype", "group_list_type":
+        rule(not arguments.get(name), f"{name} is reserved, and must be 0")
+    either(arguments["comm_quant_mode"], "comm_quant_mode", *_FORMATS)
+    if len(x.shape) != 2:
+        raise ValueError(f"expand_x must be (rows, hidden), got {x.shape}")
+    weights, sums = (given(arguments[name], name) for name in ("expert_scales", "ep_send_counts"))
+    weights.expect_kind("float32")
+    if weights.array.size:
+        weights.expect_shape(layer.ids.shape)
+    sums.expect_kind("int32")
+    if sums.array.size < (cells := layer.experts.local_on(layer.rank) * layer.group.size):
+        raise ValueError(f"ep_send_counts must have {cells} entries, got {sums.array.size}")
+    options = {
+        "x": x.array,
+        "weights": weights.array if weights.array.size else None,
+        "counts": np.diff(sums.array.ravel()[:cells], prepend=0),
+        "comm_format": _FORMATS[arguments["comm_quant_mode"]],
+    }
+    shape = layer.tokens, x.shape[1]
+    for name, tensor in all_given(**{name: arguments.get(name) for name in _BY_TOKEN}).items():
+        tensor.expect_kind(x.kind, why="as expand_x is")
+        if tensor.shape[-1:] != shape[1:] or tensor.array.size != shape[0] * shape[1]:
+            raise ValueError(f"{name} must hold {shape[0]} rows of {shape[1]}, got {tensor.shape}")
+        options[_BY_TOKEN[name]] = tensor.array.reshape(shape)
+    rule(layer.version > 1 or "shared_output" not in options, "shared_expert_x needs version 2")
+    if "gamma" in arguments:
+        given(arguments["residual_x"], "residual_x").expect_shape((shape[0], 1, shape[1]))
+        (gamma := given(arguments["gamma"], "gamma")).expect_kind(x.kind, why="as expand_x is")
+        options |= {"gamma": gamma.array, "epsilon": arguments["norm_eps"]}
+    return options
+
+
+def _row_order(layer: MoeLayer, kernel: MoeKernel, info: Given, rows: int) -> dict[str, Array]:
+    """Read the assist_info: this rank's ordinals, or the sources of its rows."""
+    table, pairs = info.array.ravel(), layer.ids.size
+    by_ordinals = layer.version == 1 or kernel.by_ordinals
+    if layer.version > 1 and (
+        len(candidate_machines(layer.group.machine)) > 1 or not chosen_machines()
+    ):
+        # The dispatch may have been another machine's.
+        sent = np.where(layer.ids < layer.experts.experts, layer.ids, -1)
+        if layer.mask is not None and layer.mask.shape == layer.ids.shape[: layer.mask.ndim]:
+            sent[~layer.mask.astype(bool)] = -1
+        by_ordinals = len(table) == pairs or np.array_equal(
+            table[:pairs], ordinals_of(sent).ravel()
+        )
+    if len(table) < (length := pairs if by_ordinals else 3 * rows):
+        raise ValueError(f"{info.name} must have at least {length} entries, got {len(table)}")
+    return (
+        {"ordinals": table[:pairs]} if by_ordinals else {"sources": table[:length].reshape(-1, 3)}
+    )

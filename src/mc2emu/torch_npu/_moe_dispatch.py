@@ -1,0 +1,193 @@
+"""The vendor's MoE dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._format import Format
+from mc2emu.formats._layout import paired_scales
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.machines._chips import A2, A3, Chip
+from mc2emu.machines._moe_rules import MoeKernel
+from mc2emu.moe._dispatch import Dispatched
+from mc2emu.npu._block_quant import encoded
+from mc2emu.torch_npu._moe_layer import MoeLayer, Ran
+from mc2emu.torch_npu._rules import NotEmulatedError, calling_on, either, rule
+from mc2emu.torch_npu._tensors import (
+    E8M0,
+    FP4,
+    FP8,
+    HALVES,
+    DTypeCode,
+    Given,
+    Tensor,
+    all_given,
+    as_torch,
+    given,
+    kind_of,
+    padded,
+)
+
+# What expand_x may be under each quant_mode that quantizes.
+_KINDS = {2: ("int8", *FP8), 3: FP8, 4: (*FP8, *FP4)}
+
+
+def npu_moe_distribute_dispatch_v2(
+    x: Tensor,
+    expert_ids: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    scales: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    performance_info: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    quant_mode: int = 0,
+    global_bs: int = 0,
+    expert_token_nums_type: int = 1,
+    comm_alg: str = "",
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+    y_dtype: DTypeCode | None = None,
+    x_dtype: DTypeCode | None = None,
+    scales_dtype: DTypeCode | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Send each token to its experts.
+
+    It returns expand_x, dynamic_scales, assist_info_for_combine, expert_token_nums, ep_recv_counts,
+    tp_recv_counts and expand_scales. What the device never writes holds NaN, or where the type has
+    none, -1 in a table and 0 in a row.
+    """
+    return _dispatch("npu_moe_distribute_dispatch_v2", 2, locals())
+
+
+def npu_moe_distribute_dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    scales: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    quant_mode: int = 0,
+    global_bs: int = 0,
+    expert_token_nums_type: int = 1,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Version 1, whose third result is always the ordinals of this rank's (tokens, top_k)."""
+    return _dispatch("npu_moe_distribute_dispatch", 1, locals())
+
+
+def _dispatch(
+    function: str, version: int, arguments: Mapping[str, Any]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    with calling_on(function, arguments["group_ep"], arguments["ep_world_size"]) as group:
+        layer = MoeLayer(group, version, arguments)
+        either(arguments["expert_token_nums_type"], "expert_token_nums_type", 0, 1)
+        x = given(arguments["x"], "x", arguments.get("x_dtype"))
+        if len(x.shape) != 2:
+            raise ValueError(f"x must be (tokens, hidden), got {x.shape}")
+        options, kind = _payload(x, arguments)
+        if weights := all_given(expert_scales=arguments["expert_scales"]).get("expert_scales"):
+            weights.expect_kind("float32")
+            weights.expect_shape(layer.ids.shape)
+            options["weights"] = weights.array
+
+        def own_rules(chip: Chip, kernel: MoeKernel) -> Iterator[str]:
+            if kernel.server_ranks and not weights:
+                yield "the hierarchy needs expert_scales"
+
+        hidden = x.shape[1] * (2 if x.kind in FP4 else 1)
+        ran = layer.run("moe_dispatch", lambda _: options, own_rules, hidden)
+        got: Dispatched = ran.result
+        rows, per_expert = layer.capacity, got.counts.sum(axis=1, dtype=np.int64)
+        data, scales = _planes(got, rows, kind)
+        counts = got.counts.cumsum(dtype=np.int32)
+        # The hierarchy keeps tables of its own behind the counts.
+        tables = 2 * layer.global_bs * layer.top_k * (group.size // 8)
+        return (
+            as_torch(data).view(arguments["x"].dtype) if kind == x.kind else as_torch(data),
+            as_torch(scales),
+            as_torch(_assist_info(layer, ran)),
+            as_torch(per_expert if arguments["expert_token_nums_type"] else per_expert.cumsum()),
+            as_torch(
+                padded(counts, len(counts) + (tables if weights and ran.chip in (A2, A3) else 0))
+            ),
+            as_torch(padded(counts[:0], arguments["tp_world_size"])),
+            as_torch(padded(np.empty(0, FLOAT32) if got.weights is None else got.weights, rows)),
+        )
+
+
+def _payload(x: Given, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return the options that say what travels, and the type of expand_x."""
+    mode, code = arguments["quant_mode"], arguments.get("y_dtype")
+    if mode in (1, 5):
+        raise NotEmulatedError(f"quant_mode {mode} is not emulated")
+    either(mode, "quant_mode", 0, *_KINDS)
+    kind = kind_of(code, "y_dtype") if code is not None else "int8" if mode else x.kind
+    scales = None
+    if arguments["scales"] is not None:
+        scales = given(arguments["scales"], "scales", arguments.get("scales_dtype"))
+    if mode == 0:
+        return _unchanged(x, scales, kind), kind
+    x.expect_kind(*HALVES, why=f"under quant_mode {mode}")
+    either(kind, f"y_dtype under quant_mode {mode}", *_KINDS[mode])
+    if scales:
+        rule(mode != 4, "quant_mode 4 takes no scales")
+        scales.expect_kind("float32")
+    format = Format(kind, "e8m0", 32) if mode == 4 else Format(kind, "float32", 128)
+    name = f"token_{format.element}" if mode == 2 else format
+    return {"x": x.array, "comm_format": name, "smooth_scales": scales and scales.array}, kind
+
+
+def _unchanged(x: Given, scales: Given | None, kind: str) -> dict[str, Any]:
+    """Under quant_mode 0, tokens that are quantized already travel with their scales."""
+    if x.kind in (*HALVES, "float32") and scales:
+        raise ValueError(f"scales must be None for {x.kind} tokens under quant_mode 0")
+    if x.kind in HALVES and kind == "hifloat8":
+        return {"x": encoded(x.array.astype(FLOAT32), "hif8")}
+    either(kind, "y_dtype under quant_mode 0", x.kind)
+    if not scales:
+        return {"x": x.array}
+    scales.expect_kind("float32", E8M0, "uint8")
+    return {"x": x.array, "scales": scales.array.view(scales.held_in)}
+
+
+def _planes(got: Dispatched, rows: int, kind: str) -> tuple[Array, Array]:
+    """Return expand_x and dynamic_scales. As from the MX quantizer, e8m0 comes as uint8."""
+    if not isinstance(got.x, QuantizedTensor):
+        scales = np.empty(0, FLOAT32) if got.scales is None else got.scales
+        return padded(got.x, rows, kind), padded(scales, rows, E8M0)
+    if (scales := got.x.scales).itemsize == 1:
+        pairs = paired_scales(scales).view(np.uint8)
+        scales = pairs.reshape(len(pairs), 2 * pairs.shape[1])
+    return padded(got.x.data, rows, kind), padded(scales, rows, E8M0)
+
+
+def _assist_info(layer: MoeLayer, ran: Ran) -> Array:
+    ordinals, sources = ran.result.ordinals.ravel(), ran.result.sources.ravel()
+    own = ordinals if layer.version == 1 or ran.kernel.by_ordinals else sources
+    length = len(ordinals) if layer.version == 1 else max(len(ordinals), 128 * layer.capacity)
+    return padded(own[:0] if ran.kernel.server_ranks and ran.chip is A2 else own, length)

@@ -1,0 +1,156 @@
+"""What the vendor's MoE dispatch and combine have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mc2emu._arguments import whole_number
+from mc2emu.formats._dtypes import Array
+from mc2emu.formats._layout import ceil_div
+from mc2emu.machines._chips import A950, Chip, chip_of
+from mc2emu.machines._device import routed_on
+from mc2emu.machines._files import parse_machine
+from mc2emu.machines._machine import Machine
+from mc2emu.machines._moe_rules import MOE_KERNELS, MoeKernel, kernel_named, kernel_run
+from mc2emu.machines._rules import refusals
+from mc2emu.moe._call import RoutedWork
+from mc2emu.moe._routing import expert_layer
+from mc2emu.moe._tokens import HIERARCHY, TokenCall
+from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._rules import (
+    Group,
+    NotEmulatedError,
+    either,
+    not_emulated,
+    require_machine,
+    rule,
+)
+from mc2emu.torch_npu._tensors import given
+
+_CONSTANT = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
+_NAMES = dict.fromkeys(name for own in MOE_KERNELS.values() for x in own for name in x.names)
+
+
+class Ran(NamedTuple):
+    """A call's result, and what gave it. Under relaxed rules there may be no chip."""
+
+    result: Any
+    chip: Chip | None
+    kernel: MoeKernel
+
+
+class MoeLayer:
+    """The arguments that both have, from the `locals()` of a function of some version."""
+
+    def __init__(self, group: Group, version: int, arguments: Mapping[str, Any]) -> None:
+        if arguments["tp_world_size"] > 1:
+            raise NotEmulatedError("the TP domain is not emulated; tp_world_size must be 0 or 1")
+        if arguments.get("const_expert_num") or any(
+            arguments.get(x) is not None for x in _CONSTANT
+        ):
+            raise NotEmulatedError("constant experts (const_expert_num) are not emulated")
+        not_emulated(elastic_info=arguments.get("elastic_info"))
+        either(arguments["expert_shard_type"], "expert_shard_type", 0)
+        self.group, self.version, self._comm_alg = group, version, arguments.get("comm_alg", "")
+        either(self._comm_alg, "comm_alg", *_NAMES)
+        self.rank = whole_number(arguments["ep_rank_id"], "ep_rank_id", 0, group.size - 1)
+        if group.found and self.rank != group.found.rank:
+            raise ValueError(f"ep_rank_id is {self.rank}, but this is rank {group.found.rank}")
+
+        ids = given(arguments["expert_ids"], "expert_ids")
+        ids.expect_kind("int32")
+        if len(ids.shape) != 2:
+            raise ValueError(f"expert_ids must be (tokens, top_k), got {ids.shape}")
+        self.ids, (self.tokens, self.top_k) = ids.array, ids.shape
+        least = self.tokens * group.size
+        self.global_bs = whole_number(arguments["global_bs"], "global_bs", 0) or least
+        if self.global_bs < least:
+            raise ValueError(
+                f"global_bs must be 0, or at least {least} for {self.tokens} tokens on "
+                f"{group.size} ranks; got {self.global_bs}"
+            )
+        self.mask = _mask(arguments["x_active_mask"])
+        shared, holders = arguments["shared_expert_num"], arguments["shared_expert_rank_num"]
+        self._options = {
+            "expert_ids": self.ids,
+            "experts": arguments["moe_expert_num"],
+            "mask": self.mask,
+            "shared_experts": 0 if (shared, holders) == (1, 0) else shared,
+            "shared_ranks": holders,
+            "spread_shared": version == 1 and bool(holders),
+            "zero_experts": arguments.get("zero_expert_num", 0),
+            "copy_experts": arguments.get("copy_expert_num", 0),
+        }
+        self.experts = expert_layer(group.size, self._options)
+
+    @property
+    def capacity(self) -> int:
+        """The rows of this rank's expand_x."""
+        layer, tokens = self.experts, self.global_bs
+        if self.rank >= layer.shared_ranks:
+            return tokens * min(layer.local, self.top_k)
+        if self.version == 1:
+            return tokens // layer.shared_ranks
+        senders = ceil_div(layer.ranks, layer.shared_ranks // layer.shared_experts)
+        return ceil_div(tokens, layer.ranks) * senders
+
+    def run(
+        self,
+        op: str,
+        options: Callable[[MoeKernel], Mapping[str, Any]],
+        own_rules: Callable[[Chip, MoeKernel], Iterable[str]],
+        hidden: int = 0,
+    ) -> Ran:
+        """Run an operator as the first machine that takes it. `hidden` counts packed elements."""
+
+        def bind(machine: Machine | None) -> RoutedWork:
+            kernel, ranks = self._kernel(chip_of(machine)), self.group.size
+            # The Ascend 950 has every quantizer.
+            device = machine if chip_of(machine) else parse_machine(A950.machine)
+            own = {**self._options, **options(kernel), "server_ranks": kernel.server_ranks}
+            work = routed_on(device, op, self.rank, ranks, own)
+            assert isinstance(work.call, TokenCall)
+            mode = None if "" in kernel.names or kernel.server_ranks else self._comm_alg
+            width = hidden or work.call.hidden
+            work.call = replace(work.call, global_bs=self.global_bs, comm_mode=mode, hidden=width)
+            return work
+
+        def objections(machine: Machine) -> Iterator[str]:
+            try:
+                kernel = self._kernel(chip := chip_of(machine))
+            except ValueError as error:
+                yield str(error)
+                return
+            if kernel.server_ranks and self.group.size % kernel.server_ranks:
+                yield f"the hierarchy needs whole servers of {kernel.server_ranks} ranks"
+            elif own := [*own_rules(chip, kernel)] if chip else []:
+                yield from own
+            else:
+                yield from refusals(bind(machine).call, machine)
+
+        machine = require_machine(objections, self.group.machine)
+        work, chip = bind(machine), chip_of(machine)
+        return Ran(perform(self.group.comm, work.call, work)[1], chip, self._kernel(chip))
+
+    def _kernel(self, chip: Chip | None) -> MoeKernel:
+        ranks = self.group.size
+        if chip:
+            return kernel_run(chip, self._comm_alg, ranks)
+        server = 0 if self._comm_alg != HIERARCHY else ranks if ranks % 8 else 8
+        return kernel_named(A950, "")._replace(server_ranks=server)
+
+
+def _mask(tensor: Any) -> Array | None:
+    if tensor is None:
+        return None
+    mask = given(tensor, "x_active_mask").array
+    if mask.ndim != 1 or mask.dtype != bool:
+        return mask
+    # The device counts the trues, and takes that many tokens from the start.
+    leading: Array = np.arange(len(mask)) < mask.sum()
+    rule((mask == leading).all(), "a 1-D x_active_mask must have all its trues first")
+    return leading

@@ -1,0 +1,133 @@
+"""The vendor's all-gather + matmul and matmul + reduce-scatter for low-bit operands."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.machines._rules import quant_mm_refusals
+from mc2emu.torch_npu._fused import check_operands, run
+from mc2emu.torch_npu._gather_scatter import plain_or_int8
+from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
+from mc2emu.torch_npu._rules import Group, NotEmulatedError, calling_on, either, rule
+from mc2emu.torch_npu._tensors import (
+    E8M0,
+    HALVES,
+    DTypeCode,
+    Tensor,
+    all_given,
+    as_torch,
+    given,
+    kind_of,
+)
+
+
+def npu_all_gather_quant_mm(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    bias: Tensor | None = None,
+    x1_scale: Tensor | None = None,
+    x2_scale: Tensor | None = None,
+    quant_scale: Tensor | None = None,
+    block_size: int = 0,
+    gather_index: int = 0,
+    gather_output: bool = True,
+    comm_turn: int = 0,
+    group_sizes: Sequence[int] | None = None,
+    amax_output: bool = False,
+    y_dtype: DTypeCode | None = None,
+    x1_dtype: DTypeCode | None = None,
+    x2_dtype: DTypeCode | None = None,
+    x1_scale_dtype: DTypeCode | None = None,
+    x2_scale_dtype: DTypeCode | None = None,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Stack the ranks' low-bit rows, and return (their scaled product with x2, the rows, None).
+
+    The scales are one for each tensor, one for each block of 128 x 128, or MX. With one for each
+    tensor, a bias is added before them, and a rank applies its own `x1_scale` to all rows.
+    """
+    arguments = dict(locals())
+    with calling_on("npu_all_gather_quant_mm", hcom, world_size) as group:
+        either(gather_index, "gather_index", 0)
+        result = _run("all_gather_matmul", group, arguments, return_gathered=gather_output)
+        y, rows = result if gather_output else (result, np.empty(0, f"u{self.element_size()}"))
+        data = rows.data if isinstance(rows, QuantizedTensor) else rows
+        return as_torch(y), as_torch(data).view(self.dtype), None
+
+
+def npu_quant_mm_reduce_scatter(
+    self: Tensor,
+    x2: Tensor,
+    hcom: str,
+    world_size: int,
+    *,
+    reduce_op: str | None = "sum",
+    bias: Tensor | None = None,
+    x1_scale: Tensor | None = None,
+    x2_scale: Tensor | None = None,
+    quant_scale: Tensor | None = None,
+    block_size: int = 0,
+    comm_turn: int = 0,
+    group_sizes: Sequence[int] | None = None,
+    amax_output: bool = False,
+    y_dtype: DTypeCode | None = None,
+    x1_dtype: DTypeCode | None = None,
+    x2_dtype: DTypeCode | None = None,
+    x1_scale_dtype: DTypeCode | None = None,
+    x2_scale_dtype: DTypeCode | None = None,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Sum the ranks' scaled products in `y_dtype`, and return (this rank's share of rows, None).
+
+    The scales are as in npu_all_gather_quant_mm. Every rank adds its bias, after them.
+    """
+    arguments = dict(locals())
+    with calling_on("npu_quant_mm_reduce_scatter", hcom, world_size, reduce_op) as group:
+        return as_torch(_run("matmul_reduce_scatter", group, arguments)), None
+
+
+def _run(op: str, group: Group, arguments: Mapping[str, Any], **own: Any) -> Any:
+    gathers, mode = "gather_index" in arguments, arguments["comm_mode"]
+    rule(
+        arguments["quant_scale"] is None
+        and not (arguments["block_size"] or arguments["amax_output"]),
+        "quant_scale, block_size and amax_output are reserved",
+    )
+    x1 = given(arguments["self"], "x1", arguments["x1_dtype"])
+    x2 = given(arguments["x2"], "x2", arguments["x2_dtype"])
+    if x1.kind in ("int4", "int32"):
+        raise NotEmulatedError("int4 operands are not emulated")
+    others = all_given(bias=arguments["bias"]) | {
+        name: given(arguments[name], name, arguments[f"{name}_dtype"])
+        for name in ("x1_scale", "x2_scale")
+        if arguments[name] is not None
+    }
+    out, turn, late = arguments["y_dtype"], arguments["comm_turn"], None
+    rule(x1.kind in HALVES or out is not None, f"{x1.kind} operands need y_dtype")
+    if x1.kind in SMALL_FLOATS:
+        check_operands(x1, x2, turn, axes=(2,))
+        if not others.keys() >= {"x1_scale", "x2_scale"}:
+            raise ValueError(f"{x1.kind} operands need x1_scale and x2_scale")
+        rows, columns = others["x1_scale"], others["x2_scale"]
+        rule(
+            len(rows.shape) > 1 or rows.shape == columns.shape == (1,),
+            f"scales for whole tensors must have shape (1,), got {rows.shape} and {columns.shape}",
+        )
+        kind = None if out is None else kind_of(out, "y_dtype")
+        own |= scaled_floats(
+            x1, x2, rows, columns, others.get("bias"), kind, arguments["group_sizes"]
+        )
+        if not gathers or rows.kind == E8M0:
+            late = own.pop("bias", None)
+    else:
+        own |= plain_or_int8(x1, x2, others, turn, out, mode or (None if gathers else "aiv"))
+    rules, usual = partial(quant_mm_refusals, group.size), None if gathers else "aiv"
+    return run(op, group, mode, own, x2, own_rules=rules, usual_mode=usual, late_bias=late)
