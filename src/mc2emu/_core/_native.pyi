@@ -8,6 +8,8 @@ class Encoding:
     def plain(dtype: str, /) -> Encoding: ...
     @staticmethod
     def scaled(element: str, scale: str, group: int, limit: float, ceil: bool, /) -> Encoding: ...
+    @staticmethod
+    def narrow(dtype: str, rounds: bool, /) -> Encoding: ...
 
 _Buffers = tuple[Encoding, Sequence[NDArray[np.uint8]]]
 
@@ -21,6 +23,15 @@ def add(
     rounding: Encoding | None,
 ) -> None:
     """Decode the terms, add them in order and encode the sum, without the GIL; see sum.h."""
+
+def add_rows(
+    sources: Sequence[_Buffers],
+    out: _Buffers,
+    width: int,
+    picks: NDArray[np.int64],
+    weights: NDArray[np.float32] | None,
+) -> None:
+    """Do that for each row of `out`, with the weighted rows that it picks. Planes are 2-D."""
 
 def paths() -> list[str]:
     """List the kernel paths that this CPU can run, slowest first."""

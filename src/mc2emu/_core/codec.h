@@ -7,9 +7,10 @@
 namespace mc2emu {
 
 enum class Element { Float32, Float16, BFloat16, Int8, E4M3, E5M2, HiF8, E2M1, E1M2, Int4 };
-enum class Scale { None, Float32, E8M0 };
+// Under Narrow the elements are int8 in groups of 8, and `element` is the dtype of their scales.
+enum class Scale { None, Float32, E8M0, Narrow };
 
-// Kernels work on runs of the smallest group's length, and on tiles that stay in the L1 cache.
+// Kernels work on runs of the smallest Format's group, and on tiles that stay in the L1 cache.
 constexpr size_t kRun = 32;
 constexpr size_t kTile = 2048;
 
@@ -19,12 +20,13 @@ struct Encoding {
   unsigned group_log2;  // of kRun for a plain dtype
   float limit;          // what a group's largest magnitude is scaled to
   bool ceil;            // the MX scale rule
+  bool rounds;          // whether decoded values are rounded to the dtype of a narrow scale
 };
 
 // Decodes `count` elements, a multiple of kRun, into a tile or onto it.
 using Load = void (*)(const Encoding&, const uint8_t* data, const uint8_t* scales, float* tile,
                       size_t count);
-// Encodes `count` elements of a tile, a multiple of the group.
+// Encodes `count` elements of a tile, a multiple of the group and of kRun.
 using Store = void (*)(const Encoding&, const float* tile, size_t count, uint8_t* data,
                        uint8_t* scales);
 

@@ -178,14 +178,72 @@ struct ScaledKernels {
   }
 };
 
+// The int8 of MoE combine. The sender divides by a float32 scale, and sends it as a T.
+template <class Path, class T>
+struct NarrowKernels {
+  static constexpr size_t kScaleBytes = T::kBits / 8, kGroup = 8;
+
+  template <bool Add>
+  [[gnu::flatten]] static void load(const Encoding& encoding, const uint8_t* __restrict data,
+                                    const uint8_t* scales, float* __restrict tile, size_t count) {
+    for (size_t at = 0; at < count; at += kRun) {
+      float run[kRun];
+      decode_run<Path, Int8>(data, at, run);
+      for (size_t first = 0; first < kRun; first += kGroup) {
+        const uint8_t* const code = scales + (at + first) / kGroup * kScaleBytes;
+        const float scale = T::value(read<typename T::Code>(code));
+        for (size_t i = 0; i < kGroup; ++i) run[first + i] *= scale;
+      }
+      if (encoding.rounds) round_run<T>(run);
+      for (size_t i = 0; i < kRun; ++i) tile[at + i] = Add ? tile[at + i] + run[i] : run[i];
+    }
+  }
+
+  [[gnu::flatten]] static void store(const Encoding&, const float* __restrict tile, size_t count,
+                                     uint8_t* __restrict data, uint8_t* __restrict scales) {
+    float factors[kTile / kGroup];
+    for (size_t group = 0; group < count / kGroup; ++group) {
+      int32_t top = 0;
+      for (size_t i = 0; i < kGroup; ++i)
+        top = larger(top, bits_of(tile[group * kGroup + i]) & kMagnitude);
+      factors[group] = float_of(top) * float(1.0 / 127);
+      write(scales + group * kScaleBytes, T::encode(bits_of(factors[group])));
+    }
+    for (size_t at = 0; at < count; at += kRun) {
+      float run[kRun];
+      for (size_t first = 0; first < kRun; first += kGroup) {
+        const float scale = factors[(at + first) / kGroup];
+        for (size_t i = 0; i < kGroup; ++i) run[first + i] = tile[at + first + i] / scale;
+      }
+      round_run<Float16>(run);
+      int32_t codes[kRun];
+      for (size_t i = 0; i < kRun; ++i) {
+        const int32_t bits = bits_of(run[i]), size = bits & kMagnitude;
+        const int32_t most = bits_of(bits < 0 ? 128.0f : 127.0f);
+        codes[i] = Int8::encode(size > kInfinityBits ? 0 : smaller(size, most), bits);
+      }
+      Path::pack(Int8{}, codes, data + at);
+    }
+  }
+
+ private:
+  template <class E>
+  static void round_run(float* run) {
+    uint8_t narrow[kRun * sizeof(float)];
+    Path::encode(E{}, run, narrow);
+    Path::decode(E{}, narrow, run);
+  }
+};
+
 template <class Path, class E>
 Codec codec_of(Scale scale) {
-  const auto from = [](auto kernels) -> Codec {
+  const auto from = [](auto kernels, size_t bits = E::kBits) -> Codec {
     using K = decltype(kernels);
-    return {E::kBits, K::kScaleBytes, K::template load<false>, K::template load<true>, K::store};
+    return {bits, K::kScaleBytes, K::template load<false>, K::template load<true>, K::store};
   };
   if constexpr (E::kBits > 8) {
-    return from(PlainKernels<Path, E>{});
+    return scale == Scale::Narrow ? from(NarrowKernels<Path, E>{}, 8)
+                                  : from(PlainKernels<Path, E>{});
   } else {
     if (scale == Scale::None) return from(PlainKernels<Path, Int8>{});
     return scale == Scale::E8M0 ? from(ScaledKernels<Path, E, ExponentScaling>{})

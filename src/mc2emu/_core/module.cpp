@@ -48,7 +48,11 @@ Encoding plain(const std::string& dtype) {
                                             {"bfloat16", Element::BFloat16},
                                             {"int8", Element::Int8}},
                                            dtype);
-  return {element, Scale::None, unsigned(__builtin_ctzll(kRun)), 0, false};
+  return {element, Scale::None, unsigned(__builtin_ctzll(kRun)), 0, false, false};
+}
+
+Encoding narrow(const std::string& dtype, bool rounds) {
+  return {plain(dtype).element, Scale::Narrow, 3, 127, false, rounds};
 }
 
 Encoding scaled(const std::string& element, const std::string& scale, size_t group, float limit,
@@ -65,7 +69,10 @@ Encoding scaled(const std::string& element, const std::string& scale, size_t gro
                             {"int4", Element::Int4}},
                            element),
           look_up<Scale>({{"float32", Scale::Float32}, {"e8m0", Scale::E8M0}}, scale),
-          unsigned(__builtin_ctzll(group)), limit, ceil};
+          unsigned(__builtin_ctzll(group)),
+          limit,
+          ceil,
+          false};
 }
 
 // An encoding with its data and, if it has any, its scales.
@@ -81,6 +88,34 @@ Operand<Byte> operand_of(const Buffers<Byte>& buffers) {
   }
   return {encoding, planes.at(0).data(), planes.at(0).size(), planes.at(1).data(),
           planes.at(1).size()};
+}
+
+// The same with a row of bytes for each row of elements.
+template <class Byte>
+using RowBuffers =
+    std::pair<Encoding, std::vector<nb::ndarray<Byte, nb::ndim<2>, nb::device::cpu>>>;
+
+template <class T>
+using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class Byte>
+Rows<Byte> rows_of(const RowBuffers<Byte>& buffers) {
+  const auto& [encoding, planes] = buffers;
+  const auto& data = planes.at(0);
+  for (const auto& plane : planes) {
+    if (plane.shape(0) != data.shape(0) ||
+        (plane.size() > plane.shape(0) && plane.stride(1) != 1)) {
+      throw std::invalid_argument("planes must have the same number of contiguous rows");
+    }
+  }
+  Rows<Byte> rows{
+      {encoding, data.data(), data.shape(1), nullptr, 0}, data.shape(0), data.stride(0), 0};
+  if (encoding.scale != Scale::None) {
+    rows.first.scales = planes.at(1).data();
+    rows.first.scales_size = planes.at(1).shape(1);
+    rows.scales_stride = planes.at(1).stride(0);
+  }
+  return rows;
 }
 
 // A daemon thread that asks for the GIL while Python shuts down is ended by unwinding its stack,
@@ -102,11 +137,24 @@ class GilRelease {
 void add(const std::vector<Buffers<const uint8_t>>& terms, const Buffers<uint8_t>& out,
          size_t width, size_t column, size_t count, bool from_zero,
          std::optional<Encoding> rounding) {
-  Sum sum{{}, operand_of(out), {width, column, count}, from_zero, rounding};
+  Sum sum{{}, operand_of(out), {width, column, count}, from_zero, rounding, {}};
   for (const auto& term : terms) sum.terms.push_back(operand_of(term));
   const CodecFinder find_codec = path.second;
   const GilRelease released;
   run(sum, find_codec);
+}
+
+void add_rows(const std::vector<RowBuffers<const uint8_t>>& sources, const RowBuffers<uint8_t>& out,
+              size_t width, const Table<int64_t>& picks, std::optional<Table<float>> weights) {
+  RowSums sums{
+      {}, rows_of(out), width, picks.shape(1), picks.data(), weights ? weights->data() : nullptr};
+  if (picks.shape(0) != sums.out.count || (weights && weights->size() != picks.size())) {
+    throw std::invalid_argument("each row needs its picks, and each pick its weight");
+  }
+  for (const auto& source : sources) sums.sources.push_back(rows_of(source));
+  const CodecFinder find_codec = path.second;
+  const GilRelease released;
+  run(sums, find_codec);
 }
 
 }  // namespace
@@ -115,9 +163,14 @@ void add(const std::vector<Buffers<const uint8_t>>& terms, const Buffers<uint8_t
 NB_MODULE(_native, m) {
   using namespace mc2emu;
   nb::set_leak_warnings(false);  // cached Encodings may outlive the interpreter's shutdown
-  nb::class_<Encoding>(m, "Encoding").def_static("plain", plain).def_static("scaled", scaled);
+  nb::class_<Encoding>(m, "Encoding")
+      .def_static("plain", plain)
+      .def_static("scaled", scaled)
+      .def_static("narrow", narrow);
   m.def("add", add, "terms"_a.noconvert(), "out"_a.noconvert(), "width"_a, "column"_a, "count"_a,
         "from_zero"_a, "rounding"_a.none());
+  m.def("add_rows", add_rows, "sources"_a.noconvert(), "out"_a.noconvert(), "width"_a, "picks"_a,
+        "weights"_a.none());
   m.def("paths", [] {
     std::vector<std::string> names;
     for (const auto& entry : paths) names.push_back(entry.first);

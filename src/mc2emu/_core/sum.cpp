@@ -53,22 +53,23 @@ class Cursor {
     const size_t whole = count / kRun * kRun;
     kernel(operand_.encoding, operand_.data, operand_.scales, tile, whole);
     if (whole < count) {
-      uint8_t padded[kRun * sizeof(float)] = {};
+      uint8_t padded[kRun * sizeof(float)] = {}, scales[kRun] = {};
       std::memcpy(padded, operand_.data + data_bytes(whole), data_bytes(count - whole));
-      const uint8_t* scale = operand_.scales + whole / group() * codec_.scale_bytes;
-      kernel(operand_.encoding, padded, scale, tile + whole, kRun);
+      std::copy(operand_.scales + whole / group() * codec_.scale_bytes,
+                operand_.scales + scale_bytes(count), scales);
+      kernel(operand_.encoding, padded, scales, tile + whole, kRun);
     }
     advance(count);
   }
 
   void store(float* tile, size_t count) {
-    const size_t whole = count / group() * group();
+    const size_t unit = std::max(group(), kRun), whole = count / unit * unit;
     codec_.store(operand_.encoding, tile, whole, operand_.data, operand_.scales);
     if (whole < count) {
-      uint8_t padded[kTile];
-      std::fill(tile + count, tile + whole + group(), 0.0f);
-      uint8_t* scale = operand_.scales + scale_bytes(whole);
-      codec_.store(operand_.encoding, tile + whole, group(), padded, scale);
+      uint8_t padded[kTile], scales[kRun];
+      std::fill(tile + count, tile + whole + unit, 0.0f);
+      codec_.store(operand_.encoding, tile + whole, unit, padded, scales);
+      std::copy_n(scales, scale_bytes(count - whole), operand_.scales + scale_bytes(whole));
       std::memcpy(operand_.data + data_bytes(whole), padded, data_bytes(count - whole));
     }
     advance(count);
@@ -97,12 +98,34 @@ void round_tile(const Encoding& dtype, const Codec& codec, float* tile, size_t c
   codec.load(dtype, narrow, nullptr, tile, count);
 }
 
+void add_weighted(Cursor<const uint8_t>& term, float weight, float* __restrict tile, size_t count) {
+  alignas(64) float values[kTile];
+  term.load(values, count, false);
+  for (size_t i = 0; i < count; ++i) tile[i] += values[i] * weight;
+}
+
+template <class Byte>
+Operand<Byte> row_of(const Rows<Byte>& rows, size_t index) {
+  Operand<Byte> row = rows.first;
+  row.data += ptrdiff_t(index) * rows.data_stride;
+  row.scales += ptrdiff_t(index) * rows.scales_stride;
+  return row;
+}
+
+Operand<const uint8_t> picked(const std::vector<Rows<const uint8_t>>& sources, size_t index) {
+  for (const auto& source : sources) {
+    if (index < source.count) return row_of(source, index);
+    index -= source.count;
+  }
+  throw std::invalid_argument("a pick is beyond the last row");
+}
+
 }  // namespace
 
 void run(const Sum& sum, CodecFinder find_codec) {
   Extent extent = sum.extent;
   if (extent.count == 0) return;
-  if (sum.terms.empty() || extent.column >= extent.width) {
+  if ((sum.terms.empty() && !sum.from_zero) || extent.column >= extent.width) {
     throw std::invalid_argument("a sum needs a term, and a column within the row");
   }
   if (sum.rounding && sum.rounding->scale != Scale::None) {
@@ -129,11 +152,30 @@ void run(const Sum& sum, CodecFinder find_codec) {
     if (sum.from_zero) std::fill(tile, tile + padded, 0.0f);
     for (size_t index = 0; index < terms.size(); ++index) {
       if (index > 1 && sum.rounding) round_tile(*sum.rounding, rounder, tile, padded);
-      terms[index].load(tile, count, index > 0 || sum.from_zero);
+      if (sum.weights.empty()) {
+        terms[index].load(tile, count, index > 0 || sum.from_zero);
+      } else {
+        add_weighted(terms[index], sum.weights[index], tile, count);
+      }
     }
     out.store(tile, count);
     extent.count -= count;
     extent.column = (extent.column + count) % extent.width;
+  }
+}
+
+void run(const RowSums& sums, CodecFinder find_codec) {
+  Sum sum{{}, {}, {sums.width, 0, sums.width}, sums.weights != nullptr, std::nullopt, {}};
+  for (size_t row = 0; row < sums.out.count; ++row) {
+    sum.out = row_of(sums.out, row);
+    sum.terms.clear();
+    sum.weights.clear();
+    for (size_t at = row * sums.slots; at < (row + 1) * sums.slots; ++at) {
+      if (sums.picks[at] < 0) continue;
+      sum.terms.push_back(picked(sums.sources, size_t(sums.picks[at])));
+      if (sums.weights) sum.weights.push_back(sums.weights[at]);
+    }
+    run(sum, find_codec);
   }
 }
 

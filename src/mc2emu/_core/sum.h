@@ -33,9 +33,31 @@ struct Sum {
   Extent extent;
   bool from_zero;                    // start at +0.0, not at the first term
   std::optional<Encoding> rounding;  // a plain dtype, applied after each addition but the last
+  std::vector<float> weights;        // none, or under from_zero one that multiplies each term
 };
 
 // Throws std::invalid_argument, before it touches memory, if an operand does not fit the extent.
 void run(const Sum& sum, CodecFinder find_codec);
+
+// `count` rows that lie apart in memory. The operand is the first.
+template <class Byte>
+struct Rows {
+  Operand<Byte> first;
+  size_t count;
+  ptrdiff_t data_stride;
+  ptrdiff_t scales_stride;
+};
+
+// A sum for each row of `out`, of rows that it picks from the sources.
+struct RowSums {
+  std::vector<Rows<const uint8_t>> sources;  // whose rows are numbered through
+  Rows<uint8_t> out;
+  size_t width;
+  size_t slots;
+  const int64_t* picks;  // `slots` for each row of `out`; a negative one picks nothing
+  const float* weights;  // likewise, for sums from +0.0; or null
+};
+
+void run(const RowSums& sums, CodecFinder find_codec);
 
 }  // namespace mc2emu

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, DType, as_array
+from mc2emu.formats._kernel import EncodedRows, add_rows, plain_rows
 from mc2emu.fused._jobs import Job
 from mc2emu.moe._call import Arguments, Communicate, Routed
 from mc2emu.moe._claims import claims_of, rows_of
@@ -20,8 +19,23 @@ from mc2emu.moe._workload import Maker, Workload
 from mc2emu.npu._operands import floats
 from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm
 
-# Tokens are summed this many elements at a time, which stay in the cache.
+# NumPy adds this many elements at a time, which stay in the cache.
 _BLOCK_ELEMENTS = 1 << 16
+
+
+class _Terms(NamedTuple):
+    """What each token adds up: rows of the joined sources, or -1, and their weights."""
+
+    sources: list[EncodedRows]
+    picks: Array
+    weights: Array
+
+    def beside(self, rows: Array, marks: Array) -> _Terms:
+        """Let each marked token add its own row last."""
+        first = sum(len(source.planes[0]) for source in self.sources)
+        picks = np.where(marks, first + np.arange(len(rows))[:, None], -1)
+        weights = np.hstack([self.weights, np.ones(marks.shape, FLOAT32)])
+        return _Terms([*self.sources, plain_rows(rows)], np.hstack([self.picks, picks]), weights)
 
 
 class CombineWork(TokenWork):
@@ -67,19 +81,15 @@ class CombineWork(TokenWork):
         if job.call:
             self._held = communicate(job.call, self._held)
         elif job.kind == "encode":
-            self._held = _picked(
-                self._x, self._rows[self._hops[0].sent_by(self._rank)], self._wires[0]
-            )
+            rows = self._rows[self._hops[0].sent_by(self._rank)]
+            self._held = self._wires[0].encode(self._x, rows)
         elif job.turn == len(self._hops) - 1:
-            self._total = self._from_servers() if self._layer.server_ranks else self._from_experts()
-            if self._shared is not None:
-                active = (self._ids >= 0).any(axis=1)
-                self._total[active] += self._shared[active]
+            self._total = self._sums()
         else:
             self._held = self._wire.encode(self._server_sums())
 
     def result(self) -> Any:
-        return convert(self._total, self._x.dtype)
+        return self._total
 
     def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
         x, layer = as_array(given["x"]), self._layer
@@ -116,25 +126,27 @@ class CombineWork(TokenWork):
         starts = np.cumsum([0, *map(len, weights)])
         return np.asarray(np.concatenate(weights)[starts[self._pairs.target] + self._rows])
 
-    def _from_experts(self) -> Array:
-        """Multiply and then add, slot by slot."""
+    def _sum_dtype(self) -> DType:
+        return self._x.dtype
+
+    def _sums(self) -> Array:
+        """Add each token's terms: its slots' or its servers', and then the shared output."""
+        terms = self._from_servers() if self._layer.server_ranks else self._from_experts()
+        if self._shared is not None:
+            terms = terms.beside(self._shared, self._ids.max(axis=1, keepdims=True) >= 0)
+        total = np.empty((len(self._ids), self.call.hidden), self._sum_dtype())
+        add_rows(terms.sources, plain_rows(total), total.shape[1], terms.picks, terms.weights)
+        return total
+
+    def _from_experts(self) -> _Terms:
         pairs, own = self._pairs, self._pairs.source == self._rank
-        terms = np.full(self._places.shape, -1)
-        terms[pairs.token[own], pairs.slot[own]] = self._hops[0].arrival[own]
-        copies = self._ids >= self._layer.ids - self._layer.copy_experts
-
-        def rows(tokens: Array, slot: int) -> Array:
-            if not (arrived := terms[tokens, slot] >= 0).all() and self._original is not None:
-                values = self._original[tokens]
-                values[arrived] = self._wire.decode(self._held, terms[tokens[arrived], slot])
-            else:
-                values = self._wire.decode(self._held, terms[tokens, slot])
-            values *= self._weights[tokens, slot, None]
-            return values
-
-        present = terms >= 0
-        present[:, : copies.shape[1]] |= copies
-        return self._summed(present, rows, np.add)
+        picks, sources = np.full(self._places.shape, -1), [self._wire.terms(self._held)]
+        picks[pairs.token[own], pairs.slot[own]] = self._hops[0].arrival[own]
+        if self._original is not None:
+            token, slot = np.nonzero(self._ids >= self._layer.ids - self._layer.copy_experts)
+            picks[token, slot] = len(self._held) + token
+            sources.append(plain_rows(self._original))
+        return _Terms(sources, picks, self._weights)
 
     def _server_sums(self) -> Array:
         """Add by fused multiply-adds. From -0.0, the first of them is a plain product."""
@@ -152,38 +164,21 @@ class CombineWork(TokenWork):
             weights = self._relayed_weights[picked, None].astype(np.float64)  # so they are exact
             return np.asarray(self._wires[0].decode(self._held, first.arrival[picked]) * weights)
 
-        return self._summed(terms >= 0, products, partial(_added_once, FLOAT32), start=-0.0)
+        return _fused_sums(terms >= 0, products, self.call.hidden, FLOAT32, -0.0)
 
-    def _from_servers(self) -> Array:
+    def _from_servers(self) -> _Terms:
         pairs, own, size = self._pairs, self._pairs.source == self._rank, self._layer.server_ranks
-        terms = np.full((len(self._ids), self._layer.ranks // size), -1)
-        terms[pairs.token[own], pairs.target[own] // size] = self._hops[1].arrival[own]
-        in_halves = self._wire.name == COMBINE_INT8 and self._x.dtype == np.float16
-        return self._summed(
-            terms >= 0,
-            lambda tokens, server: self._wire.decode(self._held, terms[tokens, server]),
-            partial(_added_once, self._x.dtype) if in_halves else np.add,
-        )
+        picks = np.full((len(self._ids), self._layer.ranks // size), -1)
+        picks[pairs.token[own], pairs.target[own] // size] = self._hops[1].arrival[own]
+        if self._wire.name != COMBINE_INT8 or self._x.dtype != np.float16:
+            return _Terms([self._wire.terms(self._held)], picks, np.ones(picks.shape, FLOAT32))
 
-    def _summed(
-        self,
-        present: Array,
-        term: Callable[[Array, int], Array],
-        add: Callable[..., Any],
-        start: float = 0.0,
-    ) -> Array:
-        """Return a sum for each row of `present`, over the columns that it marks, from the left."""
-        total = np.full((len(present), self.call.hidden), start, FLOAT32)
-        height = max(_BLOCK_ELEMENTS // max(self.call.hidden, 1), 1)
-        for first in range(0, len(present), height):
-            block = total[first : first + height]
-            for column, marks in enumerate(present[first : first + height].T):
-                if len(rows := np.flatnonzero(marks)) == len(block):
-                    add(block, term(first + rows, column), out=block)
-                elif len(rows):
-                    part = block[rows]
-                    block[rows] = add(part, term(first + rows, column), out=part)
-        return total
+        def parts(tokens: Array, server: int) -> Array:
+            return self._wire.decode(self._held, picks[tokens, server])
+
+        total = _fused_sums(picks >= 0, parts, self.call.hidden, self._x.dtype, 0.0)
+        each = np.arange(len(total))[:, None]
+        return _Terms([plain_rows(total)], each, np.ones(each.shape, FLOAT32))
 
 
 class CombineNormWork(CombineWork):
@@ -209,21 +204,29 @@ class CombineNormWork(CombineWork):
         self._norm = AddRmsNorm(*tensors, given.get("epsilon", EPSILON), len(self._ids), hidden)
         return dtype, hidden, wire
 
+    def _sum_dtype(self) -> DType:
+        return FLOAT32
+
     def _last_jobs(self, tokens: int) -> list[Job]:
         return [Job("norm", None, (range(tokens),))]
 
 
-def _picked(x: Array, rows: Array, wire: Wire) -> Array:
-    """Return the bytes of some rows. Encoding them first leaves less to copy."""
-    data: Array = wire.encode(x[: len(rows)])[rows]
-    return data
+def _fused_sums(
+    present: Array, term: Callable[[Array, int], Array], width: int, dtype: DType, start: float
+) -> Array:
+    """Return a sum for each row of `present`, over the columns that it marks, from the left."""
+    total = np.full((len(present), width), start, FLOAT32)
+    for column, marks in enumerate(present.T):
+        every = np.flatnonzero(marks)
+        for rows in np.array_split(every, len(every) * width // _BLOCK_ELEMENTS + 1):
+            total[rows] = _added_once(dtype, total[rows], term(rows, column))
+    return total
 
 
-def _added_once(dtype: DType, total: Array, term: Array, out: Array) -> Array:
+def _added_once(dtype: DType, total: Array, term: Array) -> Array:
     """Add with a single rounding to `dtype`. On the way, float64 rounds to odd."""
     first, second = total.astype(np.float64), term.astype(np.float64)
     wide = first + second
     lost = (first - (wide - (late := wide - first))) + (second - late)
     even = (wide.view(np.int64) & 1 == 0) & (np.abs(lost) > 0)
-    out[...] = np.where(even, np.nextafter(wide, lost * np.inf), wide).astype(dtype)
-    return out
+    return np.where(even, np.nextafter(wide, lost * np.inf), wide).astype(dtype)

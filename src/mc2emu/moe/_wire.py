@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu.formats._convert import convert, rounded
+from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
 from mc2emu.formats._format import Encoding, Format, parse_encoding
+from mc2emu.formats._kernel import EncodedRows, NarrowInt8, add_rows, plain_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.npu import _token_quant
 
@@ -53,27 +55,36 @@ class Payload(NamedTuple):
 
 
 class Wire:
-    """Turns rows into bytes and back. `like` is a payload of no rows."""
+    """Turns rows into bytes and back. `like` is a payload of no rows.
+
+    The native core does the work if it has the `encoding`, and no `quantizer` is given.
+    """
 
     def __init__(
         self,
         name: str,
         like: Payload,
-        encode: Callable[[Array], Payload] | None = None,
-        group: int = 0,
-        rounds_to: DType | None = None,
+        encoding: Encoding | NarrowInt8 | None = None,
+        quantizer: Callable[[Array], Payload] | None = None,
+        rule: str = "floor",
+        converts: bool = False,
     ) -> None:
-        self.name, self._like, self._encode = name, like, encode
-        self.group, self._rounds_to = group, rounds_to
+        self.name, self._like, self.converts = name, like, converts
+        self._encoding, self._quantizer, self._rule = encoding, quantizer, rule
         self._widths = [math.prod(x.shape[1:]) * x.itemsize for x in like.planes]
-        self.row_bytes, self.converts = sum(self._widths), encode is not None
+        self.row_bytes = sum(self._widths)
 
-    def encode(self, rows: Array) -> Array:
-        """Quantize or cast rows, and return their bytes."""
-        rows = contiguous(rows)
-        if self._encode is None:
-            return self.pack(Payload(convert(rows, self._like.planes[0].dtype)))
-        return self.pack(self._encode(rows))
+    def encode(self, x: Array, rows: Array | None = None) -> Array:
+        """Quantize or cast some rows, by default all, and return their bytes."""
+        rows = np.arange(len(x)) if rows is None else rows
+        if self._quantizer:
+            used = convert(contiguous(x[: rows.max(initial=-1) + 1]), FLOAT32)
+            return np.asarray(self.pack(self._quantizer(used))[rows])
+        if not self.converts and x.dtype == self._encoding:
+            return self.pack(Payload(x[rows]))
+        data = np.empty((len(rows), self.row_bytes), np.uint8)
+        add_rows([plain_rows(x)], self.terms(data), x.shape[1], rows[:, None], None, self._rule)
+        return data
 
     def pack(self, payload: Payload) -> Array:
         """Return the bytes of rows that are encoded already."""
@@ -87,9 +98,7 @@ class Wire:
         """Return a copy of some rows."""
         planes = [
             part[rows].reshape(-1).view(like.dtype).reshape(len(rows), *like.shape[1:])
-            for part, like in zip(
-                np.split(data, self._widths[:-1], axis=1), self._like.planes, strict=True
-            )
+            for part, like in zip(self._planes(data), self._like.planes, strict=True)
         ]
         if isinstance(q := self._like.x, QuantizedTensor):
             shape = len(rows), q.shape[1]
@@ -98,8 +107,21 @@ class Wire:
 
     def decode(self, data: Array, rows: Array) -> Array:
         """Return some rows as float32."""
-        values = self.unpack(data, rows).values(self.group)
-        return values if self._rounds_to is None else rounded(values, self._rounds_to)
+        if self._encoding is None:
+            halves = self.name == COMBINE_INT8
+            return self.unpack(data, rows).values(_token_quant.HALVES_GROUP if halves else 0)
+        values = np.empty((len(rows), self._like.x.shape[1]), FLOAT32)
+        add_rows([self.terms(data)], plain_rows(values), values.shape[1], rows[:, None])
+        return values
+
+    def terms(self, data: Array) -> EncodedRows:
+        """Return all rows in a form that the native core can add."""
+        if self._encoding is None:
+            return plain_rows(self.decode(data, np.arange(len(data))))
+        return EncodedRows(self._encoding, self._planes(data))
+
+    def _planes(self, data: Array) -> list[Array]:
+        return np.split(data, self._widths[:-1], axis=1)
 
 
 def row_format_name(spec: Any) -> str:
@@ -121,27 +143,27 @@ def wire_for(
     for the partial sums of the hierarchy.
     """
     name, empty = row_format_name(dtype if spec is None else spec), np.empty((0, hidden), dtype)
-    if name == dtype.name:
-        return Wire(name, Payload(empty))
-    group, working = (16, dtype) if relayed and dtype == np.float16 else (8, FLOAT32)
-    encoding = None if name in ROW_FORMATS else parse_encoding(spec, "comm_format")
-
-    def encode(rows: Array) -> Payload:
-        if encoding is not None:
-            return Payload(_converted(rows, encoding, rule, as_npu))
-        if name in TOKEN_FORMATS:
-            return Payload(*_token_quant.per_token(convert(rows, FLOAT32), TOKEN_FORMATS[name]))
-        return Payload(*_token_quant.small_groups(convert(rows, FLOAT32), group, working, dtype))
-
-    if name == COMBINE_INT8:
-        return Wire(name, encode(empty), encode, group, None if relayed else dtype)
-    return Wire(name, encode(empty), encode)
+    if name == COMBINE_INT8 and not (relayed and dtype == np.float16):
+        like = Payload(empty.astype(np.int8), empty[:, ::8])
+        return Wire(name, like, NarrowInt8(dtype, rounds=not relayed), converts=True)
+    if name in ROW_FORMATS:
+        own = partial(_with_scales, TOKEN_FORMATS.get(name))
+        return Wire(name, own(empty.astype(FLOAT32)), None, own, converts=True)
+    encoding = parse_encoding(dtype if spec is None else spec, "comm_format")
+    like = Payload(convert(empty, encoding, rule))
+    quantizer = _quantizer_of_the_950(encoding, rule) if as_npu else None
+    return Wire(name, like, encoding, quantizer, rule, converts=name != dtype.name)
 
 
-def _converted(rows: Array, encoding: Encoding, rule: str, as_npu: bool) -> Tensor:
-    if as_npu and isinstance(encoding, Format):
-        if encoding.name in BLOCK_FORMATS:
-            return _token_quant.per_block(convert(rows, FLOAT32), encoding)
-        if encoding.name in MX_FORMATS and rule == "floor":
-            return _token_quant.microscaled(convert(rows, FLOAT32), encoding)
-    return convert(rows, encoding, rule)
+def _with_scales(element: str | None, rows: Array) -> Payload:
+    made = _token_quant.per_token(rows, element) if element else _token_quant.in_halves(rows)
+    return Payload(*made)
+
+
+def _quantizer_of_the_950(encoding: Encoding, rule: str) -> Callable[[Array], Payload] | None:
+    if isinstance(format := encoding, Format):
+        if format.name in BLOCK_FORMATS:
+            return lambda rows: Payload(_token_quant.per_block(rows, format))
+        if format.name in MX_FORMATS and rule == "floor":
+            return lambda rows: Payload(_token_quant.microscaled(rows, format))
+    return None

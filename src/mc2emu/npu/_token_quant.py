@@ -8,11 +8,13 @@ from __future__ import annotations
 import numpy as np
 
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType
+from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import ELEMENTS, Format
 from mc2emu.formats._layout import ceil_div, data_width
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.npu._block_quant import encoded
+
+HALVES_GROUP = 16
 
 
 @np.errstate(all="ignore")
@@ -54,20 +56,21 @@ def microscaled(rows: Array, format: Format) -> QuantizedTensor:
 
 
 @np.errstate(all="ignore")
-def small_groups(rows: Array, group: int, working: DType, dtype: DType) -> tuple[Array, Array]:
-    """Return int8 elements and scales in `dtype`, by arithmetic in `working`: comm_quant_mode 2."""
-    groups = _grouped(rows, group).astype(working, copy=False)
-    scales = np.abs(groups).max(axis=2) * working.type(1 / 127)
-    halves = (groups / scales[..., None]).astype(np.float16)
-    return saturated(_joined(halves, rows.shape[1]).astype(FLOAT32), "int8"), scales.astype(dtype)
+def in_halves(rows: Array) -> tuple[Array, Array]:
+    """Return int8 elements and a scale for 16, all in float16, as the hierarchy does."""
+    groups = _grouped(rows, HALVES_GROUP).astype(np.float16)
+    scales = np.abs(groups).max(axis=2) * np.float16(1 / 127)
+    quotients = _joined(groups / scales[..., None], rows.shape[1])
+    return saturated(quotients.astype(FLOAT32), "int8"), scales
 
 
 def saturated(values: Array, element: str) -> Array:
     """Round to int8 or an 8-bit float. NaN becomes 0."""
     kind = ELEMENTS[element]
     whole = kind.storage == np.int8
-    inside: Array = np.nan_to_num(values).clip(-128 if whole else -kind.largest, kind.largest)
-    return (np.rint(inside) if whole else inside).astype(kind.storage)
+    inside: Array = values.clip(-128 if whole else -kind.largest, kind.largest)
+    inside[np.isnan(inside)] = 0
+    return (np.rint(inside, out=inside) if whole else inside).astype(kind.storage)
 
 
 def _grouped(rows: Array, group: int) -> Array:
