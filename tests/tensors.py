@@ -19,6 +19,8 @@ def tensor(x):
 
 
 def array(x):
+    if x is None:
+        return None
     if isinstance(x, tuple):
         return tuple(map(array, x))
     whole = x.view(getattr(torch, f"int{8 * x.element_size()}")).numpy()
@@ -27,13 +29,14 @@ def array(x):
 
 def on_ranks(function, ranks, *tensors, **options):
     """Call one of the vendor's functions on each rank. A list has one entry for each rank."""
-    sized = "mm_all_reduce" not in function.__name__
+    name = function.__name__
 
     def rank_main(comm):
         def own(x):
             return tensor(x[comm.rank] if isinstance(x, list) else x)
 
+        group = [comm.name, ranks, comm.rank][: 3 if "moe" in name else 2 - ("mm_all_red" in name)]
         keywords = {name: own(x) for name, x in options.items()}
-        return array(function(*map(own, tensors), comm.name, *[ranks] * sized, **keywords))
+        return array(function(*map(own, tensors), *group, **keywords))
 
     return spawn(rank_main, ranks, timeout=60)

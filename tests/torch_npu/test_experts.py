@@ -1,0 +1,94 @@
+"""The other functions that an expert-parallel layer calls."""
+
+import time
+
+import numpy as np
+import pytest
+
+from mc2emu import spawn
+
+from support import BF16, assert_same
+from tensors import array, npu, tensor, torch
+
+pytestmark = pytest.mark.torch
+
+rng = np.random.default_rng(0)
+X, W = rng.integers(-9, 9, (7, 32), np.int8), rng.integers(-9, 9, (3, 32, 16), np.int8)
+EXPERT_OF_ROW = [0, 0, 2, 2, 2]
+PRODUCT = np.einsum("rk,rkn->rn", X[:5], W[EXPERT_OF_ROW], dtype=np.int32)
+
+
+def grouped(x, weight, group_list=(2, 2, 5), **options):
+    lists = {name: [tensor(x)] for name, x in options.items() if isinstance(x, np.ndarray)}
+    options = {"split_item": 2, "group_type": 0, "group_list": torch.tensor(group_list)} | options
+    [y] = npu.npu_grouped_matmul([tensor(x)], [tensor(weight)], **options | lists)
+    return array(y)
+
+
+def test_grouped_matmul_leaves_nan_after_the_last_group():
+    bias, x, w = rng.random((3, 16), np.float32), X.astype(BF16), W.astype(BF16)
+    for y in grouped(x, w, bias=bias), grouped(x, w, (2, 0, 3), bias=bias, group_list_type=1):
+        assert_same(y[:5], (PRODUCT.astype("f") + bias[EXPERT_OF_ROW]).astype(BF16))
+        assert y.shape == (7, 16)
+        assert np.isnan(y[5:]).all()
+
+
+def test_grouped_matmul_of_int8():
+    assert_same(grouped(X, W, output_dtype=torch.int32)[:5], PRODUCT)
+    scale, rows = rng.random((3, 16), np.float32), rng.random(7, np.float32)
+    y = grouped(X, W, scale=scale, per_token_scale=rows, output_dtype=torch.float16)
+    wanted = PRODUCT.astype("f") * scale[EXPERT_OF_ROW] * rows[:5, None]
+    assert_same(y[:5], wanted.astype(np.float16))
+
+
+def test_grouped_matmul_for_the_gradient_of_weights():
+    x = X.astype(np.float16)
+    wanted = [x[rows].T @ x[rows] for rows in (slice(2), slice(0), slice(2, 5))]
+    assert np.array_equal(grouped(x.T, x, group_type=2), wanted)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"group_list": (2, 1, 5)}, ValueError, "running sums"),
+        ({"group_list": (2, 5, 8)}, ValueError, "at most 7"),
+        ({"group_list": (2, 5)}, ValueError, "3 experts"),
+        ({"split_item": 0}, NotImplementedError, "split_item"),
+        ({"act_type": 1}, NotImplementedError, "act_type"),
+    ],
+)
+def test_refusals_of_grouped_matmul(options, error, message):
+    with pytest.raises(error, match=message):
+        grouped(X.astype(BF16), W.astype(BF16), **options)
+
+
+def test_swiglu():
+    x = torch.linspace(-100, 100, 4 * 64).reshape(4, 64)
+    for dim in 0, -1:
+        a, b = x.chunk(2, dim)
+        torch.testing.assert_close(npu.npu_swiglu(x, dim), torch.nn.functional.silu(a) * b)
+    assert npu.npu_swiglu(x.bfloat16()).dtype == torch.bfloat16
+
+
+def test_dynamic_quant():
+    y, scales = npu.npu_dynamic_quant(torch.tensor([[1, -254, 3, 5.0], [0] * 4]).half())
+    assert (y.tolist(), scales.tolist()) == ([[0, -127, 2, 2], [0] * 4], [2, 0])
+
+
+def test_moe_init_routing():
+    ids, numbers = torch.tensor([[1, 2], [0, 1], [0, 2]]), torch.arange(6).reshape(2, 3).T
+    found = npu.npu_moe_init_routing(torch.tensor([[7.0], [8], [9]]), numbers.int(), ids.int(), 3)
+    wanted = [8, 9, 7, 8, 7, 9], [2, 0, 1, 4, 3, 5], [0, 0, 1, 1, 2, 2]
+    assert tuple(x.ravel().tolist() for x in found) == wanted
+
+
+def test_no_rank_leaves_the_barrier_before_all_have_come():
+    came, x = [], torch.ones(1)
+
+    def rank_main(comm):
+        time.sleep(0.05 * comm.rank)
+        came.append(comm.rank)
+        assert npu._npu_distribute_barrier(x, comm.name, 3) is x
+        return len(came)
+
+    assert spawn(rank_main, 3, timeout=30) == [3] * 3
