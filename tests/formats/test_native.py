@@ -31,6 +31,21 @@ def test_buffers_must_fit(term, out, column, message):
         _native.add([term], out, 128, column, 64, False, None)
 
 
+@pytest.mark.parametrize(
+    ("source", "picks", "weights", "message"),
+    [
+        (buffers(MXINT8, (2, 32), (2, 1)), [[2]], None, "beyond the last row"),
+        (buffers(MXINT8, (2, 32), (1, 1)), [[0]], None, "same number"),
+        (buffers(MXINT8, (2, 31), (2, 1)), [[0]], None, "size does not match"),
+        (buffers(FLOAT32, (2, 128)), [[0], [1]], None, "each row needs its picks"),
+        (buffers(FLOAT32, (2, 128)), [[0, 1]], np.float32([[1]]), "each pick its weight"),
+    ],
+)
+def test_rows_must_fit(source, picks, weights, message):
+    with pytest.raises(ValueError, match=message):
+        _native.add_rows([source], buffers(FLOAT32, (1, 128)), 32, np.array(picks), weights)
+
+
 def test_other_threads_run_during_a_kernel():
     count = 1 << 20
     terms, out = [buffers(MXINT8, count, count // 32)] * 8, buffers(FLOAT32, 4 * count)

@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from routers import (
@@ -88,6 +89,20 @@ def test_every_format(world, machine):
         own, options = [y.astype(dtype) for y in made], {"comm_format": "combine_int8"}
         own[0][0, :8] = 0
         checked(world, "moe_combine", own, ids, weights, 2 * world.size, **options)
+
+
+@on(2)
+@pytest.mark.parametrize("dtype", PLAIN)
+@pytest.mark.parametrize("server_ranks", [0, 1])
+def test_values_at_the_edges_of_the_npus_int8(world, kernel_path, dtype, server_ranks):
+    x, info = rows([5, 0], H, dtype), ml_dtypes.finfo(dtype)
+    edges = np.nan, np.inf, -np.inf, info.max, info.smallest_subnormal, -0.0
+    x[0][0, :48:8], x[0][1, :48], x[0][2], x[0][3, 5] = edges, np.repeat(edges, 8), edges[4], np.inf
+    ids, weights = choices([5, 0], range(4), 2)
+    made = [own.x for own in checked(world, "moe_dispatch", x, ids, 4)]
+    checked(world, "moe_dispatch", x, ids, 4, comm_format="token_int8")
+    options = {"comm_format": "combine_int8", "server_ranks": server_ranks}
+    checked(world, "moe_combine", made, ids, weights, 4, **options)
 
 
 @on(3)
