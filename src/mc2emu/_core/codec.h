@@ -23,9 +23,12 @@ struct Encoding {
   bool rounds;          // whether decoded values are rounded to the dtype of a narrow scale
 };
 
-// Decodes `count` elements, a multiple of kRun, into a tile or onto it.
+// What a decoded value does to its place in a tile. Under Weigh it is multiplied, and then added.
+enum Onto { Set, Add, Weigh };
+
+// Decodes `count` elements, a multiple of kRun, onto a tile.
 using Load = void (*)(const Encoding&, const uint8_t* data, const uint8_t* scales, float* tile,
-                      size_t count);
+                      size_t count, float weight);
 // Encodes `count` elements of a tile, a multiple of the group and of kRun.
 using Store = void (*)(const Encoding&, const float* tile, size_t count, uint8_t* data,
                        uint8_t* scales);
@@ -33,8 +36,7 @@ using Store = void (*)(const Encoding&, const float* tile, size_t count, uint8_t
 struct Codec {
   size_t element_bits;
   size_t scale_bytes;
-  Load load;
-  Load add;
+  Load load[3];  // by Onto
   Store store;
 };
 

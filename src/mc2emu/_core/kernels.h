@@ -78,17 +78,22 @@ void decode_run(const uint8_t* data, size_t at, float* run) {
   Path::decode(E{}, data + at * E::kBits / 8, run);
 }
 
+template <Onto How>
+void put(float& place, float value, float weight) {
+  place = How == Set ? value : place + (How == Weigh ? value * weight : value);
+}
+
 template <class Path, class E>
 struct PlainKernels {
   static constexpr size_t kScaleBytes = 0;
 
-  template <bool Add>
+  template <Onto How>
   static void load(const Encoding&, const uint8_t* __restrict data, const uint8_t*,
-                   float* __restrict tile, size_t count) {
+                   float* __restrict tile, size_t count, float weight) {
     for (size_t at = 0; at < count; at += kRun) {
       float run[kRun];
       decode_run<Path, E>(data, at, run);
-      for (size_t i = 0; i < kRun; ++i) tile[at + i] = Add ? tile[at + i] + run[i] : run[i];
+      for (size_t i = 0; i < kRun; ++i) put<How>(tile[at + i], run[i], weight);
     }
   }
 
@@ -111,9 +116,10 @@ struct ScaledKernels {
   static constexpr size_t kScaleBytes = sizeof(ScaleCode);
 
   // VectorCompute's step: a multiply and then an add, each rounded to float32.
-  template <bool Add>
+  template <Onto How>
   [[gnu::flatten]] static void load(const Encoding& encoding, const uint8_t* __restrict data,
-                                    const uint8_t* scales, float* __restrict tile, size_t count) {
+                                    const uint8_t* scales, float* __restrict tile, size_t count,
+                                    float weight) {
     const unsigned group_log2 = encoding.group_log2;
     float factors[kTile / kRun];
     int32_t largest = 0;
@@ -128,8 +134,7 @@ struct ScaledKernels {
         float run[kRun];
         decode_run<Path, E>(data, at, run);
         for (size_t i = 0; i < kRun; ++i) {
-          const float value = run[i] * on_value * scale;
-          tile[at + i] = Add ? tile[at + i] + value : value;
+          put<How>(tile[at + i], run[i] * on_value * scale, weight);
         }
       }
     };
@@ -183,9 +188,10 @@ template <class Path, class T>
 struct NarrowKernels {
   static constexpr size_t kScaleBytes = T::kBits / 8, kGroup = 8;
 
-  template <bool Add>
+  template <Onto How>
   [[gnu::flatten]] static void load(const Encoding& encoding, const uint8_t* __restrict data,
-                                    const uint8_t* scales, float* __restrict tile, size_t count) {
+                                    const uint8_t* scales, float* __restrict tile, size_t count,
+                                    float weight) {
     for (size_t at = 0; at < count; at += kRun) {
       float run[kRun];
       decode_run<Path, Int8>(data, at, run);
@@ -195,7 +201,7 @@ struct NarrowKernels {
         for (size_t i = 0; i < kGroup; ++i) run[first + i] *= scale;
       }
       if (encoding.rounds) round_run<T>(run);
-      for (size_t i = 0; i < kRun; ++i) tile[at + i] = Add ? tile[at + i] + run[i] : run[i];
+      for (size_t i = 0; i < kRun; ++i) put<How>(tile[at + i], run[i], weight);
     }
   }
 
@@ -239,7 +245,10 @@ template <class Path, class E>
 Codec codec_of(Scale scale) {
   const auto from = [](auto kernels, size_t bits = E::kBits) -> Codec {
     using K = decltype(kernels);
-    return {bits, K::kScaleBytes, K::template load<false>, K::template load<true>, K::store};
+    return {bits,
+            K::kScaleBytes,
+            {K::template load<Set>, K::template load<Add>, K::template load<Weigh>},
+            K::store};
   };
   if constexpr (E::kBits > 8) {
     return scale == Scale::Narrow ? from(NarrowKernels<Path, E>{}, 8)

@@ -48,16 +48,16 @@ class Cursor {
   // Whether rows of this width can be taken as one long row.
   bool joins(size_t width) const { return !scaled() || width % group() == 0; }
 
-  void load(float* tile, size_t count, bool add) {
-    const Load kernel = add ? codec_.add : codec_.load;
+  void load(float* tile, size_t count, Onto how, float weight) {
+    const Load kernel = codec_.load[how];
     const size_t whole = count / kRun * kRun;
-    kernel(operand_.encoding, operand_.data, operand_.scales, tile, whole);
+    kernel(operand_.encoding, operand_.data, operand_.scales, tile, whole, weight);
     if (whole < count) {
       uint8_t padded[kRun * sizeof(float)] = {}, scales[kRun] = {};
       std::memcpy(padded, operand_.data + data_bytes(whole), data_bytes(count - whole));
       std::copy(operand_.scales + whole / group() * codec_.scale_bytes,
                 operand_.scales + scale_bytes(count), scales);
-      kernel(operand_.encoding, padded, scales, tile + whole, kRun);
+      kernel(operand_.encoding, padded, scales, tile + whole, kRun, weight);
     }
     advance(count);
   }
@@ -95,13 +95,7 @@ class Cursor {
 void round_tile(const Encoding& dtype, const Codec& codec, float* tile, size_t count) {
   alignas(64) uint8_t narrow[kTile * sizeof(float)];
   codec.store(dtype, tile, count, narrow, nullptr);
-  codec.load(dtype, narrow, nullptr, tile, count);
-}
-
-void add_weighted(Cursor<const uint8_t>& term, float weight, float* __restrict tile, size_t count) {
-  alignas(64) float values[kTile];
-  term.load(values, count, false);
-  for (size_t i = 0; i < count; ++i) tile[i] += values[i] * weight;
+  codec.load[Set](dtype, narrow, nullptr, tile, count, 1);
 }
 
 template <class Byte>
@@ -153,9 +147,9 @@ void run(const Sum& sum, CodecFinder find_codec) {
     for (size_t index = 0; index < terms.size(); ++index) {
       if (index > 1 && sum.rounding) round_tile(*sum.rounding, rounder, tile, padded);
       if (sum.weights.empty()) {
-        terms[index].load(tile, count, index > 0 || sum.from_zero);
+        terms[index].load(tile, count, index > 0 || sum.from_zero ? Add : Set, 1);
       } else {
-        add_weighted(terms[index], sum.weights[index], tile, count);
+        terms[index].load(tile, count, Weigh, sum.weights[index]);
       }
     }
     out.store(tile, count);

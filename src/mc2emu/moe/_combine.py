@@ -61,12 +61,11 @@ class CombineWork(TokenWork):
         places, claims, weights = zip(*tables, strict=True)
         self._pairs = pairs = Pairs(self._layer, places)
         self._rows, ranks = rows_of(pairs, claims), self._layer.ranks
-        each = np.arange(len(pairs.row))
         if not self._layer.server_ranks:
-            self._hops = [Hop(ranks, pairs.target, pairs.source, each)]
+            self._hops = [Hop(ranks, pairs.target, pairs.source)]
         else:
             self._hops = [
-                Hop(ranks, pairs.target, pairs.relay, each),
+                Hop(ranks, pairs.target, pairs.relay),
                 Hop(ranks, pairs.relay, pairs.source, pairs.token),
             ]
             self._relayed_weights = self._pair_weights(weights)
@@ -139,9 +138,9 @@ class CombineWork(TokenWork):
         return total
 
     def _from_experts(self) -> _Terms:
-        pairs, own = self._pairs, self._pairs.source == self._rank
+        pairs, own = self._pairs, np.flatnonzero(self._pairs.source == self._rank)
         picks, sources = np.full(self._places.shape, -1), [self._wire.terms(self._held)]
-        picks[pairs.token[own], pairs.slot[own]] = self._hops[0].arrival[own]
+        picks[pairs.token[own], pairs.slot[own]] = self._hops[0].arrival(own)
         if self._original is not None:
             token, slot = np.nonzero(self._ids >= self._layer.ids - self._layer.copy_experts)
             picks[token, slot] = len(self._held) + token
@@ -153,7 +152,7 @@ class CombineWork(TokenWork):
         pairs, (first, second) = self._pairs, self._hops
         own = np.flatnonzero(pairs.relay == self._rank)
         sums, order = (
-            second.departure[own],
+            second.departure(own),
             pairs.slot if self._traits.sums_by_slot else pairs.place,
         )
         terms = np.full((second.counts[self._rank].sum(), self.call.top_k), -1)
@@ -162,14 +161,14 @@ class CombineWork(TokenWork):
         def products(rows: Array, column: int) -> Array:
             picked = terms[rows, column]
             weights = self._relayed_weights[picked, None].astype(np.float64)  # so they are exact
-            return np.asarray(self._wires[0].decode(self._held, first.arrival[picked]) * weights)
+            return np.asarray(self._wires[0].decode(self._held, first.arrival(picked)) * weights)
 
         return _fused_sums(terms >= 0, products, self.call.hidden, FLOAT32, -0.0)
 
     def _from_servers(self) -> _Terms:
         pairs, own, size = self._pairs, self._pairs.source == self._rank, self._layer.server_ranks
         picks = np.full((len(self._ids), self._layer.ranks // size), -1)
-        picks[pairs.token[own], pairs.target[own] // size] = self._hops[1].arrival[own]
+        picks[pairs.token[own], pairs.target[own] // size] = self._hops[1].arrival(own)
         if self._wire.name != COMBINE_INT8 or self._x.dtype != np.float16:
             return _Terms([self._wire.terms(self._held)], picks, np.ones(picks.shape, FLOAT32))
 

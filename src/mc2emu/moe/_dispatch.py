@@ -60,14 +60,15 @@ class DispatchWork(TokenWork):
     def route(self, tables: Sequence[Any]) -> Routed:
         places, self._weights = zip(*tables, strict=True)
         self._pairs = pairs = Pairs(self._layer, places)
-        # For each pair, its row in what the rank that has it now holds.
+        # For each pair, its row among those that its source encodes.
         self._row = pairs.token if self._smooth is None else numbered_within(pairs.source)
-        ranks, each = self._layer.ranks, np.arange(len(pairs.row))
-        self._hops = [Hop(ranks, pairs.source, pairs.target, each)]
-        if self._layer.server_ranks:
+        ranks = self._layer.ranks
+        if not self._layer.server_ranks:
+            self._hops = [Hop(ranks, pairs.source, pairs.target)]
+        else:
             self._hops = [
                 Hop(ranks, pairs.source, pairs.relay, self._row),
-                Hop(ranks, pairs.relay, pairs.target, each),
+                Hop(ranks, pairs.relay, pairs.target),
             ]
         jobs = [Job("route", 0, self._hops[0].busiest()[0])]
         for turn, hop in enumerate(self._hops):
@@ -78,13 +79,13 @@ class DispatchWork(TokenWork):
     def do(self, job: Job, communicate: Communicate) -> None:
         if job.call:
             self._held = communicate(job.call, self._held)
-            self._row = self._hops[job.turn or 0].arrival
         elif job.kind == "route":
             self._held = self._encoded()[self._row[self._hops[0].sent_by(self._rank)]]
         elif job.turn == len(self._hops) - 1:
-            self._got = self._wire.unpack(self._held, self._row[self._pairs.on(self._rank)])
+            rows = self._hops[-1].arrival(self._pairs.on(self._rank))
+            self._got = self._wire.unpack(self._held, rows)
         else:
-            self._held = self._held[self._row[self._hops[1].sent_by(self._rank)]]
+            self._held = self._held[self._hops[0].arrival(self._hops[1].sent_by(self._rank))]
 
     def result(self) -> Dispatched:
         pairs, own = self._pairs, self._pairs.on(self._rank)

@@ -7,6 +7,7 @@ A place is an expert on a rank, numbered rank * (experts on a routed rank) + loc
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,16 +92,25 @@ def expert_layer(ranks: int, given: Mapping[str, Any]) -> ExpertLayer:
 
 def ordinals_of(places: Array) -> Array:
     """Count for each of one rank's pairs the earlier ones with the same place; 0 if it has none."""
-    flat = places.ravel()
-    return np.where(flat >= 0, numbered_within(flat), 0).reshape(places.shape).astype(np.int32)
+    numbers = numbered_within(places.ravel() + 1).reshape(places.shape)
+    return np.where(places >= 0, numbers, 0).astype(np.int32)
 
 
 def numbered_within(groups: Array, by: Array | None = None) -> Array:
-    """Number the items of each group from 0: in their order, or by a key."""
-    order = np.argsort(groups, kind="stable") if by is None else np.lexsort((by, groups))
-    ordered, numbers = groups[order], np.empty(len(groups), np.int64)
-    numbers[order] = np.arange(len(groups)) - np.searchsorted(ordered, ordered)
+    """Number the items of each group from 0: in their order, or by a key. No group is negative."""
+    return _numbered(groups, _ascending(groups) if by is None else np.lexsort((by, groups)))
+
+
+def _numbered(groups: Array, order: Array) -> Array:
+    """The same in a given order, which sorts the groups."""
+    sizes, numbers = np.bincount(groups), np.empty(len(groups), np.int64)
+    numbers[order] = np.arange(len(groups)) - (sizes.cumsum() - sizes).repeat(sizes)
     return numbers
+
+
+def _ascending(keys: Array) -> Array:
+    """Sort stably. NumPy has a radix sort for keys of up to 16 bits."""
+    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
 
 
 class Pairs:
@@ -109,26 +119,35 @@ class Pairs:
     def __init__(self, layer: ExpertLayer, places: Sequence[Array]) -> None:
         self.layer, every = layer, np.concatenate(places)
         tokens = [len(own) for own in places]
-        self._where = numbers, self.slot = np.nonzero(every >= 0)
+        self._where = np.flatnonzero(every >= 0)
+        numbers = self._where // every.shape[1]
+        self.slot = self._where - numbers * every.shape[1]
         self.source = np.arange(layer.ranks).repeat(tokens)[numbers]
         self.token = numbers - np.cumsum([0, *tokens])[self.source]
-        self.place = every[self._where].astype(np.int64)
+        self.place = every.take(self._where).astype(np.int64)
         self.target = self.place // layer.local
-        self.row = numbered_within(self.target, self.place)  # of each, on its target
         self.received = np.bincount(self.target, minlength=layer.ranks)
-        # The rank of the target's server that has the source's position in its own.
-        size = layer.server_ranks or layer.ranks
-        self.relay = self.target // size * size + self.source % size
+        self._by_place = _ascending(self.place)
+
+    @cached_property
+    def row(self) -> Array:
+        """The row of each on its target."""
+        return _numbered(self.target, self._by_place)
+
+    @cached_property
+    def relay(self) -> Array:
+        """The rank of the target's server that has the source's position in its own."""
+        size = self.layer.server_ranks
+        return np.asarray(self.target // size * size + self.source % size)
 
     def column(self, tables: Sequence[Array]) -> Array:
         """Pick each pair's entry from every rank's (tokens, slots)."""
-        picked: Array = np.concatenate(tables)[self._where]
+        picked: Array = np.concatenate(tables).take(self._where)
         return picked
 
     def on(self, rank: int) -> Array:
         """List the pairs that a rank's experts get, in the order of their rows."""
-        own = np.flatnonzero(self.target == rank)
-        return own[np.argsort(self.row[own])]
+        return self._by_place[self.received[:rank].sum() :][: self.received[rank]]
 
     def sources(self, pairs: Array) -> Array:
         """Return the (rank, token, slot) of some pairs."""
@@ -138,7 +157,7 @@ class Pairs:
 
     def counts(self, rank: int) -> Array:
         """Count a rank's rows by local expert and source."""
-        layer, own = self.layer, self.target == rank
+        layer, own = self.layer, self.on(rank)
         cells = self.place[own] % layer.local * layer.ranks + self.source[own]
         return np.bincount(cells, minlength=layer.local_on(rank) * layer.ranks).reshape(
             -1, layer.ranks
@@ -146,22 +165,35 @@ class Pairs:
 
 
 class Hop:
-    """One all-to-all of the pairs. Those between two ranks that have the same `key` are one row."""
+    """One all-to-all of the pairs. Successive ones between two ranks with one `key` are one row."""
 
-    def __init__(self, ranks: int, senders: Array, receivers: Array, key: Array) -> None:
-        link = senders * ranks + receivers
-        keys = link * (key.max(initial=0) + 1) + key
-        _, self._first, row = np.unique(keys, return_index=True, return_inverse=True)
-        self._senders = senders[self._first]
-        self.counts = np.bincount(link[self._first], minlength=ranks**2).reshape(ranks, ranks)
-        # For each pair, its row among those that its sender sends, and that its receiver gets.
-        self.departure = numbered_within(self._senders)[row]
-        self.arrival = numbered_within(receivers[self._first])[row]
+    def __init__(
+        self, ranks: int, senders: Array, receivers: Array, key: Array | None = None
+    ) -> None:
+        links = senders * ranks + receivers
+        self._first = order = _ascending(links)
+        self._row = np.empty(len(links), np.int64)  # of each pair, among all ranks' rows
+        if key is None:
+            self._row[order] = np.arange(len(links))
+        else:
+            new = np.diff([links[order], key[order]], prepend=-1).any(axis=0)
+            self._row[order], self._first = new.cumsum() - 1, order[new]
+        self.counts = np.bincount(links[self._first], minlength=ranks**2).reshape(ranks, ranks)
+        self._starts = self.counts.cumsum().reshape(ranks, ranks) - self.counts
+        self._senders, self._links = senders, links
+
+    def departure(self, pairs: Array) -> Array:
+        """Return the rows of some pairs among those that their senders send."""
+        return np.asarray(self._row[pairs] - self._starts[self._senders[pairs], 0])
+
+    def arrival(self, pairs: Array) -> Array:
+        """Return their rows among those that their receivers get."""
+        shifts = self.counts.cumsum(axis=0) - self.counts - self._starts
+        return np.asarray(self._row[pairs] + shifts.take(self._links[pairs]))
 
     def sent_by(self, rank: int) -> Array:
         """List a pair for each row that a rank sends, in order."""
-        pairs: Array = self._first[self._senders == rank]
-        return pairs
+        return self._first[self._starts[rank, 0] :][: self.counts[rank].sum()]
 
     def busiest(self) -> tuple[tuple[range], tuple[range]]:
         """Return the most rows that a rank sends, and the most that one gets, for jobs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,14 +142,22 @@ def wire_for(
     `as_npu` takes the Ascend 950's quantizer for a Format that it has, and `relayed` the kernel
     for the partial sums of the hierarchy.
     """
-    name, empty = row_format_name(dtype if spec is None else spec), np.empty((0, hidden), dtype)
+    name = row_format_name(dtype if spec is None else spec)
+    return _named_wire(name, rule, dtype, hidden, as_npu, relayed)
+
+
+@lru_cache(maxsize=64)
+def _named_wire(
+    name: str, rule: str, dtype: DType, hidden: int, as_npu: bool, relayed: bool
+) -> Wire:
+    empty = np.empty((0, hidden), dtype)
     if name == COMBINE_INT8 and not (relayed and dtype == np.float16):
         like = Payload(empty.astype(np.int8), empty[:, ::8])
         return Wire(name, like, NarrowInt8(dtype, rounds=not relayed), converts=True)
     if name in ROW_FORMATS:
         own = partial(_with_scales, TOKEN_FORMATS.get(name))
         return Wire(name, own(empty.astype(FLOAT32)), None, own, converts=True)
-    encoding = parse_encoding(dtype if spec is None else spec, "comm_format")
+    encoding = parse_encoding(name, "comm_format")
     like = Payload(convert(empty, encoding, rule))
     quantizer = _quantizer_of_the_950(encoding, rule) if as_npu else None
     return Wire(name, like, encoding, quantizer, rule, converts=name != dtype.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from mc2emu.fused._work import Device, Operands
 from mc2emu.moe._call import Routed, RoutedWork
 from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, fields_of, refusing_together, signature_of
-from mc2emu.runtime._control import share_object, share_record
+from mc2emu.runtime._control import share_pickle, share_record
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._overlap import run_jobs
@@ -111,8 +112,9 @@ def run_routed(executor: Executor, work: RoutedWork) -> tuple[Routed, Any]:
         links.require_threads()
     executor.routine(turn.shapeless)
     signature = Signature({**fields_of(turn), "collective": work.call.op, **work.call.agreed()})
-    agree(links, signature)
-    call = work.route(share_object(links, work.table))
+    table = pickle.dumps(work.table)
+    sizes, _ = agree(links, signature, len(table))
+    call = work.route(share_pickle(links, table, sizes))
     if (size := sum(job.call.result_bytes for job in call.jobs if job.call)) * links.size >= LARGE:
         with refusing_together(links):
             executor.neighbours.require_room(2 * size)

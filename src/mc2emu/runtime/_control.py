@@ -43,6 +43,11 @@ def share_object(links: Links, item: object) -> list[Any]:
     return list(exchange_objects(links, dict.fromkeys(range(links.size), item)).values())
 
 
+def share_pickle(links: Links, own: bytes, sizes: Sequence[int]) -> list[Any]:
+    """Return every rank's item, if they have told each other the sizes of their pickles."""
+    return list(map(pickle.loads, _exchange(links, [own] * links.size, sizes)))
+
+
 def _exchange(links: Links, outgoing: Sequence[bytes], sizes: Sequence[int]) -> list[bytearray]:
     incoming = [bytearray(size) for size in sizes]
     incoming[links.rank][:] = outgoing[links.rank]
