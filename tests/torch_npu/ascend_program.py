@@ -102,6 +102,14 @@ class Operators(TestCase):
 
 
 class Device(TestCase):
+    def test_a_list_of_results_is_on_the_device(self):
+        x, ends = torch.ones(2, 16, 16, dtype=torch.int8).npu(), torch.tensor([4, 16]).npu()
+        options = {"split_item": 2, "group_type": 0, "output_dtype": torch.int32}
+        for functions in torch_npu, torch.ops.npu:
+            [y] = functions.npu_grouped_matmul([x[0]], [x], group_list=ends, **options)
+            self.assertTrue(y.is_npu)
+            self.assertEqual(y.cpu(), torch.full((16, 16), 16, dtype=torch.int32))
+
     def test_tensors_move(self):
         self.assertTrue(torch.npu.is_available())
         self.assertEqual(torch_npu.npu.get_device_name(0)[:10], "Ascend910B")

@@ -3,6 +3,7 @@
 import copy
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -138,6 +139,37 @@ def test_parallel_layers_over_the_fused_functions():
     close(got.float(), wanted.chunk(SIZE)[RANK], rtol=0.01, atol=0.003)
     for part, x, axis in zip(own, whole, axes, strict=True):
         close(part.grad.float(), x.grad.chunk(SIZE, axis)[RANK], rtol=0.01, atol=0.02)
+
+
+@on_npu
+def test_an_expert_parallel_layer():
+    import torch_npu
+
+    ranks, hidden = np.arange(SIZE), 1024
+    name = dist.new_group(list(ranks))._get_backend(DEVICE).get_hccl_comm_name(ranks[RANK])
+    layer = {"group_ep": name, "ep_world_size": SIZE, "ep_rank_id": ranks[RANK]}
+    layer |= {"moe_expert_num": 2 * SIZE, "group_tp": name, "tp_world_size": 1}
+    x, weights = of_rank(RANK, 5, hidden).round().half(), torch.tensor([[0.75, 0.25]] * 5)
+    ids = of_rank(RANK, 5, 2 * SIZE).argsort()[:, :2].int()
+    layer["expert_ids"], own = ids.to(DEVICE), (2 * RANK, 2 * RANK + 1)
+    # Expert e multiplies by e + 1.
+    experts = torch.stack([torch.eye(hidden) * (e + 1) for e in own]).half().to(DEVICE)
+    for functions in torch_npu, torch.ops.npu:
+        got = functions.npu_moe_distribute_dispatch_v2(x=x.to(DEVICE), **layer)
+        rows, _, info, per_expert, counts, _, row_weights = got
+        groups = {"group_list": per_expert, "group_list_type": 1, "group_type": 0, "split_item": 2}
+        [made] = functions.npu_grouped_matmul([rows], [experts], **groups)
+        y = functions.npu_moe_distribute_combine_v2(
+            expand_x=made,
+            assist_info_for_combine=info,
+            ep_send_counts=counts,
+            expert_scales=weights.to(DEVICE),
+            tp_send_counts=counts.new_empty(1),
+            expand_scales=row_weights,
+            **layer,
+        )
+        assert {each.device for each in (*got, made, y)} == {DEVICE}
+        close(y, (x * (weights * (ids + 1)).sum(1, keepdim=True)).half(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_one_process():
 
 @pytest.mark.parametrize(
     ("backend", "device", "ranks", "skips"),
-    [("hccl", "npu", 2, 0), ("hccl", "npu", 3, 1), ("mc2emu", "cpu", 2, 3)],
+    [("hccl", "npu", 2, 0), ("hccl", "npu", 3, 1), ("mc2emu", "cpu", 2, 4)],
 )
 def test_ranks(backend, device, ranks, skips, tmp_path):
     """The backend for CPU tensors needs no `exec`."""

@@ -34,7 +34,7 @@ def test_grouped_matmul_leaves_nan_after_the_last_group():
 
 
 def test_grouped_matmul_of_int8():
-    assert_same(grouped(X, W, output_dtype=torch.int32)[:5], PRODUCT)
+    assert_same(grouped(X, W, bias=[], output_dtype=torch.int32)[:5], PRODUCT)
     scale, rows = rng.random((3, 16), np.float32), rng.random(7, np.float32)
     y = grouped(X, W, scale=scale, per_token_scale=rows, output_dtype=torch.float16)
     wanted = PRODUCT.astype("f") * scale[EXPERT_OF_ROW] * rows[:5, None]
@@ -55,6 +55,7 @@ def test_grouped_matmul_for_the_gradient_of_weights():
         ({"group_list": (2, 5)}, ValueError, "3 experts"),
         ({"split_item": 0}, NotImplementedError, "split_item"),
         ({"act_type": 1}, NotImplementedError, "act_type"),
+        ({"scale_dtype": npu.float8_e8m0fnu}, NotImplementedError, "scale_dtype"),
     ],
 )
 def test_refusals_of_grouped_matmul(options, error, message):

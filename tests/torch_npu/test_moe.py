@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from routers import EXAMPLE, EXAMPLE_IDS, EXAMPLE_WEIGHTS, EXAMPLE_X, choices, rows
 
-from mc2emu import reference
+from mc2emu import compare, reference
 
 from support import BF16, assert_same
 from tensors import npu, on_ranks, torch
@@ -149,6 +149,8 @@ def test_masks_and_special_experts(machine, axes, inactive):
     for own in wanted:
         own[2] = inactive
     assert_same(layer.combine(ori_x=layer.x), wanted)
+    with pytest.raises(ValueError, match="need ori_x"):
+        layer.combine()
 
 
 @pytest.mark.parametrize(("version", "shared"), [(1, 1), (2, 1), (2, 2)])
@@ -172,6 +174,22 @@ def test_the_hierarchy_takes_the_weights_that_dispatch_was_given(machine, server
     wanted = layer.stated(**options), layer.stated(comm_format="combine_int8", **options)
     layer.weights = [own * 0 for own in layer.weights]
     assert_same((layer.combine(), layer.combine(comm_quant_mode=2)), wanted)
+
+
+def test_the_hierarchy_of_atlas_a3_takes_only_equal_batches(monkeypatch):
+    monkeypatch.setenv("HCCL_BUFFSIZE", "512")
+    npu.set_machine("atlas-a3")
+    layer = Layer(16, 16, tokens=[2] + [3] * 15, comm_alg="hierarchy", global_bs=48)
+    with pytest.raises(RuntimeError, match="same number of tokens"):
+        layer.dispatch(expert_scales=layer.weights)
+
+
+def test_one_server_of_atlas_a2_has_no_hierarchy():
+    npu.set_machine("atlas-a2")
+    (layer := Layer(8, 8, comm_alg="hierarchy")).dispatch()
+    assert_same(layer.combine(), layer.stated())
+    [row] = compare("moe_combine", hidden=H, algorithms=["hierarchy"], formats=["bfloat16"])
+    assert "never the hierarchy" in str(row)
 
 
 def test_combine_add_rms_norm():
@@ -209,6 +227,8 @@ def test_a_call_that_overflows_the_window_is_told_the_size(monkeypatch):
         ({"global_bs": 7}, RuntimeError, "multiple of 2"),
         ({"x_active_mask": np.array([False, True, True])}, RuntimeError, "trues first"),
         ({"x_active_mask": np.ones(3, bool), "global_bs": 8}, RuntimeError, "no mask"),
+        ({"tp_world_size": -1}, ValueError, "tp_world_size must be"),
+        ({"quant_mode": 2, "scales": np.ones((3, H), "f")}, ValueError, r": scales must be \(4,"),
         ({"moe_expert_num": 2}, ValueError, "outside 0 to 1"),
     ],
 )

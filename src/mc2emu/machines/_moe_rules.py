@@ -100,6 +100,7 @@ def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
     except ValueError as error:
         yield f"has no such kernel: {error}"
         return
+    forwards = () if call.returns else kernel.forwards
     facts: dict[str, tuple[str | int, Allowed]] = {
         "ranks": (layer.ranks, kernel.ranks),
         "experts": (layer.experts, Range(1, kernel.experts)),
@@ -108,7 +109,7 @@ def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
         "top_k": (call.top_k, Range(1, min(kernel.top_k, layer.ids))),
         "shared experts": (layer.shared_experts, Range(0, kernel.shared_experts)),
         "server_ranks": (layer.server_ranks, (kernel.server_ranks,)),
-        "dtype": (call.dtype, ("float16", "bfloat16", *kernel.forwards)),
+        "dtype": (call.dtype, ("float16", "bfloat16", *forwards)),
     }
     if call.converts:
         formats = kernel.combine_formats if call.returns else kernel.dispatch_formats
@@ -126,6 +127,8 @@ def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
     if chip is A2:
         if layer.ranks > 8 and layer.ranks % 8:
             yield f"takes up to 8 ranks or a multiple of 8, not {layer.ranks}"
+        if layer.server_ranks and layer.ranks <= 8:
+            yield "runs the full mesh on up to 8 ranks, never the hierarchy"
     else:
         if (counts := layer.local * layer.ranks) > 2048:
             yield f"takes at most 2,048 for ranks times local experts, not {counts:,}"
@@ -133,6 +136,8 @@ def moe_rules(call: TokenCall, machine: Machine, chip: Chip) -> Iterator[str]:
             yield f"takes a global_bs that is a multiple of {layer.ranks}, not {call.global_bs}"
         if call.mask_axes and tokens > call.tokens:
             yield "takes no mask if global_bs is above the tokens times the ranks"
+        if layer.server_ranks and tokens > call.tokens:
+            yield "takes the hierarchy only with the same number of tokens on all ranks"
     if (needed := window_mib(call, chip)) > machine.window_mib:
         yield f"needs HCCL_BUFFSIZE={needed} (MiB) or more, not {machine.window_mib:g}"
 

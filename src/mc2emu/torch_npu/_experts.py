@@ -57,6 +57,10 @@ def npu_grouped_matmul(
     act_type: int | None = 0,
     tuning_config: Sequence[int] | None = None,
     output_dtype: DTypeCode | None = None,
+    x_dtype: DTypeCode | None = None,
+    weight_dtype: DTypeCode | None = None,
+    scale_dtype: DTypeCode | None = None,
+    per_token_scale_dtype: DTypeCode | None = None,
 ) -> list[Tensor]:
     """Multiply consecutive groups of the rows of x[0] by consecutive experts of weight[0].
 
@@ -73,22 +77,22 @@ def npu_grouped_matmul(
             activation_quant_scale=activation_quant_scale or None,
             activation_quant_offset=activation_quant_offset or None,
             act_type=act_type or None,
+            x_dtype=x_dtype,
+            weight_dtype=weight_dtype,
+            scale_dtype=scale_dtype,
+            per_token_scale_dtype=per_token_scale_dtype,
         )
         if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
             raise NotEmulatedError(
                 "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
             )
-        lists = {
-            "x": x,
-            "weight": weight,
-            "bias": bias,
-            "scale": scale,
-            "per_token_scale": per_token_scale,
-        }
+        a, b = _only(x, "x"), _only(weight, "weight")
+        lists = {"bias": bias, "scale": scale, "per_token_scale": per_token_scale}
         others = {
-            name: _only(tensors, name) for name, tensors in lists.items() if tensors is not None
+            name: _only(tensors, name)
+            for name, tensors in lists.items()
+            if tensors not in (None, [], ())
         }
-        a, b = others.pop("x"), others.pop("weight")
         a.expect_kind(*_FLOATS, "int8")
         b.expect_kind(a.kind, why="as x is")
         if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:

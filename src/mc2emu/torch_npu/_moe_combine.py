@@ -207,6 +207,8 @@ def _options(layer: MoeLayer, x: Given, arguments: Mapping[str, Any]) -> dict[st
         if tensor.shape[-1:] != shape[1:] or tensor.array.size != shape[0] * shape[1]:
             raise ValueError(f"{name} must hold {shape[0]} rows of {shape[1]}, got {tensor.shape}")
         options[_BY_TOKEN[name]] = tensor.array.reshape(shape)
+    if layer.experts.copy_experts and "original" not in options:
+        raise ValueError("copy experts return the token itself, so they need ori_x")
     rule(layer.version > 1 or "shared_output" not in options, "shared_expert_x needs version 2")
     if "gamma" in arguments:
         given(arguments["residual_x"], "residual_x").expect_shape((shape[0], 1, shape[1]))

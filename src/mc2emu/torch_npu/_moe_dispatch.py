@@ -110,6 +110,9 @@ def _dispatch(
         if len(x.shape) != 2:
             raise ValueError(f"x must be (tokens, hidden), got {x.shape}")
         options, kind = _payload(x, arguments)
+        shape = layer.experts.shared_experts + layer.experts.experts, x.shape[1]
+        if (smooth := options.get("smooth_scales")) is not None and smooth.shape != shape:
+            raise ValueError(f"scales must be {shape}, a row for each expert; got {smooth.shape}")
         if weights := all_given(expert_scales=arguments["expert_scales"]).get("expert_scales"):
             weights.expect_kind("float32")
             weights.expect_shape(layer.ids.shape)

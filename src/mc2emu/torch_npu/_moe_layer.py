@@ -47,7 +47,7 @@ class MoeLayer:
     """The arguments that both have, from the `locals()` of a function of some version."""
 
     def __init__(self, group: Group, version: int, arguments: Mapping[str, Any]) -> None:
-        if arguments["tp_world_size"] > 1:
+        if whole_number(arguments["tp_world_size"], "tp_world_size", 0) > 1:
             raise NotEmulatedError("the TP domain is not emulated; tp_world_size must be 0 or 1")
         if arguments.get("const_expert_num") or any(
             arguments.get(x) is not None for x in _CONSTANT

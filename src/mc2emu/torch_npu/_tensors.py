@@ -23,8 +23,10 @@ WORDS = "int64", "uint64"
 ND, FRACTAL_NZ = 2, 29
 
 _KINDS = {
-    # torch's own numbers
+    # torch's own numbers, which is how torch.ops.npu passes a dtype on
+    0: "uint8",
     1: "int8",
+    3: "int32",
     5: "float16",
     6: "float32",
     15: "bfloat16",

@@ -99,6 +99,8 @@ def placed_like(result: Any, operands: Any) -> Any:
 def _on_npu(x: Any) -> Any:
     if isinstance(x, tuple):
         return tuple(map(_on_npu, x))
+    if isinstance(x, list):
+        return [_on_npu(each) for each in x]
     if isinstance(x, torch.Tensor):
         x.__class__ = NpuTensor  # as_subclass would make a leaf a view, which gets no gradient
     return x
