@@ -41,6 +41,34 @@ def test_a_file_of_expert_ids(report, cli, shape):
     assert (status, "outside 0 to 1" in err) == (2, True)
 
 
+def test_the_input_gives_the_sizes(report):
+    save("x.npy", np.ones((2, 5, 64), np.float32))
+    got = report("moe_dispatch --input x.npy --experts 2")
+    assert got["wire_bytes"] == 2 * 5 * 64 * 4
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run moe_dispatch --n 5", "--n does not apply"),
+        ("run gmm_alltoallv --accumulate float32", "--accumulate does not apply"),
+        ("compare moe --skew -1", "from 0 to 100"),
+        ("compare moe --expert-ids ids.npz", "one top_k"),
+        ("compare moe --expert-ids ids.npz --experts 2", "rank 1's expert_ids[0, 1] is 2"),
+    ],
+)
+def test_bad_flags(cli, line, message):
+    np.savez("ids.npz", rank0=[[0]], rank1=[[1, 2]])
+    status, _, err = cli(line + " --transport threads" * line.startswith("run"))
+    assert (status, message in err) == (2, True), err
+
+
+def test_the_hierarchy_gains_nothing_within_one_server():
+    call = {"ranks": 16, "hidden": 1024, "machine": "atlas-a3"}
+    mesh, relayed = (predict_moe("moe_dispatch", server_ranks=x, **call) for x in (0, 16))
+    assert relayed.time_us >= mesh.time_us
+
+
 def test_compare_gives_each_half_its_own_int8_and_offers_the_hierarchy():
     sizes = {"ranks": 16, "tokens": 2, "hidden": 1024, "experts": 32}
     rows = compare("moe", formats=["bf16", "token_int8"], **sizes)

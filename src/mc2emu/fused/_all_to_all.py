@@ -73,8 +73,10 @@ class AllToAllMatmul(_Swap):
 
     @classmethod
     def as_multiplied(cls, a: Tensor, ranks: int) -> Tensor:
-        if isinstance(a := as_tensor(a), QuantizedTensor) or a.ndim != 2:
-            raise ValueError(f"a must be a 2-D array, got {a!r:.60}; comm_format quantizes it")
+        if isinstance(a := as_tensor(a), QuantizedTensor):
+            raise ValueError("a must be an array, not a QuantizedTensor; comm_format quantizes it")
+        if a.ndim != 2:
+            raise ValueError(f"a must be 2-D, got shape {a.shape}")
         if len(a) % ranks:
             raise ValueError(
                 f"each rank takes an equal share, but {ranks} ranks do not divide a's {len(a)} rows"

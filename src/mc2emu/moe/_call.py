@@ -22,6 +22,7 @@ Communicate = Callable[[Collective, Tensor], Any]
 
 # A router is unbalanced if its busiest rank gets this many times the mean.
 _UNBALANCED = 1.5
+_SPELT = {"row_bytes": "bytes in a row", "extras": "optional tensors"}
 
 
 class ChipTraits(NamedTuple):
@@ -37,7 +38,7 @@ class Routed:
 
     overlaps: ClassVar[bool] = False  # on two engines; if not, its jobs follow one another
     # These may differ by rank, or are known only once the ranks have shared their tables.
-    private: ClassVar[tuple[str, ...]] = ("tokens", "balanced", "jobs")
+    private: ClassVar[tuple[str, ...]] = ("tokens", "balanced", "jobs", "converts")
 
     op: str
     turn: Collective  # an all-to-all of bytes, but for its shape
@@ -56,7 +57,7 @@ class Routed:
     def agreed(self) -> dict[str, Any]:
         """Return what must be the same on all ranks."""
         names = (key.name for key in fields(self) if key.name not in (*self.private, "op", "turn"))
-        return {name: getattr(self, name) for name in names}
+        return {_SPELT.get(name, name): getattr(self, name) for name in names}
 
     def describe(self) -> dict[str, Any]:
         """Turn its options back into text, as Collective.describe does."""
@@ -79,6 +80,8 @@ class RoutedWork(ABC):
     table: Any
     keeps_format: ClassVar[bool] = False  # whether its result is as it travelled
     npu_int8: ClassVar[str] = "int8"  # the format in which the NPU sends int8
+    multiplies: ClassVar[bool] = False  # whether a workload's `n` counts
+    x_axes: ClassVar[dict[str, int]] = {"hidden": 1}  # a workload's sizes that are lengths of x
 
     @abstractmethod
     def __init__(

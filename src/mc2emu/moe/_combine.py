@@ -91,7 +91,7 @@ class CombineWork(TokenWork):
         return self._total
 
     def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
-        x, layer = as_array(given["x"]), self._layer
+        x, layer = as_array(given.get("x")), self._layer
         if x.ndim != 2 or x.dtype not in PLAIN_DTYPES:
             raise ValueError(f"x must be 2-D float32, float16 or bfloat16, got {x.dtype} {x.shape}")
         self._x, (tokens, top_k), hidden = x, self._ids.shape, x.shape[1]

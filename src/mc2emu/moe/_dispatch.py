@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class DispatchWork(TokenWork):
 
     returns, extras = False, ("weights", "smooth_scales", "scales")
     keeps_format, npu_int8 = True, "token_int8"
+    x_axes: ClassVar[dict[str, int]] = {"tokens": 0, "hidden": 1}
 
     @classmethod
     def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
@@ -71,9 +72,10 @@ class DispatchWork(TokenWork):
                 Hop(ranks, pairs.relay, pairs.target),
             ]
         jobs = [Job("route", 0, self._hops[0].busiest()[0])]
-        for turn, hop in enumerate(self._hops):
-            exchange = Job("exchange", turn, (), (), self.call.exchange(hop.counts))
-            jobs += exchange, Job("copy", turn, hop.busiest()[1])
+        passes = [Job("relay", 0, hop.busiest()[0]) for hop in self._hops[1:]]
+        passes.append(Job("copy", len(passes), self._hops[-1].busiest()[1]))
+        for hop, then in zip(self._hops, passes, strict=True):
+            jobs += Job("exchange", then.turn, (), (), self.call.exchange(hop.counts)), then
         return self._routed(pairs, places, jobs)
 
     def do(self, job: Job, communicate: Communicate) -> None:
@@ -81,7 +83,7 @@ class DispatchWork(TokenWork):
             self._held = communicate(job.call, self._held)
         elif job.kind == "route":
             self._held = self._encoded()[self._row[self._hops[0].sent_by(self._rank)]]
-        elif job.turn == len(self._hops) - 1:
+        elif job.kind == "copy":
             rows = self._hops[-1].arrival(self._pairs.on(self._rank))
             self._got = self._wire.unpack(self._held, rows)
         else:
@@ -96,7 +98,7 @@ class DispatchWork(TokenWork):
         )
 
     def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
-        x, (tokens, top_k), layer = as_tensor(given["x"]), self._ids.shape, self._layer
+        x, (tokens, top_k), layer = as_tensor(given.get("x", ())), self._ids.shape, self._layer
         if len(x.shape) != 2 or x.shape[0] != tokens:
             raise ValueError(
                 f"x must be ({tokens}, hidden), as expert_ids has {tokens} tokens; got {x.shape}"

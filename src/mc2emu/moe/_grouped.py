@@ -73,12 +73,13 @@ class GroupedCall(Routed):
 
 class _GroupedWork(RoutedWork):
     call: GroupedCall
+    multiplies = True
     sends_first: ClassVar[bool]
 
     def __init__(
         self, op: str, rank: int, ranks: int, given: Arguments, traits: ChipTraits
     ) -> None:
-        x, weights = as_array(given["x"]), as_array(given["weights"])
+        x, weights = as_array(given.get("x")), as_array(given.get("weights"))
         if (x.ndim, weights.ndim) != (2, 3) or not len(weights):
             raise ValueError(
                 f"x must be (rows, k) and weights (experts, k, n), got {x.shape}, {weights.shape}"
@@ -234,6 +235,7 @@ class MultiplyThenExchange(_GroupedWork):
     """gmm_alltoallv"""
 
     sends_first = False
+    x_axes: ClassVar[dict[str, int]] = {"n": 1}
 
     def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]:
         after = (("multiply", turn),)

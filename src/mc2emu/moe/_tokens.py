@@ -65,7 +65,7 @@ class TokenWork(RoutedWork):
         self, op: str, rank: int, ranks: int, given: Arguments, traits: ChipTraits
     ) -> None:
         self._rank, self._layer, self._traits = rank, expert_layer(ranks, given), traits
-        ids, mask = as_array(given["expert_ids"]), given.get("mask")
+        ids, mask = as_array(given.get("expert_ids")), given.get("mask")
         self._ids = checked_ids(ids, self._layer.ids, None if mask is None else _active(mask, ids))
         self._places = self._layer.places(rank, self._ids)
         rule = parse_scale_rule(given.get("scale_rule"))

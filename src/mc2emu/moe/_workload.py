@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,32 +57,35 @@ def workload(
     elif skew is not None or own.keys() & {"tokens", "top_k"}:
         raise ValueError("expert_ids decide tokens, top_k and skew, so leave those out")
     else:
-        ids = [checked_ids(each, experts) for each in expert_ids]
+        ids = [checked_ids(x, experts, whose=f"rank {r}'s ") for r, x in enumerate(expert_ids)]
+        if len(widths := {x.shape[1] for x in ids}) > 1:
+            raise ValueError(f"all ranks' expert_ids must have one top_k, got {sorted(widths)}")
         if ranks not in (None, rank_count(len(ids))):
             raise ValueError(f"expert_ids are for {len(ids)} ranks, not {ranks}")
     check_size(sum(x.size for x in ids), max(hidden, n))
     return Workload(ids, experts, hidden, n, plain_dtype(dtype or "bfloat16", "dtype"))
 
 
-def checked_ids(given: ArrayLike, limit: int, active: Array | None = None) -> Array:
+def checked_ids(
+    given: ArrayLike, limit: int, active: Array | None = None, whose: str = ""
+) -> Array:
     """Return a router's choices. The NPU checks nothing, and its result would be undefined."""
     ids = as_array(given)
     if ids.dtype.kind not in "iu" or ids.ndim != 2 or not ids.shape[1]:
         raise ValueError(
-            f"expert_ids must be whole numbers of shape (tokens, top_k), got {ids.dtype} of shape "
-            f"{ids.shape}"
+            f"{whose}expert_ids must be whole numbers of shape (tokens, top_k), got {ids.dtype} "
+            f"of shape {ids.shape}"
         )
     active = np.ones(ids.shape, bool) if active is None else active
     for token, slot in np.argwhere(active & ((ids < 0) | (ids >= limit)))[:1].tolist():
         raise ValueError(
-            f"expert_ids[{token}, {slot}] is {ids[token, slot]}, outside 0 to {limit - 1}; "
-            "a mask can leave a slot unused"
+            f"{whose}expert_ids[{token}, {slot}] is {ids[token, slot]}, outside 0 to {limit - 1}"
         )
     used = np.where(active, ids.astype(np.int64), -1)
     ordered = np.sort(used, axis=1)
     repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
     for token, slot in np.argwhere(repeats)[:1].tolist():
-        raise ValueError(f"expert_ids[{token}] repeats expert {ordered[token, slot]}")
+        raise ValueError(f"{whose}expert_ids[{token}] repeats expert {ordered[token, slot]}")
     return used
 
 
@@ -92,6 +96,8 @@ def _drawn(shape: tuple[int, int, int], experts: int, skew: float, seed: int) ->
         raise ValueError(f"top_k is {top_k}, but there are only {experts} experts")
     require_memory(8 * tokens * (3 * experts + ranks * top_k), "the router's choices")
     rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    logits = -(skew and number_above(skew, "skew", 0, 100)) * np.log1p(rng.permutation(experts))
+    if not 0 <= number_above(skew, "skew", -math.inf) <= 100:
+        raise ValueError(f"skew must be from 0 to 100, got {skew!r}")
+    logits = -skew * np.log1p(rng.permutation(experts))
     noisy = (logits + rng.gumbel(size=(tokens, experts)) for _ in range(ranks))
     return [np.argsort(-each, axis=1)[:, :top_k].copy() for each in noisy]

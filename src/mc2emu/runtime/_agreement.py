@@ -24,7 +24,8 @@ _RECORD = struct.Struct("<16sq?")
 _REFUSAL = bytes(16)
 # By default these follow from another field.
 _FOLLOWERS = {
-    "format": ("out_dtype", "partial_format", "gather_format", "scale_rule"),
+    "format": ("out_dtype", "partial_format", "gather_format", "scale_rule", "bytes in a row"),
+    "hidden": ("bytes in a row",),
     "algorithm": ("gather_format",),
 }
 

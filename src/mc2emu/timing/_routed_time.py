@@ -82,10 +82,11 @@ class RoutedPricer(JobTimes):
             "route": Pass(own + wire, encode),
             "encode": Pass(own + wire, encode),
             "copy": Pass(2 * wire, 0),
+            "relay": Pass(2 * wire, 0),
             "decode": Pass(wire + own, decode),
             "weigh": Pass(wire, decode + 2),
             "norm": Pass(4 * own, NORM_INSTRUCTIONS),
         }[kind]
-        each = machine.row_us + (machine.route_us if kind == "route" else 0)
+        each = machine.row_us + (machine.route_us if kind in ("route", "relay") else 0)
         stage = vector_stage(kind, cost, count * call.hidden, machine)
         return stage._replace(us=float(stage.us + each * count))

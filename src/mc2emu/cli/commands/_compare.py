@@ -123,6 +123,8 @@ def _print(rows: Sequence[Row]) -> None:
         )
         emit("\n")
     emit("* Of the calls that the machine takes, no other is both faster and more precise.\n")
+    if "hccl_buffsize_mib" in rows[0]:
+        emit("A call is refused unless HCCL_BUFFSIZE (MiB, by default 200) is at least as shown.\n")
     emit("Times are predicted for the NPU. The dB are measured: the SQNR of the sample's rows.\n")
     emit("".join(f"{line}\n" for line in notes.lines()))
 

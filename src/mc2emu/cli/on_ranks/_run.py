@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from functools import partial
 from typing import Any
 
-from mc2emu._operators import FUSED, OPERATORS, ROUTED, SUMS
+from mc2emu._operators import FUSED, OPERATORS, ROUTED, SUMS, work_of
 from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._flags import parse_counts, parse_op, parse_shape, parse_tile_m
 from mc2emu.cli._output import print_fields, print_json
@@ -66,8 +66,9 @@ def _experiment(flags: Flags, read: Reader) -> Experiment[Any]:
     names = flags["output"], flags["trace"], machine, "as_device" in given
     rule = parse_scale_rule(given["scale_rule"]) if "scale_rule" in given else None
     if name in ROUTED:
-        router = Router({flag: given[flag] for flag in given.keys() & {*_ROUTER, "dtype", "seed"}})
         tokens = {"x": Files(given["input"], None, given.get("dtype"))} if "input" in given else {}
+        own = {flag: given[flag] for flag in given.keys() & {*_ROUTER, "dtype", "seed"}}
+        router = Router(name, own, tokens.get("x"))
         options["comm_format"] = given.get("format")
         return RoutedExperiment(
             name, tokens | {"router": router}, options, *names, given.get("seed", 0)
@@ -105,6 +106,8 @@ def _check_flags(op: str, given: Set[str]) -> None:
     data = {"a", "b", "m", "k", "n", "msg"} if op in FUSED else {"input", *_GENERATING}
     data = {"input", *_ROUTER} if op in ROUTED else data
     known = _COMMON | _OUTPUTS | data | _OPTIONS[op] | (_GOLDENS if op in SUMS else set())
+    if op in ROUTED:  # a grouped matmul accumulates in float64 here, so that its bits are defined
+        known -= {"accumulate" if work_of(op).multiplies else "n"}
     if stray := given - known:
         raise ValueError(f"{spelt(stray)} does not apply to {op}")
     if (stray := given & {"seed", "pattern"}) and given & {"input", "a", "b"} and op not in ROUTED:

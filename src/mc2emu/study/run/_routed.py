@@ -41,12 +41,19 @@ class _Seat(NamedTuple):
 class Router(Source):
     """Every rank's expert ids, from a file or drawn. `flags` are the arguments of `workload`."""
 
+    op: str
     flags: Mapping[str, Any]
+    x: Source | None  # whose shape gives the sizes that the flags leave out
 
     def read(self, rank: int, size: int) -> dict[int, _Seat]:
         if rank:
             return {}
-        given = {"hidden": _HIDDEN, "experts": _LOCAL_EXPERTS * size, "n": _N, **self.flags}
+        given: dict[str, Any] = {"hidden": _HIDDEN, "experts": _LOCAL_EXPERTS * size, "n": _N}
+        if self.x and len(shape := self.x.read(0, size)[0].shape) == 2:
+            given |= {name: shape[axis] for name, axis in work_of(self.op).x_axes.items()}
+        if self._file:
+            given.pop("tokens", None)
+        given |= self.flags
         if self._file is None:
             given.setdefault("tokens", _TOKENS)
             given.setdefault("top_k", min(8, given["experts"]))
@@ -56,7 +63,7 @@ class Router(Source):
         return {other: _Seat(load, other) for other in range(size)}
 
     def ranks(self) -> int:
-        return super().ranks() if self._file is None else len(read_expert_ids(self._file, None))
+        return len(read_expert_ids(self._file, None)) if self._file else super().ranks()
 
     def files(self, ranks: int) -> set[Path]:
         return {path_of(self._file, rank) for rank in range(ranks)} if self._file else set()
