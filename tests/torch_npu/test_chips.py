@@ -99,7 +99,7 @@ def test_quant_matmul_packs_a_float32_scale_for_float16():
     assert npu.npu_quant_matmul(a, b, scale, output_dtype=283).equal((exact * scale).bfloat16())
     per_token = {"pertoken_scale": torch.ones(16), "output_dtype": npu.float16}
     assert npu.npu_quant_matmul(a, b, scale, **per_token).equal((exact * scale).half())
-    with pytest.raises(NotImplementedError, match="y_scale and group_sizes"):
+    with pytest.raises(NotImplementedError, match="y_scale is not emulated"):
         npu.npu_quant_matmul(a, b, scale, y_scale=scale, output_dtype=npu.float16)
 
 

@@ -32,7 +32,7 @@ def test_the_public_names():
 def test_operator_tests_pass_unchanged_and_none_is_skipped():
     done = run(MC2EMU, "exec", "--", "python", PROGRAM, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.split()[-6:-3] + done.stderr.split()[-1:] == ["Ran", "8", "tests", "OK"]
+    assert done.stderr.split()[-6:-3] + done.stderr.split()[-1:] == ["Ran", "9", "tests", "OK"]
 
 
 def test_a_picked_machine_skips_the_tests_of_others():

@@ -22,7 +22,7 @@ from mc2emu.machines._machine import Machine
 from mc2emu.machines.cutter._cut import vendor_cut
 from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.moe._call import ChipTraits, Routed, RoutedWork
-from mc2emu.moe._workload import Workload
+from mc2emu.moe._workload import RoutedLoad
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import Cut, even_cut
 
@@ -92,7 +92,7 @@ def routed_on(
     )
 
 
-def sampled_call(machine: Machine | None, op: str, load: Workload, options: _Options) -> Routed:
+def sampled_call(machine: Machine | None, op: str, load: RoutedLoad, options: _Options) -> Routed:
     """Return such an operator's call for a workload, with its jobs."""
     kind = work_of(op, options)
     works = [

@@ -14,8 +14,8 @@ from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._dtypes import Array, DType
 from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._jobs import Job
-from mc2emu.moe._wire import Wire
-from mc2emu.moe._workload import Maker, Workload
+from mc2emu.moe._wire import RowWire
+from mc2emu.moe._workload import Maker, RoutedLoad
 
 Arguments = Mapping[str, Any]
 Communicate = Callable[[Collective, Tensor], Any]
@@ -90,7 +90,7 @@ class RoutedWork(ABC):
 
     @classmethod
     @abstractmethod
-    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
         """Make up a rank's arguments for a workload."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class RoutedWork(ABC):
 
 
 def wire_fields(
-    op: str, ranks: int, dtype: DType | str, hidden: int, wire: Wire, rule: str, given: Arguments
+    op: str, ranks: int, dtype: DType | str, hidden: int, wire: RowWire, rule: str, given: Arguments
 ) -> dict[str, Any]:
     """Return the fields of a call that say how its rows travel."""
     options = {"algorithm": given.get("algorithm")}

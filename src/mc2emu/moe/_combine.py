@@ -14,8 +14,8 @@ from mc2emu.moe._call import Arguments, Communicate, Routed
 from mc2emu.moe._claims import claims_of, rows_of
 from mc2emu.moe._routing import Hop, Pairs, expert_layer, numbered_within
 from mc2emu.moe._tokens import TokenWork
-from mc2emu.moe._wire import COMBINE_INT8, Wire, wire_for
-from mc2emu.moe._workload import Maker, Workload
+from mc2emu.moe._wire import COMBINE_INT8, RowWire, wire_for
+from mc2emu.moe._workload import Maker, RoutedLoad
 from mc2emu.npu._operands import floats
 from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm
 
@@ -23,19 +23,19 @@ from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm
 _BLOCK_ELEMENTS = 1 << 16
 
 
-class _Terms(NamedTuple):
+class _Addends(NamedTuple):
     """What each token adds up: rows of the joined sources, or -1, and their weights."""
 
     sources: list[EncodedRows]
     picks: Array
     weights: Array
 
-    def beside(self, rows: Array, marks: Array) -> _Terms:
+    def beside(self, rows: Array, marks: Array) -> _Addends:
         """Let each marked token add its own row last."""
         first = sum(len(source.planes[0]) for source in self.sources)
         picks = np.where(marks, first + np.arange(len(rows))[:, None], -1)
         weights = np.hstack([self.weights, np.ones(marks.shape, FLOAT32)])
-        return _Terms([*self.sources, plain_rows(rows)], np.hstack([self.picks, picks]), weights)
+        return _Addends([*self.sources, plain_rows(rows)], np.hstack([self.picks, picks]), weights)
 
 
 class CombineWork(TokenWork):
@@ -45,7 +45,7 @@ class CombineWork(TokenWork):
     npu_int8 = COMBINE_INT8
 
     @classmethod
-    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
         layer, ids = expert_layer(load.ranks, {"experts": load.experts}), load.ids[rank]
         chosen = np.concatenate(load.ids, axis=None) // layer.local
         # The slots are in the order of the router's liking.
@@ -90,7 +90,7 @@ class CombineWork(TokenWork):
     def result(self) -> Any:
         return self._total
 
-    def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
+    def _take(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
         x, layer = as_array(given.get("x")), self._layer
         if x.ndim != 2 or x.dtype not in PLAIN_DTYPES:
             raise ValueError(f"x must be 2-D float32, float16 or bfloat16, got {x.dtype} {x.shape}")
@@ -137,7 +137,7 @@ class CombineWork(TokenWork):
         add_rows(terms.sources, plain_rows(total), total.shape[1], terms.picks, terms.weights)
         return total
 
-    def _from_experts(self) -> _Terms:
+    def _from_experts(self) -> _Addends:
         pairs, own = self._pairs, np.flatnonzero(self._pairs.source == self._rank)
         picks, sources = np.full(self._places.shape, -1), [self._wire.terms(self._held)]
         picks[pairs.token[own], pairs.slot[own]] = self._hops[0].arrival(own)
@@ -145,7 +145,7 @@ class CombineWork(TokenWork):
             token, slot = np.nonzero(self._ids >= self._layer.ids - self._layer.copy_experts)
             picks[token, slot] = len(self._held) + token
             sources.append(plain_rows(self._original))
-        return _Terms(sources, picks, self._weights)
+        return _Addends(sources, picks, self._weights)
 
     def _server_sums(self) -> Array:
         """Add by fused multiply-adds. From -0.0, the first of them is a plain product."""
@@ -165,26 +165,26 @@ class CombineWork(TokenWork):
 
         return _fused_sums(terms >= 0, products, self.call.hidden, FLOAT32, -0.0)
 
-    def _from_servers(self) -> _Terms:
+    def _from_servers(self) -> _Addends:
         pairs, own, size = self._pairs, self._pairs.source == self._rank, self._layer.server_ranks
         picks = np.full((len(self._ids), self._layer.ranks // size), -1)
         picks[pairs.token[own], pairs.target[own] // size] = self._hops[1].arrival(own)
         if self._wire.name != COMBINE_INT8 or self._x.dtype != np.float16:
-            return _Terms([self._wire.terms(self._held)], picks, np.ones(picks.shape, FLOAT32))
+            return _Addends([self._wire.terms(self._held)], picks, np.ones(picks.shape, FLOAT32))
 
         def parts(tokens: Array, server: int) -> Array:
             return self._wire.decode(self._held, picks[tokens, server])
 
         total = _fused_sums(picks >= 0, parts, self.call.hidden, self._x.dtype, 0.0)
         each = np.arange(len(total))[:, None]
-        return _Terms([plain_rows(total)], each, np.ones(each.shape, FLOAT32))
+        return _Addends([plain_rows(total)], each, np.ones(each.shape, FLOAT32))
 
 
 class CombineNormWork(CombineWork):
     """The residual is added to the sum before that is rounded."""
 
     @classmethod
-    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
         norm = {"residual": make((len(load.ids[rank]), load.hidden)), "gamma": make((load.hidden,))}
         return super().sample(load, rank, make) | norm
 
@@ -197,7 +197,7 @@ class CombineNormWork(CombineWork):
     def result(self) -> tuple[Array, Array, Array]:
         return self._normed
 
-    def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
+    def _take(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
         dtype, hidden, wire = super()._take(given, rule)
         tensors: tuple[Any, Any] = given.get("residual"), given.get("gamma")
         self._norm = AddRmsNorm(*tensors, given.get("epsilon", EPSILON), len(self._ids), hidden)

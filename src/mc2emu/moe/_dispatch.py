@@ -16,8 +16,8 @@ from mc2emu.fused._jobs import Job
 from mc2emu.moe._call import Arguments, Communicate, Routed
 from mc2emu.moe._routing import Hop, Pairs, numbered_within, ordinals_of
 from mc2emu.moe._tokens import TokenWork
-from mc2emu.moe._wire import COMBINE_INT8, Payload, Wire, wire_for
-from mc2emu.moe._workload import Maker, Workload
+from mc2emu.moe._wire import COMBINE_INT8, Payload, RowWire, wire_for
+from mc2emu.moe._workload import Maker, RoutedLoad
 from mc2emu.npu._operands import floats
 
 
@@ -54,7 +54,7 @@ class DispatchWork(TokenWork):
     x_axes: ClassVar[dict[str, int]] = {"tokens": 0, "hidden": 1}
 
     @classmethod
-    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
         ids = load.ids[rank]
         return {"x": make((len(ids), load.hidden)), "expert_ids": ids, "experts": load.experts}
 
@@ -97,7 +97,7 @@ class DispatchWork(TokenWork):
             *self._got, pairs.counts(self._rank), pairs.sources(own), weights, ordinals
         )
 
-    def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
+    def _take(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
         x, (tokens, top_k), layer = as_tensor(given.get("x", ())), self._ids.shape, self._layer
         if len(x.shape) != 2 or x.shape[0] != tokens:
             raise ValueError(
@@ -124,7 +124,7 @@ class DispatchWork(TokenWork):
             self._smooth = floats(given["smooth_scales"], "smooth_scales", shape)
         return dtype, x.shape[1], wire
 
-    def _forwarding(self, dtype: str, given: Arguments) -> Wire:
+    def _forwarding(self, dtype: str, given: Arguments) -> RowWire:
         """Return the wire for rows that are quantized already."""
         x, scales = self._own
         if isinstance(x, np.ndarray) and x.dtype.hasobject:
@@ -135,7 +135,7 @@ class DispatchWork(TokenWork):
                 f"x is {dtype}"
             )
         like = Payload(take_rows(x, slice(0)), None if scales is None else scales[:0])
-        return Wire(dtype if scales is None else f"{dtype} with {scales.dtype} scales", like)
+        return RowWire(dtype if scales is None else f"{dtype} with {scales.dtype} scales", like)
 
     @np.errstate(all="ignore")
     def _encoded(self) -> Array:

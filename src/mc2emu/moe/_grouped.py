@@ -32,7 +32,7 @@ from mc2emu.moe._call import (
 )
 from mc2emu.moe._routing import expert_layer
 from mc2emu.moe._wire import wire_for
-from mc2emu.moe._workload import Maker, Workload
+from mc2emu.moe._workload import Maker, RoutedLoad
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import accumulator_of
 
@@ -128,7 +128,7 @@ class _GroupedWork(RoutedWork):
         )
 
     @classmethod
-    def sample(cls, load: Workload, rank: int, make: Maker) -> dict[str, Any]:
+    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
         local = expert_layer(load.ranks, {"experts": load.experts}).local
         counts = np.array([np.bincount(x.ravel(), minlength=load.experts) for x in load.ids])
         own = counts[rank] if cls.sends_first else counts[:, rank * local : (rank + 1) * local]

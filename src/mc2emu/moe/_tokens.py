@@ -15,7 +15,7 @@ from mc2emu.formats._layout import ceil_div
 from mc2emu.fused._jobs import Job
 from mc2emu.moe._call import Arguments, ChipTraits, Routed, RoutedWork, is_balanced, wire_fields
 from mc2emu.moe._routing import ExpertLayer, Pairs, expert_layer
-from mc2emu.moe._wire import Wire
+from mc2emu.moe._wire import RowWire
 from mc2emu.moe._workload import checked_ids
 
 HIERARCHY = "hierarchy"
@@ -82,7 +82,7 @@ class TokenWork(RoutedWork):
         )
 
     @abstractmethod
-    def _take(self, given: Arguments, rule: str) -> tuple[str, int, Wire]:
+    def _take(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
         """Check the other tensors and set `table`. Return the rows' type, length and wire."""
 
     def _routed(self, pairs: Pairs, places: Sequence[Array], jobs: Sequence[Job]) -> Routed:

@@ -54,7 +54,7 @@ class Payload(NamedTuple):
         return scaled
 
 
-class Wire:
+class RowWire:
     """Turns rows into bytes and back. `like` is a payload of no rows.
 
     The native core does the work if it has the `encoding`, and no `quantizer` is given.
@@ -136,7 +136,7 @@ def row_format_name(spec: Any) -> str:
 
 def wire_for(
     spec: Any, rule: str, dtype: DType, hidden: int, *, as_npu: bool = False, relayed: bool = False
-) -> Wire:
+) -> RowWire:
     """Return the wire for rows of a plain dtype.
 
     `as_npu` takes the Ascend 950's quantizer for a Format that it has, and `relayed` the kernel
@@ -149,18 +149,18 @@ def wire_for(
 @lru_cache(maxsize=64)
 def _named_wire(
     name: str, rule: str, dtype: DType, hidden: int, as_npu: bool, relayed: bool
-) -> Wire:
+) -> RowWire:
     empty = np.empty((0, hidden), dtype)
     if name == COMBINE_INT8 and not (relayed and dtype == np.float16):
         like = Payload(empty.astype(np.int8), empty[:, ::8])
-        return Wire(name, like, NarrowInt8(dtype, rounds=not relayed), converts=True)
+        return RowWire(name, like, NarrowInt8(dtype, rounds=not relayed), converts=True)
     if name in ROW_FORMATS:
         own = partial(_with_scales, TOKEN_FORMATS.get(name))
-        return Wire(name, own(empty.astype(FLOAT32)), None, own, converts=True)
+        return RowWire(name, own(empty.astype(FLOAT32)), None, own, converts=True)
     encoding = parse_encoding(name, "comm_format")
     like = Payload(convert(empty, encoding, rule))
     quantizer = _quantizer_of_the_950(encoding, rule) if as_npu else None
-    return Wire(name, like, encoding, quantizer, rule, converts=name != dtype.name)
+    return RowWire(name, like, encoding, quantizer, rule, converts=name != dtype.name)
 
 
 def _with_scales(element: str | None, rows: Array) -> Payload:

@@ -20,7 +20,7 @@ Maker = Callable[[tuple[int, ...]], Array]  # of a tensor of some shape
 DEFAULTS = {"tokens": 128, "hidden": 7168, "experts": 256, "top_k": 8, "n": 256}
 
 
-class Workload(NamedTuple):
+class RoutedLoad(NamedTuple):
     """`n` is the width of an expert's product, in a grouped matmul."""
 
     ids: Sequence[Array]  # each rank's (tokens, top_k)
@@ -47,7 +47,7 @@ def workload(
     dtype: Any = None,
     seed: int | None = None,
     **sizes: int | None,
-) -> Workload:
+) -> RoutedLoad:
     """Check the sizes in DEFAULTS, and draw the ids unless they are given."""
     own = {name: whole_number(x, name, 1) for name, x in sizes.items() if x is not None}
     tokens, hidden, experts, top_k, n = (DEFAULTS | own).values()
@@ -63,7 +63,7 @@ def workload(
         if ranks not in (None, rank_count(len(ids))):
             raise ValueError(f"expert_ids are for {len(ids)} ranks, not {ranks}")
     check_size(sum(x.size for x in ids), max(hidden, n))
-    return Workload(ids, experts, hidden, n, plain_dtype(dtype or "bfloat16", "dtype"))
+    return RoutedLoad(ids, experts, hidden, n, plain_dtype(dtype or "bfloat16", "dtype"))
 
 
 def checked_ids(

@@ -26,7 +26,7 @@ from mc2emu.moe._combine import CombineWork
 from mc2emu.moe._dispatch import DispatchWork
 from mc2emu.moe._tokens import HIERARCHY, TokenCall
 from mc2emu.moe._wire import ROW_FORMATS, row_format_name
-from mc2emu.moe._workload import Workload, workload
+from mc2emu.moe._workload import RoutedLoad, workload
 from mc2emu.study._measures import Errors, measure
 from mc2emu.study._routed import exact, main_result, read_expert_ids, stated
 from mc2emu.study.compare._grid import several
@@ -80,7 +80,7 @@ class MoeComparison:
             rows += ranked(rivals)
         return rows
 
-    def _workload(self, ranks: int | None, tokens: int | None) -> Workload:
+    def _workload(self, ranks: int | None, tokens: int | None) -> RoutedLoad:
         given = {name: self._given[name] for name in MOE_ARGUMENTS}
         given["tokens"] = tokens
         if given["expert_ids"] is not None:
@@ -93,7 +93,7 @@ class MoeComparison:
             given["hidden"] = width
         return workload(ranks, dtype=self._data.kind, seed=self._seed, **given)
 
-    def _options(self, op: str, load: Workload) -> list[dict[str, Any]]:
+    def _options(self, op: str, load: RoutedLoad) -> list[dict[str, Any]]:
         server = min(self._machine.ranks_per_server, load.ranks)
         offered = [name for name, algorithm in BUILTIN.items() if ALL_TO_ALL.name in algorithm.ops]
         offered += [HIERARCHY] if load.ranks > server and load.ranks % server == 0 else []

@@ -19,7 +19,7 @@ from mc2emu.machines._device import routed_on
 from mc2emu.moe._call import Routed, RoutedWork
 from mc2emu.moe._routing import expert_layer
 from mc2emu.moe._wire import ROW_FORMATS
-from mc2emu.moe._workload import Workload, workload
+from mc2emu.moe._workload import RoutedLoad, workload
 from mc2emu.study._inputs import Source, as_operand
 from mc2emu.study._measures import count_mismatches, measure
 from mc2emu.study._routed import exact, main_result, read_expert_ids, stated
@@ -33,7 +33,7 @@ _TOKENS, _HIDDEN, _LOCAL_EXPERTS, _N = 32, 1024, 8, 64
 class _Seat(NamedTuple):
     """A rank in a workload."""
 
-    load: Workload
+    load: RoutedLoad
     rank: int
 
 
@@ -109,7 +109,7 @@ class RoutedExperiment(Experiment[Routed]):
             for pair in (zip(got, own, strict=True) if isinstance(got, tuple) else [(got, own)])
             if pair[0] is not None or pair[1] is not None
         )
-        load: Workload = outcomes[0].inputs["router"].load
+        load: RoutedLoad = outcomes[0].inputs["router"].load
         local = expert_layer(load.ranks, {"experts": load.experts}).local
         rows = np.bincount(np.concatenate(load.ids, axis=None) // local, minlength=load.ranks)
         return self._report(
