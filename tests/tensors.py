@@ -29,13 +29,13 @@ def array(x):
 
 def on_ranks(function, ranks, *tensors, **options):
     """Call one of the vendor's functions on each rank. A list has one entry for each rank."""
-    name = function.__name__
+    sized, ranked = "mm_all_reduce" not in function.__name__, "moe" in function.__name__
 
     def rank_main(comm):
         def own(x):
             return tensor(x[comm.rank] if isinstance(x, list) else x)
 
-        group = [comm.name, ranks, comm.rank][: 3 if "moe" in name else 2 - ("mm_all_red" in name)]
+        group = comm.name, *[ranks] * sized, *[comm.rank] * ranked
         keywords = {name: own(x) for name, x in options.items()}
         return array(function(*map(own, tensors), *group, **keywords))
 

@@ -180,6 +180,7 @@ class Hop:
             self._row[order], self._first = new.cumsum() - 1, order[new]
         self.counts = np.bincount(links[self._first], minlength=ranks**2).reshape(ranks, ranks)
         self._starts = self.counts.cumsum().reshape(ranks, ranks) - self.counts
+        self._shifts = self.counts.cumsum(axis=0) - self.counts - self._starts
         self._senders, self._links = senders, links
 
     def departure(self, pairs: Array) -> Array:
@@ -188,8 +189,7 @@ class Hop:
 
     def arrival(self, pairs: Array) -> Array:
         """Return their rows among those that their receivers get."""
-        shifts = self.counts.cumsum(axis=0) - self.counts - self._starts
-        return np.asarray(self._row[pairs] + shifts.take(self._links[pairs]))
+        return np.asarray(self._row[pairs] + self._shifts.take(self._links[pairs]))
 
     def sent_by(self, rank: int) -> Array:
         """List a pair for each row that a rank sends, in order."""

@@ -76,12 +76,13 @@ class RowWire:
 
     def encode(self, x: Array, rows: Array | None = None) -> Array:
         """Quantize or cast some rows, by default all, and return their bytes."""
-        rows = np.arange(len(x)) if rows is None else rows
         if self._quantizer:
-            used = convert(contiguous(x[: rows.max(initial=-1) + 1]), FLOAT32)
-            return np.asarray(self.pack(self._quantizer(used))[rows])
+            used = x if rows is None else x[: rows.max(initial=-1) + 1]
+            data = self.pack(self._quantizer(convert(contiguous(used), FLOAT32)))
+            return data if rows is None else np.asarray(data[rows])
         if not self.converts and x.dtype == self._encoding:
-            return self.pack(Payload(x[rows]))
+            return self.pack(Payload(x if rows is None else x[rows]))
+        rows = np.arange(len(x)) if rows is None else rows
         data = np.empty((len(rows), self.row_bytes), np.uint8)
         add_rows([plain_rows(x)], self.terms(data), x.shape[1], rows[:, None], None, self._rule)
         return data
