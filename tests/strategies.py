@@ -19,13 +19,14 @@ def any_format(draw, element):
     scale = draw(
         st.sampled_from(["float32", "float16", "bfloat16", "e4m3", "e8m0"][: 5 - asymmetric])
     )
-    scaled = scale == "e4m3" and not asymmetric
     return Format(
         element,
         scale,
         draw(st.sampled_from([8, 16, 32, 128, 1024])),
         draw(st.sampled_from([None, None, 1])),
-        tensor_scale=draw(st.sampled_from([1, 0.3, 2**-20, 1e25])) if scaled else 1,
+        tensor_scale=draw(st.sampled_from([None, None, 1, 0.3, 2**-20, 1e25]))
+        if scale == "e4m3"
+        else 1,
         rounding=draw(st.sampled_from(["nearest", "stochastic"])),
     )
 

@@ -31,6 +31,7 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 PLAIN = ["float32", "float16", "bfloat16"]
 ELEMENTS = ["int8", "fp8_e4m3", "fp8_e5m2", "hif8", "fp4_e2m1", "fp4_e1m2", "int4"]
 OTHER_ELEMENTS = [*(f"int{n}" for n in (2, 3, 5, 6, 7)), *(f"uint{n}" for n in range(2, 9))]
+OTHER_ELEMENTS += ["uint2min", "uint5min", "uint8min"]
 SIGN = runpy.run_path(str(ROOT / "scripts" / "formats" / "sign.py"))["sign"]
 FORMATS = [*ELEMENTS, *(f"mx{element}" for element in ELEMENTS)]
 GATHERING = ["fullmesh", "doublering", "switchwing"]
@@ -76,6 +77,7 @@ def assert_same(got, wanted):
         assert got.scale_rule == wanted.scale_rule
         assert_same(got.scales, wanted.scales)
         assert_same(got.data, wanted.data)
+        np.testing.assert_array_equal(got.tensor_scale, wanted.tensor_scale, strict=True)
     else:
         assert (type(got), got.dtype, got.shape) == (np.ndarray, wanted.dtype, wanted.shape)
         if got.tobytes() != wanted.tobytes():

@@ -51,7 +51,7 @@ MEMBERS = {
     "Format": "element group limit name rounding scale tensor_scale",
     "Codec": "cost decode encode nbytes element group limit name rounding scale tensor_scale",
     "ErrorFeedback": "nbytes reset",
-    "QuantizedTensor": "data dequantize format nbytes scale_rule scales seed shape",
+    "QuantizedTensor": "data dequantize format nbytes scale_rule scales seed shape tensor_scale",
 }
 
 

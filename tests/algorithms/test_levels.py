@@ -155,11 +155,10 @@ def test_an_addition_names_its_sum():
     assert ids == [[(2, 2)] * 2, [(0, 4)] * 2, [(0, 4)], [(0, 4)] * 2]
 
 
-def test_a_tree_is_a_pair_whatever_its_level():
-    _, (terms, sent) = hierarchical(2).check("reduce_scatter", 4)[0][0, 0].terms
-    tree = pickle.loads(pickle.dumps(SumTree(terms, sent, level=1)))
-    assert (tree, tree.level) == (SumTree((2, 3), True), 1)
-    assert repr(tree) == "SumTree(terms=(2, 3), sent=True, level=1)"
+def test_trees_that_differ_in_their_level_are_not_equal():
+    _, tree = hierarchical(2).check("reduce_scatter", 4)[0][0, 0].terms
+    assert tree == pickle.loads(pickle.dumps(tree)) == SumTree((2, 3), sent=True, level=1)
+    assert tree != SumTree((2, 3), sent=True)
 
 
 @pytest.mark.parametrize(

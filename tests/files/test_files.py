@@ -131,8 +131,8 @@ def test_nothing_is_unpickled(tmp_path):
 
 
 def test_a_later_layout_is_refused(tmp_path):
-    safetensors.numpy.save_file({"a": X}, tmp_path / "x.safetensors", {"mc2emu": '{"version": 3}'})
-    with pytest.raises(ValueError, match="version 3; a later mc2emu"):
+    safetensors.numpy.save_file({"a": X}, tmp_path / "x.safetensors", {"mc2emu": '{"version": 4}'})
+    with pytest.raises(ValueError, match="version 4; a later mc2emu"):
         load(tmp_path / "x.safetensors")
 
 

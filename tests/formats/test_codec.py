@@ -87,10 +87,10 @@ def test_feedback_serves_one_tensor_and_outlives_an_overflow():
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
-def test_files_keep_codecs_and_seeds_in_layout_version_2(tmp_path, suffix):
+def test_files_keep_codecs_and_seeds(tmp_path, suffix):
     x = np.linspace(-1, 3, 140, dtype=np.float32).reshape(2, 70)
-    tensors = {"nvfp4": quantize(x, "nvfp4"), "sign": quantize(x, SIGN)}
-    tensors["uint3"] = quantize(x, "uint3_fp16_g32_sr", seed=7)
+    tensors = {"nvfp4": quantize(x, "nvfp4_ts1"), "sign": quantize(x, SIGN)}
+    tensors["uint3"] = quantize(x, "uint3min_fp16_g32_sr", seed=7)
     save(tmp_path / f"x{suffix}", tensors)
     for path in tmp_path / f"x{suffix}", ROOT / "tests" / "data" / f"version2{suffix}":
         got = load(path, codecs=SIGN)

@@ -60,7 +60,7 @@ def test_every_collective_moves_any_format(world, format):
 
 
 def _bytes(x):
-    return x if isinstance(x, np.ndarray) else (x.data, x.scales)
+    return x if isinstance(x, np.ndarray) else (x.data, x.scales, x.dequantize())
 
 
 @pytest.mark.parametrize("algorithm", ["fullmesh", "doublering"])

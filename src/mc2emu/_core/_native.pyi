@@ -19,6 +19,7 @@ class Encoding:
     ) -> Encoding: ...
     @staticmethod
     def combine(dtype: str, rounds: bool, /) -> Encoding: ...
+    def times(self, tensor_scale: float, /) -> Encoding: ...
 
 _Buffers = tuple[Encoding, Sequence[NDArray[np.uint8]]]
 
@@ -41,7 +42,10 @@ def add_rows(
     picks: NDArray[np.int64],
     weights: NDArray[np.float32] | None,
 ) -> None:
-    """Do that for each row of `out`, with the weighted rows that it picks. Planes are 2-D."""
+    """Do that for each row of `out`, with the weighted rows that it picks. Planes are 2-D.
+
+    A third plane has each row's tensor scale.
+    """
 
 def paths() -> list[str]:
     """List the kernel paths that this CPU can run, slowest first."""

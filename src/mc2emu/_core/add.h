@@ -58,15 +58,20 @@ template <class Path, class E, bool Weighted>
 template <class Path, class E, bool Weighted, class Rounding = Float32>
 [[gnu::flatten]] void add_scaled(const Encoding& encoding, const Term* terms, size_t batch,
                                  Start start, float* tile, size_t count) {
-  constexpr size_t kEach = kAsymmetric<E> ? 2 : 1;  // a scale, and then any minimum
+  constexpr size_t kEach = kAsymmetric<E> ? 2 : 1;  // a scale, and then any offset
   constexpr float kShortfall = Path::shortfall(E{});
   const unsigned group_log2 = encoding.group_log2;
   const size_t groups = (count + (size_t{1} << group_log2) - 1) >> group_log2;
   float scales[kBatch][kEach * kMostGroups];
+  const bool zero_point = kAsymmetric<E> && encoding.zero_point;
   bool finite = true;
   for (size_t term = 0; term < batch; ++term) {
     finite &= read_scales<Path>(encoding.scale, terms[term].scales, kEach * groups,
-                                encoding.tensor_scale * kShortfall, scales[term]);
+                                terms[term].tensor_scale * kShortfall, scales[term]);
+    // E4M3 has too few whole numbers, so a zero point beside such a scale is a plain byte.
+    for (size_t i = 1; zero_point && encoding.scale == Scale::E4M3 && i < 2 * groups; i += 2) {
+      scales[term][i] = terms[term].scales[i];
+    }
   }
   // The scales make up for a shortfall exactly, unless that makes one overflow.
   if (kShortfall != 1 && !finite) {
@@ -78,8 +83,13 @@ template <class Path, class E, bool Weighted, class Rounding = Float32>
       Run run = Path::decode(E{}, data);
       for (size_t v = 0; v < kVectors; ++v) {
         const float* const scale = scales[term] + kEach * group_of(at, v);
-        run.of[v] *= in_lanes<decltype(two)::value, kEach>(scale);
-        if constexpr (kAsymmetric<E>) run.of[v] += in_lanes<decltype(two)::value, kEach>(scale + 1);
+        const auto factor = in_lanes<decltype(two)::value, kEach>(scale);
+        if constexpr (kAsymmetric<E>) {
+          const auto offset = in_lanes<decltype(two)::value, kEach>(scale + 1);
+          run.of[v] = zero_point ? (run.of[v] - offset) * factor : run.of[v] * factor + offset;
+        } else {
+          run.of[v] *= factor;
+        }
       }
       if constexpr (Rounding::kBits < 32) run = rounded<Path>(Rounding{}, run);
       return run;

@@ -72,7 +72,7 @@ struct E5M2 : SmallFloat<8, 2, -14> {
   }
 };
 
-// Two's complement, or else unsigned with a minimum for each group.
+// Two's complement, or else unsigned with a zero point or a minimum for each group.
 template <int Bits, bool Signed>
 struct Integer {
   static constexpr int kBits = Bits;

@@ -29,6 +29,7 @@ struct Encoding {
   bool ceil = false;        // whether scales round up
   bool stochastic = false;
   Recipe recipe = Recipe::Usual;
+  bool zero_point = false;  // whether an unsigned group's offset is that, and not its minimum
 };
 
 // Where a term's part of a tile lies, and what its values are multiplied by in a weighted sum.
@@ -36,6 +37,7 @@ struct Term {
   const uint8_t* data;
   const uint8_t* scales;
   float weight;
+  float tensor_scale;
   size_t ahead;  // how many bytes ahead it is prefetched
 };
 

@@ -64,18 +64,30 @@ Encoding scaled(const std::string& element, const std::string& scale, size_t gro
                               {"fp4_e1m2", {Element::E1M2, 4}}};
   for (unsigned bits = 2; bits <= 8; ++bits) {
     elements.push_back({"int" + std::to_string(bits), {Element::Signed, bits}});
-    if (scale != "e8m0")
-      elements.push_back({"uint" + std::to_string(bits), {Element::Unsigned, bits}});
+    if (scale == "e8m0") continue;
+    Encoding asymmetric{Element::Unsigned, bits};
+    elements.push_back({"uint" + std::to_string(bits) + "min", asymmetric});
+    asymmetric.zero_point = true;
+    elements.push_back({"uint" + std::to_string(bits), asymmetric});
   }
-  const Encoding bare = look_up(elements, element);
-  const Scale type = look_up<Scale>({{"float32", Scale::Float32},
-                                     {"float16", Scale::Float16},
-                                     {"bfloat16", Scale::BFloat16},
-                                     {"e4m3", Scale::E4M3},
-                                     {"e8m0", Scale::E8M0}},
-                                    scale);
-  const auto group_log2 = unsigned(__builtin_ctzll(group));
-  return {bare.element, bare.bits, type, group_log2, limit, tensor_scale, ceil, stochastic};
+  Encoding encoding = look_up(elements, element);
+  encoding.scale = look_up<Scale>({{"float32", Scale::Float32},
+                                   {"float16", Scale::Float16},
+                                   {"bfloat16", Scale::BFloat16},
+                                   {"e4m3", Scale::E4M3},
+                                   {"e8m0", Scale::E8M0}},
+                                  scale);
+  encoding.group_log2 = unsigned(__builtin_ctzll(group));
+  encoding.limit = limit;
+  encoding.tensor_scale = tensor_scale;
+  encoding.ceil = ceil;
+  encoding.stochastic = stochastic;
+  return encoding;
+}
+
+Encoding times(Encoding encoding, float tensor_scale) {
+  encoding.tensor_scale *= tensor_scale;
+  return encoding;
 }
 
 Encoding combine(const std::string& dtype, bool rounds) {
@@ -118,11 +130,17 @@ Rows<Byte> rows_of(const RowBuffers<Byte>& buffers) {
     }
   }
   Rows<Byte> rows{
-      {encoding, data.data(), data.shape(1), nullptr, 0}, data.shape(0), data.stride(0), 0};
+      {encoding, data.data(), data.shape(1), nullptr, 0}, data.shape(0), data.stride(0)};
   if (encoding.scale != Scale::None) {
     rows.first.scales = planes.at(1).data();
     rows.first.scales_size = planes.at(1).shape(1);
     rows.scales_stride = planes.at(1).stride(0);
+  }
+  if (planes.size() > 2) {
+    if (planes[2].shape(1) != sizeof(float))
+      throw std::invalid_argument("a row has one tensor scale");
+    rows.tensor_scales = planes[2].data();
+    rows.tensor_scales_stride = planes[2].stride(0);
   }
   return rows;
 }
@@ -178,7 +196,8 @@ NB_MODULE(_native, m) {
   nb::class_<Encoding>(m, "Encoding")
       .def_static("plain", plain)
       .def_static("scaled", scaled)
-      .def_static("combine", combine);
+      .def_static("combine", combine)
+      .def("times", times);
   m.def("add", add, "terms"_a.noconvert(), "outs"_a.noconvert(), "width"_a, "start"_a, "count"_a,
         "from_zero"_a, "rounding"_a.none(), "key"_a);
   m.def("add_rows", add_rows, "sources"_a.noconvert(), "out"_a.noconvert(), "width"_a, "picks"_a,

@@ -79,13 +79,18 @@ bool read_scales(Scale scale, const uint8_t* __restrict codes, size_t count, flo
 
 // What takes the elements of each group to the range of their type.
 struct Divisors {
-  float minimum[kMostGroups];  // is subtracted first, if the format is asymmetric
-  float by[kMostGroups];       // the scale, or its reciprocal
-  int32_t kept[kMostGroups];   // a mask for the quotient: nothing if the scale is 0 or NaN
+  float offset[kMostGroups];  // a minimum is subtracted first, and a zero point added last
+  float by[kMostGroups];      // the scale, or its reciprocal
+  int32_t kept[kMostGroups];  // a mask for the quotient: nothing if the scale is 0 or NaN
 };
 
-// The reciprocal of a power of two is exact, and that of an e4m3 scale is what NVFP4 specifies.
-inline bool multiplies(Scale scale) { return scale == Scale::E8M0 || scale == Scale::E4M3; }
+// The reciprocal of a power of two is exact. torchao multiplies in NVFP4, and with a zero point.
+inline bool multiplies(const Encoding& encoding) {
+  return encoding.scale == Scale::E8M0 || encoding.scale == Scale::E4M3 || encoding.zero_point;
+}
+
+// Adding this to a smaller magnitude rounds it to a whole number.
+constexpr float kRounder = 0x1.8p23f;
 
 // The bits of a positive float are an exponent with the mantissa as its fraction. Their
 // difference, rounded up, is then the ceiling of log2(amax / limit). Of the subnormals only the
@@ -147,30 +152,57 @@ void choose_scales(T, const Encoding encoding, const int32_t* __restrict top,
                    Divisors& __restrict divisors) {
   using Code = typename T::Code;
   constexpr bool kE4M3 = std::is_same_v<T, E4M3Scale>;
-  int32_t ranges[kMostGroups], codes[kMostGroups], minima[kMostGroups];
-  for (size_t i = 0; bottom && i < groups; ++i) {
-    const bool finite = larger(top[i], ~bottom[i]) < kInfinityBits;
-    const Rounded minimum = rounded_down<T>(ordered(bottom[i]) & -int32_t(finite));
-    minima[i] = minimum.code;
-    divisors.minimum[i] = minimum.value;
-    const int32_t range = bits_of(float_of(ordered(top[i])) - divisors.minimum[i]);
-    ranges[i] = finite ? smaller(larger(range, 0), kInfinityBits - 1) : kInfinityBits;
+  int32_t ranges[kMostGroups], codes[kMostGroups], offsets[kMostGroups];
+  float values[kMostGroups], steps[kMostGroups];
+  const bool zero_point = encoding.zero_point, minimum = bottom && !zero_point;
+  const float tensor_scale = kE4M3 ? encoding.tensor_scale : 1;
+  const auto is_finite = [&](size_t i) { return larger(top[i], ~bottom[i]) < kInfinityBits; };
+  const auto span = [&](size_t i, int32_t highest) {
+    const int32_t range = bits_of(float_of(highest) - divisors.offset[i]);
+    return is_finite(i) ? smaller(larger(range, 0), kInfinityBits - 1) : kInfinityBits;
+  };
+  for (size_t i = 0; minimum && i < groups; ++i) {
+    const float lowest = float_of(ordered(bottom[i]) & -int32_t(is_finite(i)));
+    const Rounded rounded = rounded_down<T>(bits_of(lowest / tensor_scale));
+    offsets[i] = rounded.code;
+    divisors.offset[i] = rounded.value * tensor_scale;
+    ranges[i] = span(i, ordered(top[i]));
+  }
+  for (size_t i = 0; zero_point && i < groups; ++i) {
+    divisors.offset[i] = float_of(ordered(smaller(bottom[i], -1)));
+    ranges[i] = span(i, larger(top[i], 0));
+  }
+  // Rounding a zero point moves the grid, so where nothing may saturate, one step is spared.
+  const bool spares = zero_point && encoding.ceil;
+  const float fewer = encoding.limit > 2 ? encoding.limit - 1 : 1;
+  for (size_t i = 0; spares && i < groups; ++i) {
+    steps[i] = (bottom[i] < -1) & (top[i] > 0) ? fewer : encoding.limit;
   }
   const int32_t* const range = bottom ? ranges : top;
-  const int32_t up = encoding.ceil;
+  // A scale that is multiplied by needs a finite reciprocal, and so a normal float32.
+  const int32_t up = encoding.ceil, least = larger(T::kLeast, zero_point ? 1 << 23 : 0);
   for (size_t i = 0; i < groups; ++i) {
-    float wanted = float_of(range[i]) / encoding.limit;
-    if constexpr (kE4M3) wanted /= encoding.tensor_scale;
-    const int32_t size = smaller(larger(bits_of(wanted), T::kLeast), T::kLargest);
+    const float wanted = float_of(range[i]) / (spares ? steps[i] : encoding.limit) / tensor_scale;
+    const int32_t size = smaller(larger(bits_of(wanted), least), T::kLargest);
     const auto [code, scale] = rounded_scale<T>(size, up, 0);
     codes[i] = range[i] < kInfinityBits ? code : T::kNaNCode;
-    divisors.by[i] = kE4M3 ? 1 / encoding.tensor_scale / scale : scale;
+    values[i] = scale;
+    divisors.by[i] = kE4M3 ? 1 / tensor_scale / scale : scale;
     divisors.kept[i] = -int32_t((range[i] < kInfinityBits) & (code > 0));
+  }
+  for (size_t i = 0; zero_point && i < groups; ++i) {
+    const int32_t below = bits_of(divisors.offset[i] / (values[i] * tensor_scale)) & kMagnitude;
+    const float exact = float_of(smaller(below, bits_of(encoding.limit)) & divisors.kept[i]);
+    const float nearest = exact + kRounder - kRounder;
+    const float zero = nearest + float(up & (nearest < exact));
+    offsets[i] = kE4M3 ? int32_t(zero) : rounded_scale<T>(bits_of(zero), 0, 0).code;
+    divisors.offset[i] = zero;
+    if constexpr (!kE4M3) divisors.by[i] = 1 / values[i];
   }
   for (size_t i = 0; !bottom && i < groups; ++i) write(scales + i * sizeof(Code), Code(codes[i]));
   for (size_t i = 0; bottom && i < groups; ++i) {
     write(scales + 2 * i * sizeof(Code), Code(codes[i]));
-    write(scales + (2 * i + 1) * sizeof(Code), Code(minima[i]));
+    write(scales + (2 * i + 1) * sizeof(Code), Code(offsets[i]));
   }
 }
 

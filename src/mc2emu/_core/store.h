@@ -60,7 +60,9 @@ template <class Path, class E>
   store_scales(encoding, given, scales, divisors);
   const Tile tile = given;  // which the compiler knows that no store can change
   const int32_t limit = bits_of(encoding.limit);
-  const bool reciprocal = multiplies(encoding.scale), stochastic = encoding.stochastic;
+  const bool reciprocal = multiplies(encoding), stochastic = encoding.stochastic;
+  const bool zero_point = kAsymmetric<E> && encoding.zero_point;
+  const float rounder = stochastic ? 0 : kRounder;
   with_groups(encoding.group_log2, [&](auto two, auto group_of) {
     constexpr bool kTwo = decltype(two)::value;
     Words spread = (lane_numbers(kEachLane) + tile.noise.counter) * kGolden;
@@ -71,11 +73,15 @@ template <class Path, class E>
       for (size_t v = 0; v < kVectors; ++v) {
         const size_t first = at + v * kLanes, group = group_of(at, v);
         const Floats input = read<Floats>(tile.values + first);
-        Floats x = input;
-        if constexpr (kAsymmetric<E>) x -= in_lanes<kTwo>(divisors.minimum + group);
         const auto by = in_lanes<kTwo>(divisors.by + group);
-        const Ints bits =
-            bits_of(reciprocal ? x * by : x / by) & in_lanes<kTwo>(divisors.kept + group);
+        Floats x = input;
+        if (zero_point) {
+          x = x * by + rounder - rounder + in_lanes<kTwo>(divisors.offset + group);
+        } else {
+          if constexpr (kAsymmetric<E>) x -= in_lanes<kTwo>(divisors.offset + group);
+          x = reciprocal ? x * by : x / by;
+        }
+        const Ints bits = bits_of(x) & in_lanes<kTwo>(divisors.kept + group);
         Ints size = smaller(kAsymmetric<E> ? larger(bits, 0) : magnitudes(bits), limit);
         if (stochastic) {
           size = rounded_at_random<E>(size, spread ^ tile.noise.key ^ Words(input));

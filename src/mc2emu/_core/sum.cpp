@@ -92,7 +92,7 @@ using Target = Cursor<uint8_t>;
 
 bool decode_alike(const Encoding& a, const Encoding& b) {
   const auto fields = [](const Encoding& x) {
-    return std::tie(x.element, x.bits, x.scale, x.group_log2, x.tensor_scale, x.recipe);
+    return std::tie(x.element, x.bits, x.scale, x.group_log2, x.zero_point, x.recipe);
   };
   return fields(a) == fields(b);
 }
@@ -127,7 +127,7 @@ void add_batch(const Batch& batch, Source* sources, const float* weights, Start 
   Term terms[kBatch];
   for (size_t i = 0; i < batch.size; ++i) {
     terms[i] = {sources[i].data, sources[i].scales, weights ? weights[i] : 1,
-                sources[i].data_bytes(ahead)};
+                sources[i].encoding.tensor_scale, sources[i].data_bytes(ahead)};
   }
   batch.add(encoding, terms, batch.size, start, tile, whole);
   if (whole < count) {
@@ -138,7 +138,7 @@ void add_batch(const Batch& batch, Source* sources, const float* weights, Start 
                 data[i]);
       std::copy(source.scales + source.scale_at(whole), source.scales + source.scale_bytes(count),
                 scales[i]);
-      terms[i] = {data[i], scales[i], terms[i].weight, 0};
+      terms[i] = {data[i], scales[i], terms[i].weight, terms[i].tensor_scale, 0};
     }
     batch.add(encoding, terms, batch.size, start, tile + whole, kRun);
   }
@@ -147,7 +147,7 @@ void add_batch(const Batch& batch, Source* sources, const float* weights, Start 
 
 void round_tile(const Encoding& dtype, const Kernels& kernels, float* tile, size_t count) {
   alignas(64) uint8_t narrow[kTile * sizeof(float)];
-  const Term term{narrow, nullptr, 1, 0};
+  const Term term{narrow, nullptr, 1, 1, 0};
   kernels.store(dtype, {tile, count, {}, reinterpret_cast<uintptr_t>(tile), 0}, narrow, nullptr);
   kernels.add(dtype, &term, 1, Start::FirstTerm, tile, count);
 }
@@ -176,7 +176,7 @@ void store_tile(Store store, std::vector<Target>& targets, bool streams, Tile ti
     store(out.encoding, tile, out.data, out.scales);
   } else {
     alignas(64) uint8_t data[kTile * sizeof(float)], scales[kMostGroups * 2 * sizeof(float)];
-    // The padding must not change a group's scale or minimum.
+    // The padding must not change a group's scale or offset.
     std::fill(own + count, own + padded, out.asymmetric() ? tile.values[count - 1] : 0.0f);
     tile.count = padded;
     store(out.encoding, tile, data, scales);
@@ -201,6 +201,10 @@ Operand<Byte> row_of(const Rows<Byte>& rows, size_t index) {
   Operand<Byte> row = rows.first;
   row.data += ptrdiff_t(index) * rows.data_stride;
   row.scales += ptrdiff_t(index) * rows.scales_stride;
+  if (rows.tensor_scales) {
+    const uint8_t* const own = rows.tensor_scales + ptrdiff_t(index) * rows.tensor_scales_stride;
+    std::memcpy(&row.encoding.tensor_scale, own, sizeof(float));
+  }
   return row;
 }
 

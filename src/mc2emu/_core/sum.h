@@ -47,7 +47,9 @@ struct Rows {
   Operand<Byte> first;
   size_t count;
   ptrdiff_t data_stride;
-  ptrdiff_t scales_stride;
+  ptrdiff_t scales_stride = 0;
+  const uint8_t* tensor_scales = nullptr;  // a float for each row, if each has its own
+  ptrdiff_t tensor_scales_stride = 0;
 };
 
 // A sum for each row of `out`, of rows that it picks from the sources.

@@ -70,32 +70,12 @@ def renumbered(terms: Terms, ranks: Sequence[int]) -> Terms:
     return tuple(renumbered(t, ranks) if isinstance(t, Iterable) else ranks[t] for t in terms)
 
 
-class _TreeFields(NamedTuple):
+class SumTree(NamedTuple):
+    """How a sum is computed: its terms in order, each a rank's contribution or an earlier sum."""
+
     terms: tuple[int | SumTree, ...]
     sent: bool = False  # whether it crossed a link before it was used
-
-
-class SumTree(_TreeFields):
-    """How a sum is computed: its terms in order, each a rank's contribution or an earlier sum.
-
-    It compares and unpacks as (terms, sent). `level` is the level at which the rank that computed
-    the sum sent it.
-    """
-
-    level = 0
-
-    def __new__(
-        cls, terms: tuple[int | SumTree, ...], sent: bool = False, level: int = 0
-    ) -> SumTree:
-        tree = super().__new__(cls, terms, sent)
-        if level:
-            tree.level = level
-        return tree
-
-    def __repr__(self) -> str:
-        return (
-            f"{super().__repr__()[:-1]}, level={self.level})" if self.level else super().__repr__()
-        )
+    level: int = 0  # at which the rank that computed it sent it
 
 
 class ScheduleError(ValueError):

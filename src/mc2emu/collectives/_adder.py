@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._program import Addition
+from mc2emu.collectives._tensor_scales import TensorScales
 from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import FLOAT32
-from mc2emu.formats._feedback import ErrorFeedback, add_with_feedback
+from mc2emu.formats._feedback import ErrorFeedback, keep_residual, with_residual
 from mc2emu.formats._format import Format, is_stochastic
 from mc2emu.formats._layout import Span, Stored
 from mc2emu.formats._noise import derived
 
 
 class Adder:
-    """Runs one call's additions, with its seed for stochastic rounding and any error feedback."""
+    """Runs one call's additions, with its seed, and any error feedback and tensor scales."""
 
     def __init__(
-        self, call: Collective, seed: int = 0, feedback: ErrorFeedback | None = None
+        self,
+        call: Collective,
+        seed: int = 0,
+        feedback: ErrorFeedback | None = None,
+        scales: TensorScales | None = None,
     ) -> None:
         self._rounding = None if call.accumulator == FLOAT32 else call.accumulator
-        self._scale_rule, self._seed, self._feedback = call.scale_rule, seed, feedback
+        self._scale_rule, self._seed = call.scale_rule, seed
+        self._feedback, self._scales = feedback, scales
 
     def add(
         self,
@@ -33,16 +40,17 @@ class Adder:
         copies: Sequence[Stored] = (),
     ) -> None:
         """Run an addition on the elements of `span`, and write it to `out` and to all `copies`."""
-        add = _kernel.add
-        if self._feedback is not None and isinstance(out.encoding, Format):
-            add = partial(add_with_feedback, self._feedback, (addition.sum_id, str(out.encoding)))
-        add(
-            terms,
-            out,
-            span,
-            from_zero=addition.from_zero,
-            rounding=self._rounding,
-            scale_rule=self._scale_rule,
-            noise=derived(self._seed, *addition.sum_id) if is_stochastic(out.encoding) else 0,
-            copies=copies,
-        )
+        if scales := self._scales:
+            sourced = zip(terms, addition.sources, strict=True)
+            terms = [scales.applied(term, span, source) for term, source in sourced]
+            out = scales.applied(out, span)
+        summing: dict[str, Any] = {"from_zero": addition.from_zero, "rounding": self._rounding}
+        noise = derived(self._seed, *addition.sum_id) if is_stochastic(out.encoding) else 0
+        encode = partial(_kernel.add, scale_rule=self._scale_rule, noise=noise, copies=copies)
+        if self._feedback is None or not isinstance(out.encoding, Format):
+            encode(terms, out, span, **summing)
+            return
+        place = addition.sum_id, str(out.encoding)
+        total = with_residual(self._feedback, place, terms, span, **summing)
+        encode([_kernel.flat(total)], out, span)
+        keep_residual(self._feedback, place, total, out, span)

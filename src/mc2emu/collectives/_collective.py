@@ -12,11 +12,11 @@ from mc2emu._arguments import check_bool, whole_number
 from mc2emu.algorithms._algorithm import Algorithm, block_count, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
-from mc2emu.algorithms._contracts import Contract
+from mc2emu.algorithms._contracts import ALL_GATHER, Contract
 from mc2emu.collectives._byte_cuts import BYTE_CUTS, ByteCut
 from mc2emu.formats._codec import Codec
-from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES, DType, as_array, plain_dtype
-from mc2emu.formats._format import Encoding, Format, parse_encoding
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, as_array, plain_dtype
+from mc2emu.formats._format import Encoding, Format, has_tensor_scale, parse_encoding
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.formats._levels import parse_levels
 
@@ -77,6 +77,14 @@ class Collective:
     def codecs(self) -> list[Codec]:
         """The user-defined codecs among the call's formats."""
         return [x for x in (self.payload, *self.partials, self.gather) if isinstance(x, Codec)]
+
+    @cached_property
+    def scale_exchange(self) -> Collective | None:
+        """The all-gather of one float32 from each rank, if the call needs their tensor scales."""
+        if not any(map(has_tensor_scale, (self.payload, *self.partials, self.gather))):
+            return None
+        options = {"algorithm": self.algorithm} if self.algorithm.all_gather else {}
+        return collective(ALL_GATHER, self.ranks, (1,), FLOAT32, "floor", options)
 
     @property
     def partials(self) -> tuple[Encoding, ...]:

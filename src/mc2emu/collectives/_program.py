@@ -49,6 +49,7 @@ class Addition(NamedTuple):
     from_zero: bool
     # Identifies the sum: its lowest contributing rank, and the number of contributing ranks.
     sum_id: tuple[int, int]
+    sources: tuple[int | None, ...]  # for each term, the rank that contributed it; None for a sum
 
 
 @dataclass
@@ -125,7 +126,10 @@ class Program:
         shared = value in self._added or len(wires) > 1
         kept = FLOAT32 if shared and self._call.accumulator is None else wires[0]
         slot = self._place(value, kept)
-        self.steps[-1].additions.append(Addition(terms, slot, from_zero, self._sum_id(value)))
+        sources = tuple(map(self._source, value.terms))
+        self.steps[-1].additions.append(
+            Addition(terms, slot, from_zero, self._sum_id(value), sources)
+        )
         for wire in wires if value in self._levels else ():
             if wire != kept:
                 self._encoded[value, wire] = self._convert(value, wire, Home.SCRATCH)
@@ -167,7 +171,9 @@ class Program:
     def _convert(self, value: Value, encoding: Encoding, home: Home) -> int:
         slot = len(self.slots)
         self.steps[-1].additions.append(
-            Addition((self._placed[value],), slot, False, self._sum_id(value))
+            Addition(
+                (self._placed[value],), slot, False, self._sum_id(value), (self._source(value),)
+            )
         )
         self.slots.append(Slot(self._piece(value), encoding, home))
         return slot
@@ -175,6 +181,10 @@ class Program:
     def _piece(self, value: Value) -> Piece:
         block, lane = piece = value.piece
         return Piece(self._rotation.block(block, self._shift), lane) if self._shift else piece
+
+    def _source(self, value: Value) -> int | None:
+        origin = value.origin
+        return self._rotation.rank(origin, self._shift) if isinstance(origin, int) else None
 
     def _sum_id(self, value: Value) -> tuple[int, int]:
         ranks = self._rotation.mask(value.ranks, self._shift)

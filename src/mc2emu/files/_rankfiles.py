@@ -18,6 +18,7 @@ import numpy as np
 from mc2emu._limits import RANKS
 from mc2emu.files._tensors import CONTAINERS, encode, load, suffix_of
 from mc2emu.formats._codec import Codec
+from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 
 Shape = tuple[int, ...]
@@ -151,8 +152,10 @@ def _unstack(x: Tensor, path: Path) -> list[Tensor]:
         )
     if isinstance(x, np.ndarray):
         return list(x)
-    parts = zip(x.data, x.scales, strict=True)
-    return [QuantizedTensor(*part, x.format, x.shape[1:], x.scale_rule, x.seed) for part in parts]
+    return [
+        QuantizedTensor(data, scales, x.format, x.shape[1:], x.scale_rule, x.seed, *tensor_scale)
+        for data, scales, *tensor_scale in zip(*row_arrays(x), strict=True)
+    ]
 
 
 def _checked_shape(x: Tensor, shape: Shape | None, path: Path) -> Tensor:

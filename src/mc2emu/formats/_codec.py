@@ -20,7 +20,7 @@ _MAX_GROUP = 1 << 20  # elements; a group may take 8 times as many bytes
 _MOE_FORMAT_NAMES = "combine_int8", "token_int8", "token_fp8_e4m3", "token_fp8_e5m2"
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False, slots=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Codec(Format):
     """A user-defined format, accepted wherever a `Format` is.
 
@@ -42,11 +42,11 @@ class Codec(Format):
     array([0.09997559, 3.        ], dtype=float32)
     """
 
-    _name: str = ""
-    nbytes: int = 0
-    encode: Callable[[Array], Any] = np.asarray
-    decode: Callable[[Array], Any] = np.asarray
-    cost: tuple[float, ...] | None = None
+    _name: str
+    nbytes: int
+    encode: Callable[[Array], Any]
+    decode: Callable[[Array], Any]
+    cost: tuple[float, ...] | None
 
     def __init__(
         self,

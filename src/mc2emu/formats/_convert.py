@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, overload
+from typing import overload
 
 from mc2emu.formats import _kernel
 from mc2emu.formats._dtypes import FLOAT32, Array, DType
-from mc2emu.formats._feedback import ErrorFeedback, add_with_feedback
-from mc2emu.formats._format import Encoding, Format, is_stochastic
+from mc2emu.formats._feedback import ErrorFeedback, keep_residual, with_residual
+from mc2emu.formats._format import Encoding, Format, has_tensor_scale, is_stochastic
 from mc2emu.formats._layout import whole
 from mc2emu.formats._noise import derived
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, stored
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, set_tensor_scale, stored
+from mc2emu.formats._tensor_scale import largest_magnitude, tensor_scale_for
 
 
 @overload
@@ -33,13 +33,19 @@ def convert(x: Array, encoding: Encoding, scale_rule: str = "floor", seed: int =
 
 def convert_into(out: Tensor, x: Array, seed: int, feedback: ErrorFeedback | None = None) -> None:
     """Cast or quantize `x` into `out`, which must have the same shape and not overlap it."""
-    options: dict[str, Any] = {}
-    if isinstance(out, QuantizedTensor):
-        noise = derived(seed) if is_stochastic(out.format) else 0
-        options = {"scale_rule": out.scale_rule, "noise": noise}
-        object.__setattr__(out, "seed", seed)
-    add = _kernel.add if feedback is None else partial(add_with_feedback, feedback, "payload")
-    add([stored(x)], stored(out), whole(x.shape), **options)
+    span = whole(x.shape)
+    if not isinstance(out, QuantizedTensor):
+        _kernel.add([stored(x)], stored(out), span)
+        return
+    if feedback is not None:
+        x = with_residual(feedback, "payload", [stored(x)], span)
+    object.__setattr__(out, "seed", seed)
+    if has_tensor_scale(out.format):
+        set_tensor_scale(out, tensor_scale_for(out.format, largest_magnitude(x)))
+    noise = derived(seed) if is_stochastic(out.format) else 0
+    _kernel.add([stored(x)], stored(out), span, scale_rule=out.scale_rule, noise=noise)
+    if feedback is not None:
+        keep_residual(feedback, "payload", x, stored(out), span)
 
 
 def rounded(x: Array, dtype: DType) -> Array:

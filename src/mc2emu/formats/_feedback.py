@@ -60,27 +60,28 @@ def check_feedback(feedback: object, role: str, use: str) -> None:
     feedback._uses[role] = use
 
 
-def add_with_feedback(
-    feedback: ErrorFeedback,
-    place: Hashable,
-    terms: Sequence[Stored],
-    out: Stored,
-    span: Span,
-    **options: Any,
-) -> None:
-    """Like `_kernel.add`, but add the residual stored under `place` before encoding the sum."""
-    total, sent = (new_array((span.stop - span.start,), FLOAT32) for _ in range(2))
-    summing = {name: options.pop(name) for name in ("from_zero", "rounding") if name in options}
+def with_residual(
+    feedback: ErrorFeedback, place: Hashable, terms: Sequence[Stored], span: Span, **summing: Any
+) -> Array:
+    """Return the float32 sum of the terms, and of the residual that is stored under `place`."""
+    total = new_array((span.stop - span.start,), FLOAT32)
     _kernel.add(terms, _kernel.flat(total), span, **summing)
-    chunks = list(_chunks(feedback, place, span))
     with np.errstate(all="ignore"):
-        for part, residual in chunks:
+        for part, residual in _chunks(feedback, place, span):
             np.subtract(total[part], residual, out=total[part])
-        _kernel.add([_kernel.flat(total)], out, span, **options)
-        _kernel.add([out], _kernel.flat(sent), span)
+    return total
+
+
+def keep_residual(
+    feedback: ErrorFeedback, place: Hashable, total: Array, encoded: Stored, span: Span
+) -> None:
+    """Store the error with which the result of `with_residual` was encoded."""
+    sent = new_array(total.shape, FLOAT32)
+    _kernel.add([encoded], _kernel.flat(sent), span)
+    with np.errstate(all="ignore"):
         # One overflow would otherwise corrupt every later step.
         excess = np.nan_to_num(sent - total, False, 0, 0, 0)
-    for part, residual in chunks:
+    for part, residual in _chunks(feedback, place, span):
         residual[:] = excess[part]
 
 

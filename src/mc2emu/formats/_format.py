@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +23,7 @@ class Element(NamedTuple):
     largest: float
     storage: DType  # the dtype of QuantizedTensor.data
     dtype_name: str  # the dtype of an unpacked array, with one element per byte
-    asymmetric: bool = False  # whether a group has a minimum beside its scale
+    offset: str | None = None  # what a group has beside its scale: "zero point" or "minimum"
 
 
 class Scale(NamedTuple):
@@ -48,9 +47,13 @@ _NPU_ELEMENTS = {
     "int4": Element(4, 7, 7, _UINT8, "int4"),
 }
 ELEMENTS = _NPU_ELEMENTS | {
-    name: Element(bits, largest, largest, _UINT8, name, asymmetric=name.startswith("u"))
+    name: Element(bits, largest, largest, _UINT8, name, offset)
     for bits in range(2, 9)
-    for name, largest in [(f"int{bits}", 2 ** (bits - 1) - 1), (f"uint{bits}", 2**bits - 1)]
+    for name, largest, offset in [
+        (f"int{bits}", 2 ** (bits - 1) - 1, None),
+        (f"uint{bits}", 2**bits - 1, "zero point"),
+        (f"uint{bits}min", 2**bits - 1, "minimum"),
+    ]
     if name not in _NPU_ELEMENTS
 }
 SCALES = {
@@ -103,18 +106,20 @@ _NUMBER = r"(\d+(?:\.\d+)?(?:e[+-]?\d+)?)"
 _NAME = re.compile(rf"(\w+?)(?:_g(\d+))?(?:_max{_NUMBER})?(?:_ts{_NUMBER})?(_sr)?")
 
 
-@dataclass(frozen=True, init=False, repr=False, slots=True)
+@dataclass(frozen=True, init=False, repr=False)
 class Format:
     """Elements of one type, with one scale for each group of them along the last axis.
 
     Attributes:
-        element: int2 to int8, fp8_e4m3, fp8_e5m2, hif8, fp4_e2m1 or fp4_e1m2; or uint2 to uint8,
-            which are asymmetric: each group also has a minimum, of the scale's type.
+        element: int2 to int8, fp8_e4m3, fp8_e5m2, hif8, fp4_e2m1 or fp4_e1m2. The asymmetric
+            ones are uint2 to uint8, whose groups also have a whole zero point, and uint2min to
+            uint8min, whose groups have their minimum instead.
         scale: float32, float16, bfloat16, e4m3 or e8m0.
         group: A power of two from 8 to 1024.
         limit: The magnitude that a group's largest value is scaled to. By default the element
             type's largest value, but 15 for HiFloat8.
-        tensor_scale: A constant that multiplies every e4m3 scale, as in NVFP4.
+        tensor_scale: A constant that multiplies every e4m3 scale. By default it is None: each
+            tensor has its own, from its largest magnitude, as in NVFP4. It is 1 for other scales.
         rounding: How elements round: "nearest" or "stochastic".
 
     >>> Format("int4", "float32", 64).name
@@ -129,8 +134,8 @@ class Format:
     scale: str
     group: int
     limit: float
-    tensor_scale: float = field(default=1.0, repr=False)
-    rounding: str = field(default=_ROUNDINGS[0], repr=False)
+    tensor_scale: float | None
+    rounding: str
 
     def __init__(
         self,
@@ -139,7 +144,7 @@ class Format:
         group: int,
         limit: float | None = None,
         *,
-        tensor_scale: float = 1.0,
+        tensor_scale: float | None = None,
         rounding: str = _ROUNDINGS[0],
     ) -> None:
         element = _canonical(element, _ELEMENT_NAMES, "element")
@@ -150,16 +155,18 @@ class Format:
             limit = kind.limit
         elif not 1 <= number_above(limit, "limit", 0) <= kind.largest:
             raise ValueError(f"limit must be from 1 to {kind.largest} for {element}, got {limit!r}")
-        if kind.asymmetric and scale == "e8m0":
-            raise ValueError(f"the minimum of {element} needs a sign, so its scale cannot be e8m0")
-        if number_above(tensor_scale, "tensor_scale", 1e-30, 1e30) != 1 and (
-            scale != "e4m3" or kind.asymmetric
-        ):
-            raise ValueError(
-                f"tensor_scale is for signed elements with e4m3 scales, not {element} with {scale}"
+        if kind.offset and scale == "e8m0":
+            raise ValueError(f"the scale of {element} cannot be e8m0, which holds no {kind.offset}")
+        if tensor_scale is not None:
+            tensor_scale = float(
+                np.float32(number_above(tensor_scale, "tensor_scale", 1e-30, 1e30))
             )
-        numbers = float(np.float32(limit)), float(np.float32(tensor_scale))
-        self._fill(element, scale, int(group), *numbers, _parse_rounding(rounding))
+        if scale != "e4m3":
+            if tensor_scale not in (None, 1):
+                raise ValueError(f"tensor_scale is for e4m3 scales, not {scale}")
+            tensor_scale = 1.0
+        limit = float(np.float32(limit))
+        self._fill(element, scale, int(group), limit, tensor_scale, _parse_rounding(rounding))
 
     @property
     def name(self) -> str:
@@ -170,7 +177,7 @@ class Format:
             name += f"_g{self.group}"
         if self.limit != ELEMENTS[self.element].limit:
             name += f"_max{_format_number(self.limit)}"
-        if self.tensor_scale != 1:
+        if self.scale == "e4m3" and self.tensor_scale is not None:
             name += f"_ts{_format_number(self.tensor_scale)}"
         return f"{name}_sr" if is_stochastic(self) else name
 
@@ -178,16 +185,15 @@ class Format:
         return self.name
 
     def __repr__(self) -> str:
-        shown = (x.name for x in fields(self) if x.repr or getattr(self, x.name) != x.default)
+        shown = ["element", "scale", "group", "limit"]
+        if self.scale == "e4m3" and self.tensor_scale is not None:
+            shown.append("tensor_scale")
+        if is_stochastic(self):
+            shown.append("rounding")
         return f"Format({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
-    def __setstate__(self, state: Sequence[object]) -> None:
-        self._fill(*state)
-
     def _fill(self, *values: object) -> None:
-        """Set the fields in order. Pickles from older releases hold only the first four."""
-        defaults = [x.default for x in fields(self)[len(values) :]]
-        for each, value in zip(fields(self), (*values, *defaults), strict=True):
+        for each, value in zip(fields(self), values, strict=True):
             object.__setattr__(self, each.name, value)
 
 
@@ -235,6 +241,11 @@ def is_stochastic(encoding: object) -> bool:
     return isinstance(encoding, Format) and encoding.rounding == "stochastic"
 
 
+def has_tensor_scale(encoding: object) -> TypeGuard[Format]:
+    """Tell whether each tensor in this encoding has a tensor scale of its own."""
+    return isinstance(encoding, Format) and encoding.tensor_scale is None
+
+
 def element_dtype_name(encoding: Encoding) -> str:
     """Return the dtype name of an encoding's elements; uint8 for a codec."""
     if not isinstance(encoding, Format):
@@ -265,7 +276,7 @@ def _parse_name(name: str) -> Format:
         scale,
         int(group or default_group),
         float(limit) if limit else None,
-        tensor_scale=float(tensor_scale or 1),
+        tensor_scale=float(tensor_scale) if tensor_scale else None,
         rounding="stochastic" if stochastic else "nearest",
     )
 

@@ -11,7 +11,14 @@ import numpy as np
 from mc2emu._core import _native
 from mc2emu.formats._codec import Codec, decode_groups, encode_groups
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, bytes_of, contiguous, new_array
-from mc2emu.formats._format import Encoding, Format, is_stochastic
+from mc2emu.formats._format import (
+    ELEMENTS,
+    SCALES,
+    Encoding,
+    Format,
+    has_tensor_scale,
+    is_stochastic,
+)
 from mc2emu.formats._layout import Span, Stored, round_up
 
 
@@ -23,7 +30,7 @@ class NarrowInt8(NamedTuple):
 
 
 class EncodedRows(NamedTuple):
-    """Rows of elements, and of their scales if any, as bytes. The rows may be strided."""
+    """Rows as bytes, which may be strided: their elements, any scales and any tensor scale."""
 
     encoding: Encoding | NarrowInt8
     planes: Sequence[Array]
@@ -63,7 +70,7 @@ def add(
         outs = [flat(total := new_array((stop - start,), FLOAT32))]
     _native.add(
         [_native_term(term, span) for term in terms],
-        [(_native_encoding(each.encoding, scale_rule), each.planes) for each in outs],
+        [(_scaled(outs[0], scale_rule), each.planes) for each in outs],
         width,
         start,
         stop - start,
@@ -111,7 +118,25 @@ def _native_term(term: Stored, span: Span) -> tuple[_native.Encoding, Sequence[A
     if isinstance(codec := term.encoding, Codec):
         groups = decode_groups(codec, term.planes[0].reshape(-1, codec.nbytes))
         term = flat(groups.ravel()[_padding(codec, span)[1]])
-    return _native_encoding(term.encoding, "floor"), term.planes
+    elif isinstance(format := term.encoding, Format) and isinstance(term.tensor_scale, np.ndarray):
+        term = _with_float32_scales(format, term.planes[0], term.planes[1], term.tensor_scale)
+    return _scaled(term, "floor"), term.planes
+
+
+def _scaled(x: Stored, scale_rule: str) -> _native.Encoding:
+    encoding = _native_encoding(x.encoding, scale_rule)
+    return encoding.times(float(x.tensor_scale)) if has_tensor_scale(x.encoding) else encoding
+
+
+@np.errstate(all="ignore")
+def _with_float32_scales(format: Format, data: Array, codes: Array, factors: Array) -> Stored:
+    """Multiply each group's scale by its own tensor scale, as the kernels would."""
+    offset = ELEMENTS[format.element].offset
+    codes = codes.reshape(len(factors), 2 if offset else 1)
+    scales = codes.view(SCALES[format.scale].storage).astype(FLOAT32) * factors[:, None]
+    if offset == "zero point":
+        scales[:, 1] = codes[:, 1]
+    return Stored(Format(format.element, FLOAT32, format.group), [data, bytes_of(scales)])
 
 
 def _padding(codec: Codec, span: Span) -> tuple[int, slice | Array]:
@@ -129,6 +154,6 @@ def _native_encoding(encoding: Encoding | NarrowInt8, scale_rule: str) -> _nativ
     if isinstance(x := encoding, Format):
         ceil = scale_rule == "ceil"
         return _native.Encoding.scaled(
-            x.element, x.scale, x.group, x.limit, x.tensor_scale, ceil, is_stochastic(x)
+            x.element, x.scale, x.group, x.limit, x.tensor_scale or 1, ceil, is_stochastic(x)
         )
     return _native.Encoding.plain(encoding.name)

@@ -33,6 +33,8 @@ class Stored(NamedTuple):
 
     encoding: Encoding
     planes: Sequence[Bytes]
+    # Where the format has no constant one. An array has one for each group, and can only be read.
+    tensor_scale: float | Array = 1.0
 
 
 class Plane(NamedTuple):
@@ -80,10 +82,10 @@ def data_width(format: Format, width: int) -> int:
 
 
 def scale_bytes(format: Format) -> int:
-    """Count the bytes of a group's scale and any minimum. A codec's are part of its data."""
+    """Count the bytes of a group's scale and any offset. A codec's are part of its data."""
     if isinstance(format, Codec):
         return 0
-    return SCALES[format.scale].storage.itemsize * (1 + ELEMENTS[format.element].asymmetric)
+    return SCALES[format.scale].storage.itemsize * (2 if ELEMENTS[format.element].offset else 1)
 
 
 def planes_of(format: Format, shape: tuple[int, ...]) -> tuple[Plane, Plane]:
@@ -93,7 +95,7 @@ def planes_of(format: Format, shape: tuple[int, ...]) -> tuple[Plane, Plane]:
     if isinstance(format, Codec):
         return Plane(data, np.dtype(np.uint8)), Plane((*rows, 0), np.dtype(np.uint8))
     element, scales = ELEMENTS[format.element], (*rows, ceil_div(width, format.group))
-    scales = (*scales, 2) if element.asymmetric else scales
+    scales = (*scales, 2) if element.offset else scales
     return Plane(data, element.storage), Plane(scales, SCALES[format.scale].storage)
 
 

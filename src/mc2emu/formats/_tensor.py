@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu.formats import _kernel
 from mc2emu.formats._codec import Codec
@@ -20,6 +20,7 @@ from mc2emu.formats._dtypes import (
     bytes_of,
     contiguous,
     describe,
+    kernel_input,
     new_array,
     plain_dtype,
 )
@@ -27,6 +28,7 @@ from mc2emu.formats._format import (
     ELEMENTS,
     Encoding,
     Format,
+    has_tensor_scale,
     parse_format,
     parse_scale_rule,
 )
@@ -40,6 +42,7 @@ from mc2emu.formats._layout import (
     whole,
 )
 from mc2emu.formats._noise import parse_seed
+from mc2emu.formats._tensor_scale import LEAST
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -48,8 +51,12 @@ class QuantizedTensor:
 
     For a shape (..., H), `data` is (..., ceil(H * bits / 8)) and `scales` is
     (..., ceil(H / group)). Each has its ml_dtypes type where one fits, else uint8. An asymmetric
-    format's scales have one more axis, of the scale and the minimum. A codec's bytes are all in
-    `data`.
+    format's scales have one more axis, of the scale and the zero point or minimum. A codec's bytes
+    are all in `data`.
+
+    `tensor_scale` multiplies every scale of a format such as nvfp4, and is None for the others. It
+    is one float32. In a tensor that was joined from parts with different ones, it is an array with
+    one for each entry of the first axis of `scales`.
 
     `quantize` makes one. The constructor wraps bytes made elsewhere, without a copy if possible.
     It also takes uint8 views, flat arrays if `shape` is given, unpacked ml_dtypes arrays of 4-bit
@@ -63,6 +70,7 @@ class QuantizedTensor:
     shape: tuple[int, ...]
     scale_rule: str
     seed: int = 0
+    tensor_scale: Any = None
 
     def __init__(
         self,
@@ -72,6 +80,7 @@ class QuantizedTensor:
         shape: Sequence[int] | int | None = None,
         scale_rule: str = "floor",
         seed: int = 0,
+        tensor_scale: ArrayLike | None = None,
     ) -> None:
         format = parse_format(format)
         data, shape = _checked_data(data, format, shape)
@@ -81,11 +90,12 @@ class QuantizedTensor:
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "scale_rule", parse_scale_rule(scale_rule))
         object.__setattr__(self, "seed", parse_seed(seed))
+        set_tensor_scale(self, tensor_scale)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of data and scales together."""
-        return self.data.nbytes + self.scales.nbytes
+        """The bytes of data, scales and any tensor scale together."""
+        return sum(x.nbytes for x in (self.data, self.scales, self.tensor_scale) if x is not None)
 
     def dequantize(self, dtype: DTypeLike = "float32") -> Array:
         """Return each element times its scale, rounded to float32 and then to `dtype`.
@@ -105,9 +115,46 @@ Tensor: TypeAlias = QuantizedTensor | Array
 
 def stored(x: Tensor) -> Stored:
     """View a quantized tensor or a contiguous array as bytes."""
-    if isinstance(x, QuantizedTensor):
-        return Stored(x.format, (bytes_of(x.data), bytes_of(x.scales)))
-    return _kernel.flat(x)
+    if not isinstance(x, QuantizedTensor):
+        return _kernel.flat(x)
+    planes = bytes_of(x.data), bytes_of(x.scales)
+    if x.tensor_scale is None:
+        return Stored(x.format, planes)
+    return Stored(x.format, planes, by_group(x.tensor_scale, x.format, x.shape))
+
+
+def by_group(tensor_scale: Array, format: Format, shape: tuple[int, ...]) -> float | Array:
+    """Return a tensor's one tensor scale, or else that of each of its groups."""
+    if not tensor_scale.ndim:
+        return float(tensor_scale)
+    groups = math.prod(shape[:-1]) * ceil_div(shape[-1], format.group)
+    return tensor_scale.repeat(groups // len(tensor_scale))
+
+
+def by_row(x: QuantizedTensor) -> Array:
+    """Return the tensor scale of each entry of the first axis of the scales."""
+    return np.full(len(x.scales), x.tensor_scale, FLOAT32)
+
+
+def set_tensor_scale(x: QuantizedTensor, value: ArrayLike | None) -> None:
+    """Check a tensor scale and give it to `x`. Equal ones become one."""
+    if (value is None) == has_tensor_scale(x.format):
+        raise ValueError(
+            f"a tensor in {x.format} needs its tensor_scale, such as q.tensor_scale"
+            if value is None
+            else f"the format {x.format} takes no tensor_scale from its tensors"
+        )
+    if value is not None:
+        scales = kernel_input(value, "tensor_scale").astype(FLOAT32)
+        if scales.shape not in ((), (1,), x.scales.shape[:1]):
+            raise ValueError(
+                f"tensor_scale must be one number or {len(x.scales)}, got shape {scales.shape}"
+            )
+        if not np.all(np.isfinite(scales) & (scales >= 0)):
+            raise ValueError(f"tensor_scale must be finite and not negative, got {scales}")
+        first = scales.flat[0] if scales.size else LEAST
+        value = first if np.all(scales == first) else scales
+    object.__setattr__(x, "tensor_scale", value)
 
 
 def as_tensor(x: Tensor) -> Tensor:
@@ -138,7 +185,8 @@ def empty(
     if not isinstance(encoding, Format):
         return allocate(shape, encoding)
     data, scales = (allocate(*plane) for plane in planes_of(encoding, shape))
-    return QuantizedTensor(data, scales, encoding, shape, scale_rule)
+    tensor_scale = LEAST if has_tensor_scale(encoding) else None
+    return QuantizedTensor(data, scales, encoding, shape, scale_rule, 0, tensor_scale)
 
 
 def zeros(shape: tuple[int, ...], encoding: Encoding, scale_rule: str = "floor") -> Tensor:

@@ -13,9 +13,11 @@ import numpy as np
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
-from mc2emu.formats._format import Encoding, Format, parse_encoding
+from mc2emu.formats._format import Encoding, Format, has_tensor_scale, parse_encoding
 from mc2emu.formats._kernel import EncodedRows, NarrowInt8, add_rows, plain_rows
+from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor_scale import largest_by_row, tensor_scale_for
 from mc2emu.moe._carrier import Arrivals
 from mc2emu.npu import _token_quant
 
@@ -39,9 +41,7 @@ class Payload(NamedTuple):
     @property
     def planes(self) -> tuple[Array, ...]:
         """The arrays of the elements and of any scales."""
-        if isinstance(self.x, QuantizedTensor):
-            return self.x.data, self.x.scales
-        return (self.x,) if self.scales is None else (self.x, self.scales)
+        return row_arrays(self.x) if self.scales is None else (*row_arrays(self.x), self.scales)
 
     @np.errstate(all="ignore")
     def values(self, group: int = 0) -> Array:
@@ -104,8 +104,11 @@ class RowWire:
         if unchanged:
             # In "clip" mode, take() writes directly into `out` without a temporary.
             np.take(x, rows, 0, data.view(x.dtype), "clip")
-        else:
-            add_rows([plain_rows(x)], self._rows(data), x.shape[1], rows[:, None], None, self._rule)
+            return data
+        if has_tensor_scale(self.format):  # each row is a tensor of its own
+            scales = tensor_scale_for(self.format, largest_by_row(contiguous(x))[rows])
+            data[:, self._columns[-1]] = scales[:, None].view(np.uint8)
+        add_rows([plain_rows(x)], self._rows(data), x.shape[1], rows[:, None], None, self._rule)
         return data
 
     def pack(self, payload: Payload) -> Array:
@@ -123,8 +126,10 @@ class RowWire:
             for part, like in zip(self._columns, self._like.planes, strict=True)
         ]
         if isinstance(q := self._like.x, QuantizedTensor):
-            shape = len(rows), q.shape[1]
-            return Payload(QuantizedTensor(planes[0], planes[1], q.format, shape, q.scale_rule))
+            (elements, scales, *tensor_scale), shape = planes, (len(rows), q.shape[1])
+            return Payload(
+                QuantizedTensor(elements, scales, q.format, shape, q.scale_rule, 0, *tensor_scale)
+            )
         return Payload(*planes)
 
     def decode(self, data: Arrivals, rows: Array) -> Array:

@@ -13,7 +13,7 @@ from mc2emu.machines._chips import parse_device
 from mc2emu.machines._files import MachineLike
 from mc2emu.reference._collectives import checked_inputs, joined
 from mc2emu.reference._orders import OwnAlgorithm, stated
-from mc2emu.reference._quantize import quantize
+from mc2emu.reference._quantize import from_parts, parts_of, quantize
 
 
 def all_to_all(
@@ -59,8 +59,6 @@ def _parts(x: Tensor, given: Any, size: int) -> list[Tensor]:
             )
         scale_edges = -(-edges // group)
         data_edges = scale_edges * quantize(np.zeros(group), x.format).data.size
-    planes = zip(np.split(x.data, data_edges), np.split(x.scales, scale_edges), counts, strict=True)
-    return [
-        QuantizedTensor(data, scales, x.format, (count, *x.shape[1:]), x.scale_rule)
-        for data, scales, count in planes
-    ]
+    data, *scales = parts_of(x)
+    planes = np.split(data, data_edges), *(np.split(plane, scale_edges) for plane in scales)
+    return [from_parts(parts, x, count) for count, *parts in zip(counts, *planes, strict=True)]

@@ -16,6 +16,7 @@ from mc2emu.machines._chips import A950, chip_of, parse_device
 from mc2emu.machines._files import MachineLike
 from mc2emu.reference._chips import default_algorithm, hccl_chip_sum
 from mc2emu.reference._orders import OwnAlgorithm, stated
+from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._reduction import Reduction
 
 
@@ -89,14 +90,11 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     if not quantized:
         return np.concatenate([np.asarray(x) for x in parts])
     first = quantized[0]
-    shape = (sum(q.shape[0] for q in quantized), *first.shape[1:])
     lengths = [q.shape[0] for q in quantized if q.shape[0]]
-    if len(shape) == 1 and any(length % first.format.group for length in lengths[:-1]):
+    if len(first.shape) == 1 and any(length % first.format.group for length in lengths[:-1]):
         raise ValueError(f"1-D {first.format} tensors join only between groups, got {lengths}")
-    data, scales = (
-        np.concatenate(x) for x in zip(*((q.data, q.scales) for q in quantized), strict=True)
-    )
-    return QuantizedTensor(data, scales, first.format, shape, first.scale_rule)
+    planes = zip(*map(parts_of, quantized), strict=True)
+    return from_parts(map(np.concatenate, planes), first, sum(lengths))
 
 
 def checked_inputs(inputs: Sequence[Tensor], first_axis: int) -> list[Tensor]:

@@ -33,7 +33,7 @@ def _hif8(code: int) -> float:
 def values(element: str) -> Array:
     """Return the float32 value of each code."""
     if "int" in element:
-        count = 2 ** int(element[-1])
+        count = 2 ** int(element.removesuffix("min")[-1])
         signed = np.r_[0 : count // 2, -count // 2 : 0]
         return (np.arange(count) if element[0] == "u" else signed).astype(np.float32)
     byte, nibble = np.arange(256, dtype=np.uint8), np.arange(16, dtype=np.uint8)

@@ -17,6 +17,7 @@ from mc2emu.machines._chips import A3, chip_of
 from mc2emu.machines.cutter._input import Phase
 from mc2emu.reference import _cube
 from mc2emu.reference._orders import stated
+from mc2emu.reference._quantize import parts_of
 from mc2emu.reference._statement import Statement
 
 
@@ -134,7 +135,7 @@ class _ReduceScatter(Statement):
             # With an odd number of rows, the front half has one more.
             turns = [
                 np.r_[start:stop, max(height - stop, half) : height - start]
-                for start, stop in self._stochastic_turns(half, n)
+                for start, stop in self._turns_that_matter(half, n)
             ]
         sums = [np.empty((height, n), self._out) for _ in slices]
         for turn, rows in enumerate(turns):
@@ -182,7 +183,7 @@ class _AllGather(Statement):
         cube_only = self._debug_mode == 1
         return np.concatenate(
             [
-                np.zeros_like(x) if cube_only and index != rank else x
+                np.zeros(x.shape, x.dtype) if cube_only and index != rank else x
                 for index, x in enumerate(parts)
             ]
         )
@@ -192,16 +193,20 @@ class _AllGather(Statement):
         if not isinstance(first, QuantizedTensor):
             return self.rows[rank].astype(first.dtype.newbyteorder("="))
         quantized = [x for x in self._a if isinstance(x, QuantizedTensor)]
-        data = self._stacked([q.data.view(np.uint8).ravel() for q in quantized], rank)
-        scales = self._stacked([q.scales.view(np.uint8).ravel() for q in quantized], rank)
-        return QuantizedTensor(data, scales, first.format, self.rows[rank].shape, first.scale_rule)
+        planes = zip(*map(parts_of, quantized), strict=True)
+        data, scales, *own = (self._stacked(plane, rank) for plane in planes)
+        each = (x.repeat(math.prod(first.shape[1:-1])) for x in own)
+        shape = self.rows[rank].shape
+        return QuantizedTensor(
+            data.ravel(), scales.ravel(), first.format, shape, first.scale_rule, 0, *each
+        )
 
 
 class _AllToAllStatement(Statement):
     def _sent(self, blocks: list[Array], rank: int) -> list[Array]:
         """Return a rank's blocks as they arrive. A turn sends the same rows of each."""
         bands = []
-        for turn, (start, stop) in enumerate(self._stochastic_turns(*blocks[0].shape)):
+        for turn, (start, stop) in enumerate(self._turns_that_matter(*blocks[0].shape)):
             own = np.concatenate([block[start:stop] for block in blocks])
             bands.append(np.split(_cube.rows_of(self._converted(own, rank, turn)), self._size))
         return list(map(np.concatenate, zip(*bands, strict=True)))

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from mc2emu.formats._dtypes import Array, DType, as_array
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.machines._chips import A3, A950, chip_of, parse_device
+from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._token_formats import decoded_rows, encoded_rows
 
 _TENSORS = {"mask", "weights", "smooth_scales", "scales", "original", "shared_output"}
@@ -157,11 +158,8 @@ def _dispatched(
         return np.concatenate([arrays[0][:0], *rows])
 
     if isinstance(first := xs[0], QuantizedTensor):
-        planes = (picked([getattr(x, name) for x in xs]) for name in ("data", "scales"))
-        shape = len(routes), first.shape[1]
-        return QuantizedTensor(
-            next(planes), next(planes), first.format, shape, first.scale_rule
-        ), None
+        planes = zip(*(parts_of(x) for x in xs if isinstance(x, QuantizedTensor)), strict=True)
+        return from_parts(map(picked, planes), first, len(routes)), None
     if "scales" in layer.given:
         return picked(xs), picked([layer.own("scales", rank) for rank in range(layer.size)])
     if (spec := layer.given.get("comm_format")) is None:

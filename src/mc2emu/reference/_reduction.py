@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, plain_dtype
-from mc2emu.formats._format import Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.formats._format import Encoding, EncodingLike, Format, has_tensor_scale, parse_encoding
 from mc2emu.formats._levels import LevelsLike, parse_levels
 from mc2emu.formats._noise import parse_seed
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
@@ -18,6 +18,9 @@ from mc2emu.reference._chips import ChipSumRules, mesh_owners, ring_lanes, ring_
 from mc2emu.reference._elements import key_of
 from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order
 from mc2emu.reference._quantize import dequantize, group_within, in_groups, in_rows, quantize_rows
+from mc2emu.reference._scales import finite_amax, largest_held
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class _PartialSum(NamedTuple):
@@ -77,6 +80,8 @@ class Reduction:
         self.unit = group_within(group, self.width)
         self.row_units = math.ceil(self.width / self.unit)
         self._values = [self._in_units(x) for x in inputs]
+        bounds = map(_bound_of, inputs, self._values) if any(map(has_tensor_scale, named)) else ()
+        self._bound = np.array(min(math.fsum(bounds), _LARGEST), np.float32)  # of any sum
         # A chip cuts by bytes only where nothing is quantized, so that a unit is an element.
         self._itemsize = default_out.itemsize if group == 1 else 0
         self._ascending = chip_sum.ascending and chip_sum.in_float32 != self._quantized
@@ -193,10 +198,18 @@ class Reduction:
         lengths = np.minimum(self.width - place * self.unit, self.unit)
         for length in np.unique(lengths):
             own = lengths == length
-            q = quantize_rows(total.values[own, :length], encoding, self._rule, key, starts[own])
+            rows = total.values[own, :length]
+            q = quantize_rows(rows, encoding, self._rule, key, starts[own], self._bound)
             values[own, :length] = dequantize(q)
         return total._replace(values=values)
 
     def _in_units(self, x: Tensor) -> Array:
         values = dequantize(x) if isinstance(x, QuantizedTensor) else x.astype(np.float32)
         return in_groups(values.reshape(self.rows, self.width), self.unit).reshape(-1, self.unit)
+
+
+def _bound_of(x: Tensor, values: Array) -> float:
+    """Return the largest magnitude that a tensor's own scale admits, or else that it holds."""
+    if isinstance(x, QuantizedTensor) and x.tensor_scale is not None:
+        return float(np.max(x.tensor_scale)) * largest_held(x.format)
+    return float(finite_amax(values))

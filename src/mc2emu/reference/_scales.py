@@ -1,4 +1,4 @@
-"""How a group's scale and minimum are chosen."""
+"""How a tensor's scale, and a group's scale and minimum, are chosen."""
 
 from __future__ import annotations
 
@@ -21,8 +21,27 @@ def scale_values(scales: Array) -> Array:
     return scales.astype(_F)
 
 
-def scales_for(amax: Array, format: Format, rule: str) -> Array:
-    """Return the scales of groups with these largest magnitudes, or ranges."""
+def finite_amax(x: Array, axis: int | None = None) -> Array:
+    """Return the largest finite magnitude of float32 values, or 0."""
+    return np.asarray(np.abs(x).max(axis, where=np.isfinite(x), initial=0))
+
+
+def largest_held(format: Format) -> float:
+    """Return the magnitude up to which a format with e4m3 scales holds any group."""
+    if has_zero_point(format):
+        return float(_F(224 * max(format.limit - 1, 1)))
+    return float(
+        _F(min(224 * format.limit, 448) if "min" in format.element else 448 * format.limit)
+    )
+
+
+def tensor_scales_for(amax: Array, format: Format) -> Array:
+    """Return the tensor scales for these largest magnitudes."""
+    return np.asarray(np.clip(amax / _F(largest_held(format)), _F(2.0**-121), None))
+
+
+def scales_for(amax: Array, format: Format, rule: str, steps: Array, tensor_scale: Array) -> Array:
+    """Return the scales of groups with these largest magnitudes, or ranges, in `steps`."""
     if format.scale == "e8m0":
         if rule == "floor":
             emax = math.floor(math.log2(format.limit))
@@ -31,11 +50,16 @@ def scales_for(amax: Array, format: Format, rule: str) -> Array:
             code = np.searchsorted(format.limit * 2.0 ** (np.arange(255) - 127), amax)
         return np.where(np.isfinite(amax), np.clip(code, 0, 254), 255).astype(np.uint8)
     dtype = SCALES[format.scale].storage
-    least = _F(2**-6 if format.scale == "e4m3" else 0)
-    wanted = amax / _F(format.limit) / _F(format.tensor_scale)
+    least = _F(2**-6 if format.scale == "e4m3" else 2**-126 if has_zero_point(format) else 0)
+    wanted = amax / steps / tensor_scale
     wanted = np.clip(wanted, least, _largest(dtype))
     scales = np.where(np.isfinite(amax), wanted, _F(np.nan)).astype(dtype)
     return _towards(np.inf, scales, scales.astype(_F) < wanted) if rule == "ceil" else scales
+
+
+def has_zero_point(format: Format) -> bool:
+    """Tell whether a format's groups have a zero point."""
+    return format.element.startswith("uint") and not format.element.endswith("min")
 
 
 def minima_for(lowest: Array, format: Format) -> Array:

@@ -19,7 +19,7 @@ from mc2emu.formats._dtypes import (
     as_array,
     plain_dtype,
 )
-from mc2emu.formats._format import Format, is_stochastic, parse_encoding
+from mc2emu.formats._format import Format, has_tensor_scale, is_stochastic, parse_encoding
 from mc2emu.formats._levels import parse_levels
 from mc2emu.formats._noise import parse_seed
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
@@ -130,13 +130,14 @@ class Statement(ABC):
             edges = [*range(0, rows, height), rows]
         return list(pairwise(edges))
 
-    def _stochastic_turns(self, rows: int, n: int) -> list[tuple[int, int]]:
-        """List the turns if a format rounds stochastically.
+    def _turns_that_matter(self, rows: int, n: int) -> list[tuple[int, int]]:
+        """List the turns if a format rounds stochastically, or has a tensor scale.
 
         Otherwise they affect no bit, so return one turn of all rows.
         """
         specs = (self._options[name] for name in _FORMATS if name in self._options)
-        if any(is_stochastic(x) for spec in specs for x in parse_levels(spec, "format")):
+        formats = [x for spec in specs for x in parse_levels(spec, "format")]
+        if any(is_stochastic(x) or has_tensor_scale(x) for x in formats):
             return self._turns(rows, n)
         return [(0, rows)]
 

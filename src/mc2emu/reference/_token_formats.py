@@ -11,6 +11,7 @@ from mc2emu.formats._format import Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.reference._elements import nearest_codes, packed
 from mc2emu.reference._quantize import dequantize, in_groups, in_rows, quantize_rows
+from mc2emu.reference._scales import finite_amax
 
 _F = np.float32
 _TOKEN = {
@@ -32,7 +33,8 @@ def encoded_rows(
     format = parse_encoding(spec, "comm_format")
     if not isinstance(format, Format):
         return rows.astype(format), None
-    q = quantize_rows(rows, format, parse_scale_rule(rule), 0, np.zeros(len(rows), int))
+    starts = np.zeros(len(rows), int)
+    q = quantize_rows(rows, format, parse_scale_rule(rule), 0, starts, finite_amax(rows, axis=1))
     width = rows.shape[1]
     groups = in_groups(rows, format.group)
     amax = np.max(np.abs(groups), axis=2, keepdims=True)

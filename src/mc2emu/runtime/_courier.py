@@ -241,7 +241,7 @@ class SharedCourier(Courier):
             (self._sends if sending else self._receives)[step].append(route)
 
     def _view(self, transfer: Transfer, place: _Place) -> Stored:
-        peer, (encoding, planes) = transfer.peer, self._buffers[transfer.slot]
+        peer, (encoding, planes, _) = transfer.peer, self._buffers[transfer.slot]
         pairs = zip(planes, place.addresses[self._window * len(planes) :], strict=False)
         return Stored(encoding, [self._memory.view(peer, at, len(plane)) for plane, at in pairs])
 

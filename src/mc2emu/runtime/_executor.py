@@ -17,12 +17,14 @@ from mc2emu.collectives._adder import Adder
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import ownership_of
 from mc2emu.collectives._program import Home
-from mc2emu.formats._dtypes import Bytes
+from mc2emu.collectives._tensor_scales import TensorScales, announced
+from mc2emu.formats._dtypes import FLOAT32, Bytes
 from mc2emu.formats._feedback import ErrorFeedback
 from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._out import apart_from, is_in_place
-from mc2emu.formats._tensor import Tensor, empty, stored
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, set_tensor_scale, stored
+from mc2emu.runtime._control import share_object
 from mc2emu.runtime._courier import CACHE_LINE, Courier, SharedCourier
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._neighbours import Neighbours
@@ -158,12 +160,16 @@ class Executor:
             out = empty(executable.result_shape, call.out, call.scale_rule)
         elif not in_place:
             x = apart_from(out, x)
+        scales = self._tensor_scales(call, x)
+        if scales and isinstance(out, QuantizedTensor):
+            set_tensor_scale(out, scales.joined(links.rank))
         shares, stages = self._choose(executable, any_shared)
         windows = executable.windows(stages)
         if self._scratch.size < windows.scratch_bytes:
             self._scratch = np.empty(windows.scratch_bytes, np.uint8)
         tensors = {Home.INPUT: stored(x).planes, Home.RESULT: stored(out).planes}
-        homes, adder = {**tensors, Home.SCRATCH: [self._scratch] * 2}, Adder(call, seed, feedback)
+        homes = {**tensors, Home.SCRATCH: [self._scratch] * 2}
+        adder = Adder(call, seed, feedback, scales)
         if not shares or (memory := self.sharing.memory) is None:
             executable.run(Courier(links, executable.routine), adder, windows, homes, in_place)
             return out
@@ -194,6 +200,16 @@ class Executor:
     def is_large(piece: int) -> bool:
         """Tell whether a piece of this many elements is large enough for shared memory."""
         return piece >= _SHARED_ELEMENTS
+
+    def _tensor_scales(self, call: Collective, x: Tensor) -> TensorScales | None:
+        if call.scale_exchange is None:
+            return None
+        own = announced(x)
+        # NaN says that this rank's tensor was joined from parts, and has more scales than fit.
+        numbers = self.run(call.scale_exchange, np.full(1, np.nan if own.ndim else own, FLOAT32))
+        assert isinstance(numbers, np.ndarray)
+        several = np.isnan(numbers).any()
+        return TensorScales(call, share_object(self.links, own) if several else list(numbers))
 
     def _choose(self, executable: _Executable, any_shared: bool) -> tuple[bool, bool]:
         """Return whether to use shared memory, and whether to stage private tensors in it.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu.formats._dtypes import Array, contiguous
+from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 
 # A check holds each element of the inputs and results at least twice, on its rank and on rank 0,
@@ -55,7 +56,7 @@ def measure(results: Iterable[Array], exact: Iterable[Array]) -> Errors:
 def count_mismatches(result: Tensor, wanted: Tensor) -> int:
     """Count the elements whose bits differ. Any NaN equals any other."""
     if isinstance(result, QuantizedTensor) and isinstance(wanted, QuantizedTensor):
-        parts = (result.data, wanted.data), (result.scales, wanted.scales)
+        parts = zip(row_arrays(result), row_arrays(wanted), strict=True)
         return sum(count_mismatches(*part) for part in parts)
     a, b = contiguous(result), contiguous(wanted)
     if a.shape != b.shape or a.dtype != b.dtype:

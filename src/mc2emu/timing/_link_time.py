@@ -15,13 +15,13 @@ import numpy as np
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
-from mc2emu.formats._format import Encoding
+from mc2emu.formats._format import Encoding, has_tensor_scale
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.machines._machine import Machine, driven_by
 from mc2emu.timing._routes import NETWORK, PACKAGE, routed
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._traffic import ALIGNMENT, Graph, Load, load_of
-from mc2emu.timing._vector_time import conversion, pass_us
+from mc2emu.timing._vector_time import conversion, largest_magnitude_stage, pass_us
 
 # An unaligned sum takes longer the smaller its slices' alignment is, down to this many bytes.
 _WORST_ALIGNMENT = 16
@@ -72,7 +72,9 @@ def _with_conversions(
 ) -> list[Stage]:
     """Add the conversions before and after the steps. They do not overlap the transfers."""
     before, after = map(math.prod, call.largest_shapes)
+    scans = call.scale_exchange and not has_tensor_scale(local)
     return [
+        *([largest_magnitude_stage(local, before, machine)] if scans else ()),
         *conversion(local, call.payload, before, machine),
         *steps,
         *(() if call.contract.reduces else conversion(call.payload, local, after, machine)),
@@ -108,7 +110,8 @@ def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) 
         np.maximum.at(latency, nodes, waiting)
 
     steps = slice(int(begun[-period:].argmax()), -period, period)
-    stages = []
+    exchange = call.scale_exchange
+    stages = list(_steps(exchange, ALIGNMENT, machine, slowdown)) if exchange else []
     for begin, end, waits, adds in zip(
         *(x[steps].tolist() for x in (begun, arrived, latency, work)), strict=True
     ):

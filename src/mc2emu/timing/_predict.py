@@ -228,7 +228,7 @@ def _sequential_fields(
 
 def _byte_fields(calls: Iterable[Collective], ranks: int, machine: Machine) -> dict[str, Any]:
     by_rank, by_level = np.zeros(ranks, np.int64), np.zeros(len(LEVELS), np.int64)
-    for call, count in Counter(calls).items():
+    for call, count in Counter(x for own in calls for x in (own, own.scale_exchange) if x).items():
         load = load_of(call)
         by_rank += count * bytes_sent(call)
         graph, routes = routed(load, machine)

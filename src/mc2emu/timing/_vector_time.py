@@ -63,6 +63,12 @@ def conversion(source: Encoding, target: Encoding, elements: int, machine: Machi
     return [vector_stage(name, pass_of([source], target), elements, machine)]
 
 
+def largest_magnitude_stage(source: Encoding, elements: int, machine: Machine) -> Stage:
+    """Time the pass that finds a tensor scale: a magnitude and a maximum for each element."""
+    cost = Pass(_with_scales(source), _instructions(source, DECODE) + 2)
+    return vector_stage("quantize", cost, elements, machine)
+
+
 def _instructions(encoding: Encoding, quantized: int) -> float:
     if isinstance(encoding, Codec):
         return encoding.cost[quantized == DECODE] if encoding.cost else quantized

@@ -17,6 +17,7 @@ from mc2emu.collectives._adder import Adder
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Addition, Home, Program
+from mc2emu.collectives._tensor_scales import TensorScales, announced
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Format, is_stochastic
 from mc2emu.formats._layout import Span, Stored, byte_ranges
@@ -33,7 +34,8 @@ class _RankSlot(NamedTuple):
 @without_collection()
 def replayed_sums(call: Collective, payloads: Sequence[Tensor], seed: int = 0) -> list[Array]:
     """Return the whole sum with the bits that ranks give, or each rank's if they may differ."""
-    replay, ownership = _Replay(call, seed), Ownership(call)
+    scales = TensorScales(call, list(map(announced, payloads))) if call.scale_exchange else None
+    replay, ownership = _Replay(call, Adder(call, seed, scales=scales)), Ownership(call)
     ranks = range(1 if call.contract.regathers and call.algorithm.gathers else call.ranks)
     assert not isinstance(call.out, Format)
     copies = 1 if call.contract.scatters else len(ranks)
@@ -54,8 +56,8 @@ def replayed_sums(call: Collective, payloads: Sequence[Tensor], seed: int = 0) -
 class _Replay:
     """All ranks' programs, joined at their messages. If they are symmetric, rank 0's serves all."""
 
-    def __init__(self, call: Collective, seed: int) -> None:
-        self._adder = Adder(call, seed)
+    def __init__(self, call: Collective, adder: Adder) -> None:
+        self._adder = adder
         # A fixed order, and the keys of stochastic rounding, do not rotate with the ranks.
         noisy = any(map(is_stochastic, (*call.partials, call.gather)))
         self._rotation = None if noisy or call.order else call.trace().rotation
@@ -134,8 +136,9 @@ class _Replay:
             encoding = self._programs[listed.rank].slots[listed.slot].encoding
             sizes = (stop - start for start, stop in byte_ranges(encoding, span))
             values[held] = Stored(encoding, [np.empty(size, np.uint8) for size in sizes])
-            addends = [values[term] for term in terms]
-            self._adder.add(self._additions[listed], addends, values[held], span)
+            sources = tuple(None if self._listed(x) in self._additions else x.rank for x in terms)
+            addition = self._additions[listed]._replace(sources=sources)
+            self._adder.add(addition, [values[term] for term in terms], values[held], span)
         return values
 
 

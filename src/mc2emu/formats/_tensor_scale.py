@@ -1,0 +1,55 @@
+"""The tensor scale of a format with e4m3 scales, which come nowhere near float32's range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._format import ELEMENTS, Format
+
+# The quantizer multiplies by 1 / tensor scale / scale, and an e4m3 scale is at least 2^-6.
+LEAST = np.float32(2.0**-121)
+_CHUNK = 1 << 17  # elements, which stay in the cache for two passes
+
+
+def reach(format: Format) -> np.float32:
+    """Return the largest magnitude that a format holds under the tensor scale 1."""
+    # An asymmetric group may span twice its largest magnitude. A zero point may cost it a step, and
+    # a minimum is itself e4m3.
+    limit = format.limit
+    steps = {None: limit, "zero point": max(limit - 1, 1) / 2, "minimum": min(limit / 2, 1)}
+    return np.float32(448 * steps[ELEMENTS[format.element].offset])
+
+
+def tensor_scale_for(format: Format, amax: Array) -> Array:
+    """Return the tensor scales at which these finite float32 magnitudes just fit."""
+    return np.asarray(np.maximum(amax / reach(format), LEAST))
+
+
+def tensor_scale_of_sum(format: Format, bounds: Sequence[float]) -> float:
+    """Return the tensor scale at which any sum of terms up to these magnitudes fits."""
+    total = min(math.fsum(bounds), float(np.finfo(FLOAT32).max))
+    return float(tensor_scale_for(format, np.array(total, FLOAT32)))
+
+
+def largest_magnitude(x: Array) -> Array:
+    """Return the largest finite magnitude in a contiguous array of a plain dtype, or 0."""
+    flat = x.reshape(1, -1)
+    parts = [largest_by_row(flat[:, at : at + _CHUNK]) for at in range(0, x.size, _CHUNK)]
+    return np.asarray(np.array(parts, FLOAT32).max(initial=0))
+
+
+def largest_by_row(rows: Array) -> Array:
+    """Return the largest finite magnitude in each row, or 0, as float32."""
+    # As signed integers the largest bits are the largest value's, and as unsigned the lowest's.
+    high, low = (rows.view(f"{kind}{rows.itemsize}").max(axis=1, initial=0) for kind in "iu")
+    bits = np.maximum(high.view(low.dtype), low << 1 >> 1)
+    with np.errstate(invalid="ignore"):
+        largest: Array = bits.view(rows.dtype).astype(FLOAT32)
+        if (special := ~np.isfinite(largest)).any():
+            sizes = np.abs(rows[special].astype(FLOAT32))
+            largest[special] = sizes.max(axis=1, where=np.isfinite(sizes), initial=0)
+    return largest
