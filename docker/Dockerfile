@@ -29,7 +29,7 @@ COPY docker /source/docker
 RUN --mount=type=secret,id=pip_cert \
     pip install --no-cache-dir "$(echo /wheel/*.whl)[$MPI,$EXTRAS]" $(find /source/docker -name '*.whl')
 RUN if pip show --quiet torch 2>/dev/null; then \
-      python -c "from mc2emu.torch_npu.device._library import built; built()"; fi
+      python -c "from mc2emu.torch_npu.device._library import load; load()"; fi
 
 FROM build AS build-test
 ARG PIP_CERT

@@ -5,9 +5,9 @@ It is outside the package, so that programs that do not use mc2emu do not import
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,20 @@ def load() -> None:
     if not distributed.is_available():
         return
     distributed.Backend.register_backend("mc2emu", make_group, True, devices=["cpu"])
-    spec = None if "torch_npu" in sys.modules else find_spec("torch_npu")
-    if spec and spec.origin and Path(spec.origin).is_relative_to(STAND_IN):
-        import_module("mc2emu.torch_npu.c10d._backends").take_over_gloo()
-        if import_module("mc2emu.torch_npu.device._library").load():
-            import_module("torch_npu")
+    if "MC2EMU_JOB" not in os.environ or "torch_npu" in sys.modules:
+        return
+    if str(STAND_IN) not in sys.path:  # the command has set a PYTHONPATH of its own
+        sys.path.insert(0, str(STAND_IN))
+    import_module("mc2emu.torch_npu.c10d._backends").take_over_gloo()
+    library = import_module("mc2emu.torch_npu.device._library")
+    is_first = library.BUILD_ERROR not in os.environ
+    try:
+        library.load()
+    except ImportError as error:  # a program for the CPU still runs
+        if is_first:
+            print(f"mc2emu: {error}", file=sys.stderr)
+    else:
+        import_module("torch_npu")
 
 
 def make_group(settings: Any, options: Any) -> Any:

@@ -94,7 +94,7 @@ class Operators(TestCase):
                 share = products.sum(0).half().chunk(RANKS)[rank]
                 self.assertRtolEqual(own[f"scatter {mode}"], share, prec16=0.05)
                 self.assertEqual(own[f"gather {mode}"], torch.matmul(rows, halves[rank][1].npu()))
-            _, x2, _, x2_scale = bytes_[rank]
+            _, x2, _, x2_scale = (x.npu() for x in bytes_[rank])
             alone = torch_npu.npu_quant_matmul(
                 x1, x2, x2_scale[0], pertoken_scale=x1_scale[:, 0], output_dtype=torch.float16
             )
@@ -149,7 +149,9 @@ class Device(TestCase):
         self.assertEqual(torch.load(io.BytesIO(file.getvalue()), map_location="npu"), a)
         x = torch.ones(2, requires_grad=True)
         torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=False).sum().backward()
-        self.assertEqual(torch_npu.npu_dtype_cast(x.grad, 24).float(), torch.tensor([2.75, 2.75]))
+        self.assertEqual(
+            torch_npu.npu_dtype_cast(x.grad.npu(), 24).float(), torch.tensor([2.75, 2.75])
+        )
         self.assertRaises(RuntimeError, torch.npu.set_device, 8)
 
     def test_the_default_backend_and_the_end_of_a_group(self):

@@ -4,7 +4,6 @@ import copy
 import io
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -225,17 +224,60 @@ def test_a_tensor_survives_a_file_and_a_child(dtype):
     child.join()
 
 
-def test_what_only_the_real_device_refuses_gives_one_warning_each():
-    layer, x = nn.Linear(3, 1), torch.ones(2, 3, device="npu")
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        x[torch.tensor([0])].mul(torch.tensor(2))
-        assert not told
-        for _ in range(2):
-            layer(x).sum().backward()
-            assert x.numpy().sum() == 6
-    assert [str(each.message)[:7] for each in told] == ["mc2emu:"] * 2
-    torch.testing.assert_close(layer.weight.grad, torch.full((1, 3), 4.0))
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: nn.Linear(3, 1)(x),
+        lambda x: x + torch.ones(3),
+        lambda x: x + x.to("npu:1"),
+        lambda x: x * x.sum().to("npu:1"),
+        lambda x: torch.cat([x, x.cpu()]),
+        lambda x: torch.tensor(0.0).add_(x.sum()),
+        lambda x: torch.arange(4)[x.long()],
+        lambda x: x.long().index_put_((x[0, :1].long(),), torch.arange(3)),
+        lambda x: nn.LSTM(3, 2)(x),
+        lambda x: torch.ops.npu.npu_dynamic_quant(x.half().cpu()),
+        lambda x: torch.ops.npu.npu_trans_quant_param(x[0], x[0].cpu()),
+    ],
+)
+def test_an_operand_on_another_device_is_refused(call):
+    with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
+        call(torch.ones(2, 3, device="npu"))
+
+
+def test_only_scalars_and_indices_come_from_the_cpu():
+    x, factor = torch.ones(2, 3, device="npu"), torch.tensor(2.0, requires_grad=True)
+    x[torch.tensor([0])].mul(factor).sum().backward()
+    assert factor.grad == 3
+    with pytest.raises(TypeError, match=r"can't convert npu:0 device type tensor to numpy"):
+        x.numpy()
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_swiglu_passes_its_gradient_on(dim):
+    import torch_npu
+
+    layer, x = nn.Linear(4, 6).npu(), torch.randn(4, 4, device="npu")
+    a, b = layer(x).chunk(2, dim)
+    wanted = torch.autograd.grad((nn.functional.silu(a) * b).square().sum(), layer.weight)
+    for functions in torch_npu, torch.ops.npu:
+        y = functions.npu_swiglu(layer(x), dim).add_(0)
+        torch.testing.assert_close(torch.autograd.grad(y.square().sum(), layer.weight), wanted)
+
+
+def test_a_function_with_no_gradient_raises_in_backward():
+    import torch_npu
+
+    x, ends = torch.ones(4, 4, device="npu", requires_grad=True), torch.tensor([4]).npu()
+    options = {"group_list": ends, "split_item": 2, "group_type": 0}
+    for functions in torch_npu, torch.ops.npu:
+        [y] = functions.npu_grouped_matmul([x], [x[None]], **options)
+        _, scales = functions.npu_dynamic_quant(x.half())
+        for result, name in (y.mul_(2), "npu_grouped_matmul"), (scales, "npu_dynamic_quant"):
+            with pytest.raises(RuntimeError, match=f"{name} has no gradient"):
+                result.sum().backward()
+        cast = functions.npu_dtype_cast(functions.npu_format_cast(x, 29), 5, 6)
+        same(torch.autograd.grad(cast.sum(), x)[0], torch.ones(4, 4))
 
 
 def test_a_name_that_is_not_emulated_raises_when_it_is_called():

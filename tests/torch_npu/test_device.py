@@ -1,6 +1,8 @@
 """The device and the process group, through programs that run under `mc2emu exec`."""
 
 import importlib.util
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -35,16 +37,65 @@ def test_ranks(backend, device, ranks, skips, tmp_path):
     assert done.stdout.count("SKIPPED") == skips * ranks
 
 
-def test_without_a_compiler_one_line_says_what_is_lost(tmp_path):
+def test_without_a_compiler_the_error_names_the_image_and_cpu_programs_run(tmp_path):
     broken = {"CXX": "no-such-compiler", "MC2EMU_CACHE": str(tmp_path)}
-    command = "python", program("ascend_program.py"), "Device"
-    done = run(MC2EMU, "exec", "--", *command, env=broken, timeout=300)
-    [line] = (x for x in done.stderr.splitlines() if "mc2emu:" in x)
-    assert ("no-such-compiler" in line, line.endswith("are lost")) == (True, True)
-    assert done.stderr.endswith("\nOK\n"), done.stderr
+    code = "import torch; print(torch.ones(1).item()); import torch_npu"
+    done = run(MC2EMU, "exec", "--", "python", "-c", code, env=broken)
+    assert (done.returncode, done.stdout) == (1, "1.0\n")
+    error = done.stderr.splitlines()[-1]
+    assert re.match("ImportError: .*no-such-compiler.*container image", error)
 
-    done = run(MC2EMU, "exec", "--", *TORCHRUN, 2, command[1], env=broken, timeout=120)
-    assert (done.returncode, done.stdout) == (0, "[1024.0]\n" * 2), done.stderr
+
+@pytest.mark.parametrize("fault", ["writable", "foreign", "empty", "cut off", "changed", None])
+def test_a_cached_library_that_is_not_sound_is_built_again(fault, tmp_path, monkeypatch):
+    from mc2emu.torch_npu.device import _library
+
+    builds = []
+    monkeypatch.setenv("MC2EMU_CACHE", str(tmp_path))
+    monkeypatch.setattr(_library, "_compile", lambda x: builds.append(x.write_bytes(b"code" * 99)))
+    os.close(_library.open_built())
+    [library] = tmp_path.glob("*.so")
+    sound = library.read_bytes()
+    if fault == "foreign" and os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(library, 12345 if fault == "foreign" else -1, -1)
+    library.chmod(0o757 if fault == "writable" else 0o755)
+    damaged = {"empty": b"", "cut off": sound[:200], "changed": b"x" + sound[1:]}
+    library.write_bytes(damaged.get(fault, sound))
+    with os.fdopen(_library.open_built(), "rb") as file:
+        assert os.pread(file.fileno(), 1000, 0) == sound
+    assert len(builds) == (2 if fault else 1)
+    assert (library.stat().st_uid, library.stat().st_mode & 0o022) == (os.geteuid(), 0)
+
+
+CHILDREN = """
+import os, sys, torch, torch.multiprocessing as mp
+from torch.utils.data import DataLoader
+
+def loader(**options):
+    return DataLoader(range(64), batch_size=None, num_workers=1, timeout=30, **options)
+
+def rows(_):
+    return list(torch.arange(2.0**20).view(1024, -1))
+
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+for _ in range(10):
+    for batch in loader(collate_fn=lambda i: torch.zeros(1 << 18)):
+        break
+print(sum(len(files) for _, _, files in os.walk(os.environ["MC2EMU_HANDOVER"])))
+with mp.Pool(1) as pool:
+    for got in next(iter(loader(collate_fn=rows))), pool.apply(rows, [0]):
+        held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in got}
+        print(torch.stack(got).flatten().equal(torch.arange(2.0**20)), sum(held.values()) >> 20)
+"""
+
+
+def test_what_children_send_costs_its_own_size_and_leaves_no_file(tmp_path):
+    done = run(MC2EMU, "exec", "--", "python", "-c", CHILDREN, env={"TMPDIR": str(tmp_path)})
+    assert done.stdout == "0\nTrue 4\nTrue 4\n", done.stderr
+    assert not list(tmp_path.glob("mc2emu*"))
 
 
 def test_importing_torch_outside_exec_loads_nothing_of_the_package():

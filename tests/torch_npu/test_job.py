@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import mc2emu
 from mc2emu import reference
 
-from support import BF16, MC2EMU, ROOT, SIGN, TORCHRUN, assert_same, payloads, run
+from support import BF16, MC2EMU, ROOT, SIGN, TORCHRUN, assert_same, payloads, run, started
 
 pytestmark = pytest.mark.torch
 
@@ -170,3 +171,88 @@ def test_bad_flags_start_nothing(flags, message, tmp_path):
     (tmp_path / "program.py").write_text("print('ran')")
     done = run(MC2EMU, "exec", *flags.split(), "--", "python", "program.py", cwd=tmp_path)
     assert (done.returncode, done.stdout, message in done.stderr) == (2, "", True), done.stderr
+
+
+SMALL = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+loss, lone, wide = torch.tensor([2.31, 4096.0]), torch.full([256], 1.06), torch.ones(99).double()
+lone[0] = 99
+dist.all_reduce(loss), dist.all_reduce(lone, group=alone), dist.all_reduce(wide)
+dist.broadcast(torch.ones(1 << 18), 0)
+(dist.recv if dist.get_rank() else dist.send)(torch.ones(1 << 18), 1 - dist.get_rank())
+if dist.get_rank():
+    print(f"{loss[0]:.2f} {lone[1]:.2f}")
+"""
+
+
+def test_small_sums_and_groups_of_one_stay_exact_and_the_report_claims_no_more(tmp_path):
+    assert job(tmp_path, SMALL, ["--format", "int8", "--report", "r.json"], 2) == "4.62 1.06\n"
+    report = json.loads((tmp_path / "r.json").read_text())
+    rows = {(row["op"], row["ranks"], row["format"]): row for row in report["calls"]}
+    assert report["left_plain"] == 2
+    assert "No sum took the format" in report["notes"][0]
+    assert "fewer than 128 elements stayed plain" in report["notes"][1]
+    assert rows["all_reduce", 1, "float32"]["predicted_us"] == 0
+    for key in ("send", 2, "bytes"), ("broadcast", 2, "bytes"), ("all_reduce", 2, "float64"):
+        assert rows[key]["typical_error"] is None
+        assert rows[key]["uncalibrated"]
+
+
+def test_plain_below_replaces_the_default(tmp_path):
+    assert job(tmp_path, SMALL, ["--format", "int8", "--plain-below", 0], 2) == "0.00 1.06\n"
+
+
+LOSSY = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(x := torch.full([256], 1.1))
+if dist.get_rank():
+    print(f"{x[0]:.1f}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "env", "status", "out"),
+    [
+        ("env PYTHONPATH=.", {}, 0, "2.0"),
+        ("", {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, 0, "2.0"),
+        ("mc2emu exec --report inner.json --", {}, 0, "2.0"),
+        ("env TORCH_DEVICE_BACKEND_AUTOLOAD=0", {}, 2, "2.2"),
+        ("env -u MC2EMU_JOB", {}, 2, "2.2"),
+    ],
+)
+def test_a_format_reaches_the_sums_or_the_job_fails(prefix, env, status, out, tmp_path):
+    (tmp_path / "p.py").write_text(LOSSY)
+    flags = "--format", "mxfp4", "--report", "r.json"
+    command = *prefix.split(), *TORCHRUN, 2, "p.py"
+    done = run(MC2EMU, "exec", *flags, "--", *command, cwd=tmp_path, env=env, timeout=200)
+    assert (done.returncode, done.stdout.strip()) == (status, out), done.stderr
+    assert ("no sum took the format" in done.stderr) == bool(status)
+    for report in tmp_path.glob("*.json"):
+        assert json.loads(report.read_text())["count"] == (0 if status else 1)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["sh", "a.json"], ["./a.json"], ["true", "--config=a.json"], ["sh", "-c", "true <'a.json';"]],
+)
+@pytest.mark.parametrize("flag", ["--report", "--trace"])
+def test_no_file_that_the_command_names_is_overwritten(flag, command, tmp_path):
+    (tmp_path / "a.json").write_text("true")
+    done = run(MC2EMU, "exec", flag, "a.json", "--", *command, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "would overwrite" in done.stderr
+    assert (tmp_path / "a.json").read_text() == "true"
+
+
+@pytest.mark.parametrize("name", ["USR1", "USR2", "QUIT", "ALRM", "TERM"])
+def test_a_signal_is_passed_on_and_the_report_is_written(name, tmp_path):
+    script = f"trap 'exit 9' {name}; echo ready; for i in $(seq 300); do sleep 0.1; done"
+    command = MC2EMU, "exec", "--report", tmp_path / "r.json", "--", "sh", "-c", script
+    with started(*command) as own:
+        assert own.stdout.readline() == "ready\n"
+        own.send_signal(signal.Signals[f"SIG{name}"])
+        assert own.wait(20) == 9
+    assert json.loads((tmp_path / "r.json").read_text())["status"] == 9

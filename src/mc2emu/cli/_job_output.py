@@ -29,6 +29,7 @@ def as_text(report: Mapping[str, Any]) -> str:
     lines = [
         f"Times are predicted for {report['machine']}, and cover the listed calls only.",
         "The dB are measured: the SQNR of the sums that the format changed.",
+        *report["notes"],
         *notes.lines(),
     ]
     return as_table([*_HEADINGS, ">dB", "notes"], rows) + as_paragraphs(*lines)

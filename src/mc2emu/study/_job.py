@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 NPUS = "MC2EMU_NPUS"
+# By default a sum of fewer elements stays plain: a loss and a count must not share a scale.
+FEWEST_QUANTIZED = 128
+# The files that ranks leave: once they have made a process group, and once a sum took the format.
+JOINED, QUANTIZED = "joined", "quantized"
 _VARIABLE = "MC2EMU_JOB"
 
 
@@ -17,19 +23,37 @@ class JobSettings(NamedTuple):
     format: str | None = None
     gather_format: str | None = None
     algorithm: str | None = None
-    plain_below: int = 0  # in bytes
-    ledger: str | None = None  # a folder
+    plain_below: int | None = None  # in bytes
+    # An `exec` within another adds its own folders to these.
+    ledgers: tuple[str, ...] = ()
+    watchers: tuple[str, ...] = ()  # for JOINED and QUANTIZED
 
     @staticmethod
     def from_environment() -> JobSettings:
         """Read the settings that this process was started with."""
-        return JobSettings(**json.loads(os.environ.get(_VARIABLE) or "{}"))
+        job = JobSettings(**json.loads(os.environ.get(_VARIABLE) or "{}"))
+        return job._replace(ledgers=tuple(job.ledgers), watchers=tuple(job.watchers))
 
     def variables(self) -> dict[str, str]:
         """Return the environment variables that pass these settings to a child process."""
-        return {_VARIABLE: json.dumps(self._asdict())} if self.sees_every_call else {}
+        return {_VARIABLE: json.dumps(self._asdict())}
+
+    @property
+    def has_format(self) -> bool:
+        """Whether sums are to be sent in a format."""
+        return bool(self.format or self.gather_format)
 
     @property
     def sees_every_call(self) -> bool:
         """Whether our process group also replaces Gloo, so that the settings apply to it."""
-        return any((self.format, self.gather_format, self.algorithm, self.ledger))
+        return bool(self.has_format or self.algorithm or self.ledgers)
+
+    def stays_plain(self, elements: int, size: int) -> bool:
+        """Tell whether a tensor of this many elements and bytes is too small for the format."""
+        return elements < FEWEST_QUANTIZED if self.plain_below is None else size < self.plain_below
+
+    def mark(self, name: str) -> None:
+        """Tell each waiting `exec` that something has happened."""
+        for folder in self.watchers:
+            with suppress(OSError):  # it is on another host, or has ended
+                Path(folder, name).touch()

@@ -17,6 +17,7 @@ Calls = Iterable[tuple[CallCost, Energies | None]]
 @dataclass
 class _Total:
     sizes: Counter[int] = field(default_factory=Counter)
+    too_small: int = 0
     wire_bytes: int = 0
     us_by_rank: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     error_us: float = 0.0  # of all ranks
@@ -27,10 +28,11 @@ class _Total:
     def add(self, cost: CallCost, error: Energies | None) -> None:
         if cost.counts:
             self.sizes[cost.size] += 1
+            self.too_small += cost.too_small
         self.wire_bytes += cost.bytes_sent
         self.us_by_rank[cost.rank] += cost.predicted_us
         typical = math.nan if cost.typical_error is None else cost.typical_error
-        self.error_us += cost.predicted_us * typical
+        self.error_us += cost.predicted_us and cost.predicted_us * typical
         self.refusals |= dict.fromkeys(cost.refusals)
         self.uncalibrated |= dict.fromkeys(cost.uncalibrated)
         if error:
@@ -42,6 +44,7 @@ class _Total:
         total_us = sum(self.us_by_rank.values())
         return {
             "count": self.sizes.total(),
+            "left_plain": self.too_small,
             "min_bytes": min(self.sizes, default=0),
             "max_bytes": max(self.sizes, default=0),
             "tensor_bytes": sum(size * count for size, count in self.sizes.items()),

@@ -21,6 +21,7 @@ import numpy as np
 
 from mc2emu._operators import AnyCall, bind_collective, vendor_name
 from mc2emu.algorithms._contracts import ALL_GATHER
+from mc2emu.collectives._collective import Collective
 from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import DType
 from mc2emu.machines._auto import with_places
@@ -40,6 +41,8 @@ class Entry(NamedTuple):
     size: int  # in bytes, of the program's own tensor
     source: DType | None = None  # the dtype that the payload was converted from
     error: Energies | None = None
+    dtype: str | None = None  # the program's, if the call only stands in for its bytes
+    too_small: bool = False  # whether it stayed plain for its size, though the job has a format
 
 
 class CallCost(NamedTuple):
@@ -57,35 +60,36 @@ class CallCost(NamedTuple):
     typical_error: float | None
     refusals: Sequence[str]
     uncalibrated: Sequence[str]
+    too_small: bool
     timeline: Sequence[Slice]
 
 
 class Ledger:
-    """The log of one rank of one process group. Without a folder it logs nothing."""
+    """The log of one rank of one process group. It is written to each of `folders`."""
 
-    def __init__(self, folder: str | None, rank: int, places: Sequence[int]) -> None:
-        self._folder, self._rank, self._places = folder, rank, tuple(places)
-        self.is_kept = folder is not None
+    def __init__(self, folders: Sequence[str], rank: int, places: Sequence[int]) -> None:
+        self._folders, self._rank, self._places = folders, rank, tuple(places)
+        self.is_kept = bool(folders)
 
     def note(self, entry: Entry) -> None:
         """Log a collective."""
-        if self._folder:
-            _log_file(self._folder, os.getpid()).write(entry, self._rank, self._places)
+        for folder in self._folders:
+            _log_file(folder, os.getpid()).write(entry, self._rank, self._places)
 
     def note_operator(self, call: AnyCall) -> None:
         """Log a call of one of the vendor's functions."""
-        if self._folder:
+        if self.is_kept:
             size = int(call_facts(call, usual_machine()).facts["bytes"])
             self.note(Entry(vendor_name(call), call, size))
 
     def note_message(self, peer: int, size: int, sends: bool) -> None:
         """Log a send or a receive. It is timed as a two-rank all-gather with one empty input."""
-        if self._folder and peer != self._rank:
+        if self.is_kept and peer != self._rank:
             ends = (self._rank, peer) if sends else (peer, self._rank)
             call = bind_collective(ALL_GATHER.name, 2, (0,), np.dtype(np.uint8), "floor", {})
             entry = Entry("send", replace(call, lengths=(size, 0)), size)
             places = tuple(self._places[end] for end in ends)
-            _log_file(self._folder, os.getpid()).write(entry, ends.index(self._rank), places)
+            Ledger(self._folders, ends.index(self._rank), places).note(entry)
 
 
 class _LogFile:
@@ -112,13 +116,12 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
     call = entry.call
     got = predict(call, with_places(usual_machine(), places), entry.source)
     how = call.describe()
-    return CallCost(
+    moves_bytes = how["format"] == "uint8" and not call.turn.contract.reduces
+    cost = CallCost(
         rank=places[rank],
         kind=entry.kind,
         ranks=len(places),
-        format="bytes"
-        if how["format"] == "uint8" and not call.turn.contract.reduces
-        else how["format"],
+        format=entry.dtype or ("bytes" if moves_bytes else how["format"]),
         algorithm=how["algorithm"],
         size=entry.size,
         counts=rank == 0,
@@ -127,8 +130,18 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
         typical_error=got.typical_error,
         refusals=got.refusals,
         uncalibrated=got.uncalibrated,
+        too_small=entry.too_small,
         timeline=got.timeline,
     )
+    if isinstance(call, Collective) and call.ranks == 1:
+        return cost._replace(
+            predicted_us=0.0, typical_error=None, refusals=(), uncalibrated=(), timeline=()
+        )
+    if entry.dtype or entry.kind not in (call.op, vendor_name(call)):
+        what = f"{entry.kind} of {entry.dtype}" if entry.dtype else entry.kind
+        reason = f"no such {what} was measured, so it is timed as {call.op}"
+        return cost._replace(typical_error=None, uncalibrated=(reason,))
+    return cost
 
 
 def read_ledger(folder: Path) -> Iterator[tuple[CallCost, Energies | None]]:

@@ -49,7 +49,6 @@ from mc2emu.torch_npu._experts import (
     _npu_distribute_barrier,
     npu_grouped_matmul,
     npu_moe_init_routing,
-    npu_swiglu,
 )
 from mc2emu.torch_npu._gather_scatter import npu_all_gather_base_mm, npu_mm_reduce_scatter_base
 from mc2emu.torch_npu._left_out import left_out as __getattr__  # noqa: F401
@@ -76,6 +75,7 @@ from mc2emu.torch_npu._quantizers import (
     npu_dynamic_quant,
 )
 from mc2emu.torch_npu._rules import set_machine
+from mc2emu.torch_npu._swiglu import npu_swiglu
 
 __all__ = [
     "_npu_distribute_barrier",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._operands import operands
 from mc2emu.torch_npu._rules import calling_on, either, rule
@@ -21,6 +22,7 @@ from mc2emu.torch_npu._tensors import (
 )
 
 
+@numpy_kernel
 def npu_mm_all_reduce_base(
     x1: Tensor,
     x2: Tensor,
@@ -83,6 +85,7 @@ def npu_mm_all_reduce_base(
         return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b))
 
 
+@numpy_kernel
 def npu_mm_all_reduce_add_rms_norm(
     x1: Tensor,
     x2: Tensor,

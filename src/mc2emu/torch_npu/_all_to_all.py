@@ -11,11 +11,13 @@ from mc2emu.machines._device import routed_on
 from mc2emu.machines._rules import all_to_all_bias_refusals, refusals
 from mc2emu.moe._grouped import GroupedResult
 from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._rules import calling_on, either, require_machine, rule
 from mc2emu.torch_npu._tensors import HALVES, Tensor, all_given, as_torch, given
 
 
+@numpy_kernel
 def npu_matmul_all_to_all(
     x1: Tensor,
     x2: Tensor,
@@ -29,6 +31,7 @@ def npu_matmul_all_to_all(
     return as_torch(_run_matmul("npu_matmul_all_to_all", "matmul_all_to_all", [-1, -2], locals()))
 
 
+@numpy_kernel
 def npu_all_to_all_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -45,6 +48,7 @@ def npu_all_to_all_matmul(
     return (as_torch(result[0]), as_torch(result[1])) if kept else (as_torch(result), None)
 
 
+@numpy_kernel
 def npu_alltoallv_gmm(
     gmm_x: Tensor,
     gmm_weight: Tensor,
@@ -71,6 +75,7 @@ def npu_alltoallv_gmm(
     return as_torch(y), _optional(mm), _optional(rows)
 
 
+@numpy_kernel
 def npu_gmm_alltoallv(
     gmm_x: Tensor,
     gmm_weight: Tensor,

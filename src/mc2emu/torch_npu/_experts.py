@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from mc2emu._arguments import whole_number
-from mc2emu.formats._dtypes import FLOAT32, Array, plain_dtype
+from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.machines._rules import barrier_refusals
 from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._agreement import Signature, agree
 from mc2emu.runtime._communicator import links_of
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     calling,
@@ -37,6 +38,7 @@ _FLOATS = *HALVES, "float32"
 _OUR_NAMES = {"bias": "bias", "scale": "dequant_scale", "per_token_scale": "pertoken_scale"}
 
 
+@numpy_kernel
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
@@ -108,19 +110,7 @@ def npu_grouped_matmul(
         return [as_torch(padded(_by_rows(a, b, others, groups, out), a.shape[0]))]
 
 
-def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
-    """Return a * sigmoid(a) * b for the halves a and b of an axis, computed in float32."""
-    with calling("npu_swiglu"), np.errstate(all="ignore"):
-        x = given(self, "x")
-        x.expect_kind(*_FLOATS)
-        if x.shape[np.lib.array_utils.normalize_axis_index(dim, len(x.shape))] % 2:
-            raise ValueError(f"axis {dim} must have an even length, got shape {x.shape}")
-        a, b = np.split(x.array.astype(FLOAT32), 2, dim)
-        # NumPy's float32 exp differs by CPU.
-        sigmoid = 1 / (1 + np.exp(-a, dtype=np.float64).astype(FLOAT32))
-        return as_torch((a * sigmoid * b).astype(x.array.dtype))
-
-
+@numpy_kernel
 def npu_moe_init_routing(
     x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
 ) -> tuple[Tensor, Tensor, Tensor]:

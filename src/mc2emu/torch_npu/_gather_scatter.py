@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run, weights
 from mc2emu.torch_npu._rules import Group, calling_on, either, rule
 from mc2emu.torch_npu._tensors import (
@@ -24,6 +25,7 @@ _FLOATS = *HALVES, "float32"
 _OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
 
 
+@numpy_kernel
 def npu_all_gather_base_mm(
     self: Tensor,
     x2: Tensor,
@@ -59,6 +61,7 @@ def npu_all_gather_base_mm(
         return as_torch(product), as_torch(rows)
 
 
+@numpy_kernel
 def npu_mm_reduce_scatter_base(
     self: Tensor,
     x2: Tensor,

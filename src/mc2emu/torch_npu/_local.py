@@ -13,6 +13,7 @@ from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._rules import mx_refusals
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
 from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_machine
 from mc2emu.torch_npu._tensors import (
@@ -62,10 +63,12 @@ def npu_dtype_cast(self: Tensor, dtype: DTypeCode, input_dtype: DTypeCode | None
         if input_dtype is not None:
             if (source := given(self, "input", input_dtype)).kind in AS_BYTES:
                 raise NotEmulatedError(f"a cast from {source.kind} is not emulated")
-            self = self.view(getattr(torch, source.kind))
+            if source.kind != source.held_in:
+                self = self.view(getattr(torch, source.kind))
         return self.to(getattr(torch, kind))
 
 
+@numpy_kernel
 def npu_trans_quant_param(
     scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
 ) -> Tensor:
@@ -79,6 +82,7 @@ def npu_trans_quant_param(
         return as_torch(words.view(np.int64))
 
 
+@numpy_kernel
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,

@@ -13,6 +13,7 @@ from mc2emu.machines._moe_rules import MoeKernel
 from mc2emu.machines._setting import candidate_machines, chosen_machines
 from mc2emu.moe._routing import ordinals_of
 from mc2emu.moe._wire import COMBINE_INT8
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._moe_layer import OUR_NAMES, MoeLayer, vendor_names
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Given, Tensor, all_given, as_torch, given
@@ -23,6 +24,7 @@ _RESERVED = "activation_scale", "weight_scale", "group_list"
 _BY_TOKEN = "ori_x", "shared_expert_x", "residual_x"
 
 
+@numpy_kernel
 def npu_moe_distribute_combine_v2(
     expand_x: Tensor,
     expert_ids: Tensor,
@@ -67,6 +69,7 @@ def npu_moe_distribute_combine_v2(
     return as_torch(y)
 
 
+@numpy_kernel
 def npu_moe_distribute_combine(
     expand_x: Tensor,
     expert_ids: Tensor,
@@ -101,6 +104,7 @@ def npu_moe_distribute_combine(
     return as_torch(y)
 
 
+@numpy_kernel
 def npu_moe_distribute_combine_add_rms_norm(
     expand_x: Tensor,
     expert_ids: Tensor,

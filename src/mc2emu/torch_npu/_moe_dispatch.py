@@ -15,6 +15,7 @@ from mc2emu.machines._chips import A2, A3, Chip
 from mc2emu.machines._moe_rules import MoeKernel
 from mc2emu.moe._dispatch import Dispatched
 from mc2emu.npu._block_quant import encoded
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._moe_layer import MoeLayer, MoeOutcome, vendor_names
 from mc2emu.torch_npu._rules import NotEmulatedError, calling_on, either, rule
 from mc2emu.torch_npu._tensors import (
@@ -36,6 +37,7 @@ from mc2emu.torch_npu._tensors import (
 _KINDS = {2: ("int8", *FP8), 3: FP8, 4: (*FP8, *FP4)}
 
 
+@numpy_kernel
 def npu_moe_distribute_dispatch_v2(
     x: Tensor,
     expert_ids: Tensor,
@@ -75,6 +77,7 @@ def npu_moe_distribute_dispatch_v2(
     return _dispatch("npu_moe_distribute_dispatch_v2", 2, locals())
 
 
+@numpy_kernel
 def npu_moe_distribute_dispatch(
     x: Tensor,
     expert_ids: Tensor,

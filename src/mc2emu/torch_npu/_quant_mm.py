@@ -10,6 +10,7 @@ import numpy as np
 
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._rules import quant_mm_refusals
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._gather_scatter import plain_or_int8
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
@@ -26,6 +27,7 @@ from mc2emu.torch_npu._tensors import (
 )
 
 
+@numpy_kernel
 def npu_all_gather_quant_mm(
     self: Tensor,
     x2: Tensor,
@@ -63,6 +65,7 @@ def npu_all_gather_quant_mm(
         return as_torch(y), as_torch(data).view(self.dtype), None
 
 
+@numpy_kernel
 def npu_quant_mm_reduce_scatter(
     self: Tensor,
     x2: Tensor,

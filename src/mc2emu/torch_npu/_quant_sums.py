@@ -10,6 +10,7 @@ from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._rules import refusals
 from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._rules import Group, calling_on, require_machine, rule
 from mc2emu.torch_npu._tensors import (
     E8M0,
@@ -24,6 +25,7 @@ from mc2emu.torch_npu._tensors import (
 )
 
 
+@numpy_kernel
 def npu_quant_all_reduce(
     x: Tensor,
     scales: Tensor,
@@ -45,6 +47,7 @@ def npu_quant_all_reduce(
         return _sum("quant_all_reduce", group, q, output_dtype)
 
 
+@numpy_kernel
 def npu_quant_reduce_scatter(
     x: Tensor,
     scales: Tensor,

@@ -16,6 +16,7 @@ from mc2emu.machines._chips import chip_of
 from mc2emu.machines._rules import block_quantizer_refusals, mx_refusals
 from mc2emu.npu._block_quant import quantize_blocks
 from mc2emu.npu._token_quant import per_row
+from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     calling,
@@ -29,6 +30,7 @@ from mc2emu.torch_npu._tensors import FP4, FP8, HALVES, DTypeCode, Tensor, as_to
 _LARGEST_BLOCK = 1024
 
 
+@numpy_kernel
 def npu_dynamic_mx_quant(
     input: Tensor,
     *,
@@ -85,6 +87,7 @@ def npu_dynamic_mx_quant(
         )
 
 
+@numpy_kernel
 def npu_dynamic_block_quant(
     x: Tensor,
     *,
@@ -134,6 +137,7 @@ def npu_dynamic_block_quant(
         return as_torch(data), as_torch(scales)
 
 
+@numpy_kernel
 def npu_dynamic_quant(
     input: Tensor,
     *,

@@ -1,15 +1,14 @@
 """mc2emu exec"""
 
 import os
-import signal
-import subprocess
+import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,23 +17,30 @@ from mc2emu._extras import require_extra
 from mc2emu._limits import read_small
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.cli import _job_output, _output
-from mc2emu.cli._flags import check_apart, writable
+from mc2emu.cli._flags import writable
 from mc2emu.cli.commands._options import flag, panels
-from mc2emu.files._atomic import write_whole
+from mc2emu.cli.launch._child import become, wait_for
+from mc2emu.files._atomic import check_apart, write_whole
 from mc2emu.files._rankfiles import path_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import parse_encoding
-from mc2emu.machines._files import BUILTIN_MACHINES
+from mc2emu.machines._files import BUILTIN_MACHINES, machine_file
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study._job import NPUS, JobSettings
+from mc2emu.study._job import FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
 from mc2emu.study._job_report import summary, timelines
 from mc2emu.study._ledger import read_ledger
 from mc2emu.study._plugins import load_algorithm, load_format
 
 _sums, _out = panels("Floating-point sums", "Output")
 _MOST_NPUS = 127  # torch's limit
+_UNUSED = "no sum took the format, so this job does not show what it costs"
+_NOT_JOINED = (
+    "no sum took the format or the algorithm: no process of the command made mc2emu's process "
+    "group. It must use torch.distributed in this Python environment, keep MC2EMU_JOB, and not "
+    "set TORCH_DEVICE_BACKEND_AUTOLOAD=0"
+)
 
 
 def exec_(
@@ -55,7 +61,12 @@ def exec_(
     ),
     gather_format: str | None = _sums(None, "Format of the all-gather phase; by default --format."),
     algorithm: str | None = _sums(None, "A name, auto or file.py:name; by default the machine's."),
-    plain_below: int = _sums(0, "Do not quantize tensors of fewer bytes than this.", min=0),
+    plain_below: int | None = _sums(
+        None,
+        "Do not quantize tensors of fewer bytes than this; by default those of fewer than "
+        f"{FEWEST_QUANTIZED} elements.",
+        min=0,
+    ),
     report: str | None = _out(
         None, "Write bytes, predicted time and error to a .json or text file; - prints them."
     ),
@@ -69,36 +80,55 @@ def exec_(
         require_extra("torch", "torch", "mc2emu exec")
         if npus and npus > _MOST_NPUS:
             raise ValueError(f"--npus must be at most {_MOST_NPUS}, got {npus}")
-        job = JobSettings(
-            format and _format(format, "--format"),
-            gather_format and _format(gather_format, "--gather-format"),
-            _algorithm(algorithm, gather_format),
-            plain_below,
-        )
+        # Within another `exec`, that one's settings hold unless a flag replaces them.
+        job = JobSettings.from_environment()
+        flags: dict[str, Any] = {
+            "format": format and _format(format, "--format"),
+            "gather_format": gather_format and _format(gather_format, "--gather-format"),
+            "algorithm": _algorithm(algorithm, gather_format),
+            "plain_below": plain_below,
+        }
+        job = job._replace(**{name: value for name, value in flags.items() if value is not None})
         variables = {
             VARIABLE: as_setting(machine or os.environ.get(VARIABLE) or ANY),
             "PYTHONPATH": _prepended(STAND_IN, "PYTHONPATH"),
             # `python` and `torchrun` must be this environment's, even if it is not activated.
             "PATH": _prepended(Path(sys.executable).parent, "PATH"),
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         } | ({NPUS: str(npus)} if npus else {})
         targets = (
             writable(None if report == "-" else report, "--report"),
             writable(trace, "--trace"),
         )
-        scripts = (word for word in command if word.endswith(".py") and Path(word).is_file())
-        check_apart(targets, variables[VARIABLE], *scripts)
+        check_apart(filter(None, targets), [machine_file(variables[VARIABLE]), *_named(command)])
         if as_json:
             _output.print_json({"command": command, "environment": variables | job.variables()})
             return 0
         os.environ.update(variables)
-        if report is None and trace is None:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-            with _starting(command):
-                os.execvpe(command[0], command, os.environ | job.variables())
+        changes_sums = bool(format or gather_format or algorithm)
+        if not (changes_sums or report or trace):
+            become(command, job.variables())
         with tempfile.TemporaryDirectory(prefix="mc2emu-", ignore_cleanup_errors=True) as folder:
-            status = _wait_for(command, job._replace(ledger=folder).variables())
-            _write(Path(folder), job, status, report, *targets)
+            (ledger := Path(folder, "ledger")).mkdir()
+            ledgers = (*job.ledgers, str(ledger)) if report or trace else job.ledgers
+            job = job._replace(ledgers=ledgers, watchers=(*job.watchers, folder))
+            status = wait_for(command, job.variables())
+            unused = job.has_format and not Path(folder, QUANTIZED).exists()
+            _write(ledger, job, status, unused, report, *targets)
+            if changes_sums and not status and not Path(folder, JOINED).exists():
+                raise ValueError(_NOT_JOINED)
+        if unused and not status:
+            print(f"mc2emu: {_UNUSED}", file=sys.stderr)
         return status
+
+
+def _named(command: Sequence[str]) -> Iterator[Path]:
+    """Yield whatever a command may name as a file, also within --flag=value or `sh -c`."""
+    yield Path(shutil.which(command[0]) or command[0])
+    for word in command:
+        quoted = re.findall(r"'([^']*)'", word) + re.findall(r'"([^"]*)"', word)
+        parts = word, word.partition("=")[2], *quoted, *re.split(r"[\s=,:;<>|&()'\"@]+", word)
+        yield from map(Path, filter(None, parts))
 
 
 def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
@@ -128,37 +158,22 @@ def _prepended(folder: Path, variable: str) -> str:
     return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
 
-@contextmanager
-def _starting(command: Sequence[str]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ValueError(f"cannot run {command[0]}: {error.strerror}") from None
-
-
-def _wait_for(command: Sequence[str], variables: Mapping[str, str]) -> int:
-    """Run the command, pass on the signals that would end it, and return its status."""
-    with _starting(command):
-        child = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
-    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
-        signal.signal(number, lambda got, _: child.send_signal(got))
-    if any(map(os.isatty, range(3))):  # a terminal sends this to the child by itself
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return 128 - status if (status := child.wait()) < 0 else status
-
-
 def _write(
     ledger: Path,
     job: JobSettings,
     status: int,
+    unused: bool,
     name: str | None,
     report: Path | None,
     trace: Path | None,
 ) -> None:
     machine = usual_machine().name
     if name:
-        settings = {key: value for key, value in job._asdict().items() if key != "ledger"}
+        settings = {k: x for k, x in job._asdict().items() if k not in ("ledgers", "watchers")}
         fields = {"machine": machine, **settings, "status": status, **summary(read_ledger(ledger))}
+        fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(
+            job, fields["left_plain"]
+        )
         render = _output.as_json if name.lower().endswith(".json") else _job_output.as_text
         if report:
             write_whole(report, lambda file: file.write(render(fields).encode()))
@@ -168,3 +183,11 @@ def _write(
         write_whole(
             trace, partial(write_trace, timelines(read_ledger(ledger)), f"predicted for {machine}")
         )
+
+
+def _left_plain(job: JobSettings, count: int) -> list[str]:
+    limit = (
+        f"{FEWEST_QUANTIZED} elements" if job.plain_below is None else f"{job.plain_below} bytes"
+    )
+    note = f"Sums of fewer than {limit} stayed plain: {count:,} of them. See --plain-below."
+    return [note] if count else []

@@ -32,7 +32,7 @@ from mc2emu.machines._chips import chip_of
 from mc2emu.machines._device import collective_on
 from mc2emu.machines._setting import usual_machine, wants_fixed_order
 from mc2emu.runtime._communicator import Communicator, perform
-from mc2emu.study._job import JobSettings
+from mc2emu.study._job import JOINED, QUANTIZED, JobSettings
 from mc2emu.study._ledger import Entry, Ledger
 from mc2emu.study._plugins import load_algorithm, load_format
 from mc2emu.torch_npu._tensors import Tensor, as_torch
@@ -56,7 +56,9 @@ class Calls:
     def __init__(self, comm: Communicator, places: Sequence[int]) -> None:
         self._comm, self._job = comm, JobSettings.from_environment()
         self._sums = count()  # gives each sum a new seed for stochastic rounding
-        self.ledger = Ledger(self._job.ledger, comm.rank, places)
+        self.ledger = Ledger(self._job.ledgers, comm.rank, places)
+        self._job.mark(JOINED)
+        self._mark_once = cache(self._job.mark)
 
     def gather(self, kind: str, data: Array) -> list[Array]:
         """Return every rank's bytes."""
@@ -77,23 +79,31 @@ class Calls:
         name = getattr(op, "op", op).name
         if name == "PREMUL_SUM":
             x = x * torch.as_tensor(op.__getstate__()[1]).cpu().reshape(()).item()
-        quantizes = x.is_floating_point() and x.nbytes >= self._job.plain_below
-        quantizes = quantizes and bool(self._job.format or self._job.gather_format)
-        adds = name in ("SUM", "AVG", "PREMUL_SUM")
-        if adds and (quantizes or x.dtype in _SUMMED):
-            total = self._sum(kind, x, REDUCE_SCATTER if scatters else ALL_REDUCE, quantizes)
+        adds, contract = (
+            name in ("SUM", "AVG", "PREMUL_SUM"),
+            REDUCE_SCATTER if scatters else ALL_REDUCE,
+        )
+        # Nothing leaves a group of one rank, so nothing is quantized.
+        asked = adds and self._job.has_format and x.is_floating_point() and self._comm.size > 1
+        too_small = asked and self._job.stays_plain(x.numel(), x.nbytes)
+        if (quantizes := asked and not too_small) or (adds and x.dtype in _SUMMED):
+            entry, total = self._sum(kind, x, contract, quantizes)
         else:
-            total = self._fold(kind, x, _FOLDS["SUM" if adds else name], scatters)
+            entry, total = self._fold(kind, x, contract, _FOLDS["SUM" if adds else name])
+        self.ledger.note(entry._replace(too_small=too_small))
         if name == "AVG":
             rounding = None if x.is_floating_point() else "trunc"
             total = total.div(self._comm.size, rounding_mode=rounding)
         return total.to(x.dtype)
 
-    def _sum(self, kind: str, x: Tensor, contract: Contract, quantizes: bool) -> Tensor:
+    def _sum(
+        self, kind: str, x: Tensor, contract: Contract, quantizes: bool
+    ) -> tuple[Entry, Tensor]:
         values = as_array(torch.atleast_1d(x if x.dtype in _SUMMED else x.float()))
         options: dict[str, Any] = {"out_dtype": values.dtype}
         payload: Encoding = values.dtype
         if quantizes:
+            self._mark_once(QUANTIZED)
             payload = _format(self._job.format or str(payload))
             options["gather_format"] = _format(self._job.gather_format or self._job.format)
         seed = derived(self._comm.rank, next(self._sums))
@@ -102,20 +112,20 @@ class Calls:
         if quantizes and self.ledger.is_kept:
             exact = getattr(self._comm, contract.name)(convert(values, FLOAT32))
             error = _error_statistics(total, exact)
-        self.ledger.note(Entry(kind, call, x.nbytes, values.dtype, error))
-        return as_torch(total)
+        return Entry(kind, call, x.nbytes, values.dtype, error), as_torch(total)
 
-    def _fold(self, kind: str, x: Tensor, combine: Any, scatters: bool) -> Tensor:
+    def _fold(self, kind: str, x: Tensor, contract: Contract, combine: Any) -> tuple[Entry, Tensor]:
         """Reduce in rank order, for the dtypes and reductions that the Communicator lacks."""
-        comm, data = self._comm, x.view(-1).view(torch.uint8).numpy()
+        comm, scatters = self._comm, contract.scatters
+        data = x.view(-1).view(torch.uint8).numpy()
         like = x.chunk(comm.size)[comm.rank] if scatters and len(x) else x
         joined = comm.all_to_all(data) if scatters else comm.all_gather(data)
         terms = [tensor_of(part, like) for part in np.split(joined, comm.size)]
         # Record it as a sum of as many bytes, which is how the device would move them.
-        contract, words = REDUCE_SCATTER if scatters else ALL_REDUCE, math.ceil(x.nbytes / 4)
-        self.ledger.note(Entry(kind, self._bound(contract, (words,), FLOAT32, {}), x.nbytes))
+        call = self._bound(contract, (math.ceil(x.nbytes / 4),), FLOAT32, {})
+        entry = Entry(kind, call, x.nbytes, dtype=str(x.dtype).removeprefix("torch."))
         narrow = x.is_floating_point() and x.itemsize == 1
-        return reduce(combine, [term.float() if narrow else term for term in terms])
+        return entry, reduce(combine, [term.float() if narrow else term for term in terms])
 
     def _perform(
         self, contract: Contract, x: Any, payload: Encoding, options: dict[str, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -9,51 +10,76 @@ import platform
 import shlex
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
 _SOURCES = Path(__file__).with_name("native")
-# Set after a failed build, so that child processes neither retry nor repeat the warning.
-_BUILD_FAILED = "MC2EMU_NO_DEVICE_LIBRARY"
+# Holds the error of a failed build, so that child processes do not try again.
+BUILD_ERROR = "MC2EMU_DEVICE_BUILD_ERROR"
 _LONGEST_BUILD = 900
+_SEAL_BYTES = hashlib.sha256().digest_size
 
 
 @cache
-def load() -> bool:
-    """Load the library. If that fails, warn of the features that are lost and return False."""
-    if os.environ.get(_BUILD_FAILED):
-        return False
-    try:
-        torch.ops.load_library(built())
-    except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
-        os.environ[_BUILD_FAILED] = "1"
-        print(
-            f"mc2emu: the NPU device's library cannot be built ({error}), so `import torch_npu` "
-            "gives CPU tensors of a subclass: other threads, streams, autocast, FSDP, DTensor and "
-            "the device's bits in backward are lost",
-            file=sys.stderr,
-        )
-        return False
-    return True
+def load() -> None:
+    """Load the library, or raise ImportError if it cannot be built."""
+    if not os.environ.get(BUILD_ERROR):
+        try:
+            # This is the very file that was checked, whoever may write to its folder.
+            ctypes.CDLL(f"/proc/self/fd/{open_built()}")
+            return
+        except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
+            os.environ[BUILD_ERROR] = str(error)
+    raise ImportError(
+        f"the NPU device cannot be built: {os.environ[BUILD_ERROR]}. It needs a C++20 compiler, as "
+        "c++ or $CXX. The container image has it built: EXTRAS=torch scripts/container build"
+    )
 
 
-def built() -> Path:
-    """Return the library's path, and compile it first if it is not cached."""
-    digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
+def open_built() -> int:
+    """Return a descriptor of the library. Compile it first, unless a sound one is cached."""
+    key = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
     for source in sorted(_SOURCES.iterdir()):
-        digest.update(source.read_bytes())
-    library = _folder() / f"npu-{platform.machine()}-{digest.hexdigest()[:16]}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        # The kernel releases this lock if the process is killed.
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
-                _compile(draft := library.with_suffix(".draft"))
-                draft.replace(library)
-    return library
+        key.update(source.read_bytes())
+    library = _folder() / f"npu-{platform.machine()}-{key.hexdigest()[:16]}.so"
+    if (descriptor := _open_sound(library)) is not None:
+        return descriptor
+    library.parent.mkdir(0o755, parents=True, exist_ok=True)
+    # The kernel releases this lock if the process is killed.
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    with os.fdopen(os.open(library.with_suffix(".lock"), flags, 0o600)) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if (descriptor := _open_sound(library)) is not None:
+            return descriptor
+        with tempfile.TemporaryDirectory() as private:
+            _compile(made := Path(private, library.name))
+            code = made.read_bytes()
+        descriptor, draft = tempfile.mkstemp(".draft", dir=library.parent)
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(code + _seal(library, code))
+        os.fchmod(descriptor, 0o755)
+        Path(draft).replace(library)
+        return descriptor
+
+
+def _open_sound(library: Path) -> int | None:
+    """Open the library if it is whole, and only this user or root can have written it."""
+    with suppress(OSError), os.fdopen(os.open(library, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022:
+            data = file.read(status.st_size)
+            if data[-_SEAL_BYTES:] == _seal(library, data[:-_SEAL_BYTES]):
+                return os.dup(file.fileno())
+    return None
+
+
+def _seal(library: Path, code: bytes) -> bytes:
+    """Return the digest that ends the file, where the loader ignores it."""
+    return hashlib.sha256(library.name.encode() + code).digest()
 
 
 def _folder() -> Path:
@@ -77,5 +103,6 @@ def _compile(target: Path) -> None:
         command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_LONGEST_BUILD
     )
     if done.returncode:
-        (log := target.with_suffix(".log")).write_bytes(done.stderr)
-        raise RuntimeError(f"{command[0]} failed; see {log}")
+        lines = done.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), f"status {done.returncode}")
+        raise RuntimeError(f"{command[0]} failed with {cause[:500]}")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -40,24 +39,17 @@ def install(npu: ModuleType) -> None:
     aten.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, "PrivateUse1")
 
     _bypass_inductor()
-    to_numpy = torch.Tensor.numpy
-
-    def numpy(self: Any, *, force: bool = False) -> Any:
-        if not self.is_npu or force:
-            return to_numpy(self, force=force)
-        _warn_of_numpy()
-        return to_numpy(torch.ops.mc2emu.host_alias(self.detach()))
-
-    torch.Tensor.numpy = numpy
 
 
-def placed_like(result: Any, operands: Any) -> Any:
-    """Put the tensors of a result on the NPU of the first operand that is on one."""
-    tensors = [x for x in tree_leaves(operands) if isinstance(x, torch.Tensor)]
-    device = next((x.device for x in tensors if x.is_npu), "npu")
-    if any(not x.is_npu and x.dim() for x in tensors):
-        _warn_of_operand()
-    return tree_map_only(torch.Tensor, lambda x: x.to(device), result)
+def require_one_npu(function: str, arguments: Any) -> None:
+    """Raise as the device does, unless all tensors but the CPU's scalars are on one NPU."""
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
+    devices = list(dict.fromkeys(str(x.device) for x in tensors if x.dim() or not x.is_cpu))
+    if len(devices) > 1 or "cpu" in devices:
+        raise RuntimeError(
+            f"{function}: Expected all tensors to be on the same device, an NPU, but found "
+            + " and ".join(devices)
+        )
 
 
 def _bypass_inductor() -> None:
@@ -74,17 +66,7 @@ def _bypass_inductor() -> None:
 
 
 def _run_on_cpu(op: Callable[..., Any], *arguments: Any) -> Any:
+    # A packed sequence's batch sizes stay on the CPU.
+    require_one_npu(str(op), [x for x in arguments if getattr(x, "dtype", None) != torch.int64])
     result = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments))
-    return placed_like(result, arguments[0])
-
-
-@cache
-def _warn_of_numpy() -> None:
-    message = "mc2emu: a real NPU's tensor has no .numpy(); call .cpu() first"
-    warnings.warn(message, stacklevel=3)
-
-
-@cache
-def _warn_of_operand() -> None:
-    message = "mc2emu: a torch_npu function got a CPU tensor, which a real NPU would refuse"
-    warnings.warn(message, stacklevel=4)
+    return tree_map_only(torch.Tensor, lambda x: x.to(arguments[0].device), result)

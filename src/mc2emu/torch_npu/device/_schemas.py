@@ -22,9 +22,8 @@ def install(functions: Mapping[str, Callable[..., Any]]) -> None:
     _libraries.append(library := torch.library.Library("npu", "FRAGMENT"))
     for name, function in functions.items():
         library.define(name + _schema(inspect.signature(function)))
-        library.impl(name, function, "CompositeExplicitAutograd")
-        # Like the functions, the operators have no gradient.
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        for key in "CompositeExplicitAutograd", "Autograd":  # the function records its own gradient
+            library.impl(name, function, key)
 
 
 def _schema(signature: inspect.Signature) -> str:

@@ -11,10 +11,11 @@ import torch
 import mc2emu
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
 from mc2emu.torch_npu.c10d import _backends
-from mc2emu.torch_npu.device import _handover, _library, _native, _schemas, _subclass
+from mc2emu.torch_npu.device import _handover, _library, _native, _schemas
 
 from . import _missing
 
+_library.load()
 _missing.install()
 
 from . import _C, npu  # noqa: E402, F401
@@ -23,13 +24,12 @@ __version__ = f"0+mc2emu.{mc2emu.__version__}"
 Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
 __getattr__ = _missing.top_level_getattr
 
-_device = _native if _library.load() else _subclass
-
 
 def _on_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return _device.placed_like(function(*args, **kwargs), (args, kwargs))
+        _native.require_one_npu(function.__name__, (args, kwargs))
+        return function(*args, **kwargs)
 
     return call
 
@@ -38,7 +38,7 @@ def get_npu_format(tensor: Any) -> int:
     return int(getattr(tensor.untyped_storage(), "npu_format", ND))
 
 
-_device.install(npu)
+_native.install(npu)
 _backends.install_hccl()
 _handover.install()
 

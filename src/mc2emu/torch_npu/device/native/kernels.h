@@ -37,23 +37,32 @@ inline std::span<c10::IValue> top(Stack* stack, size_t count) {
   return std::span(*stack).last(count);
 }
 
-inline void warn_of_operand(const c10::OperatorHandle& op, c10::Device own, c10::Device others) {
-  TORCH_WARN_ONCE("mc2emu: ", op.operator_name().name, " has an operand on ", own,
-                  " and another on ", others, ", which a real NPU would refuse");
+// An operator takes a scalar or indices from the CPU, but not to write to or to index.
+inline void check_device(const c10::FunctionSchema& schema, size_t index, const at::Tensor& x,
+                         c10::Device device) {
+  auto* alias = schema.arguments()[index].alias_info();
+  bool is_index = index && !at::isFloatingType(x.scalar_type()) &&
+                  schema.arguments()[index].name().starts_with("ind") &&
+                  schema.name().find("index") != std::string::npos;
+  TORCH_CHECK(x.is_cpu() && !(alias && alias->isWrite()) && (!x.dim() || is_index),
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              device, " and ", x.device(), "! (when checking argument ",
+              schema.arguments()[index].name(), " of ", schema.name(), ")");
 }
 
-// Run the CPU's kernel. Warn of an operand on another device, unless the operator `mixes` devices.
+// Run the CPU's kernel. Refuse an operand on another device, unless the operator `mixes` devices.
 template <bool mixes, c10::DispatchKey kernel = c10::DispatchKey::CPU>
 void on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   auto arguments = top(stack, schema.arguments().size());
   Aliases aliases;
   std::optional<c10::Device> device;
-  c10::SmallVector<at::Tensor, 2> elsewhere;
-  for (auto& argument : arguments) {
+  c10::SmallVector<std::pair<size_t, at::Tensor>, 2> elsewhere;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    auto& argument = arguments[index];
     map_tensors(argument, [&](const at::Tensor& x) {
       if (!device && x.is_privateuseone()) device = x.device();
-      if (device != x.device()) elsewhere.push_back(x);
+      if (device != x.device()) elsewhere.emplace_back(index, x);
       return x.is_privateuseone() ? aliases.on_host(x) : x;
     });
     if (argument.isDevice() && argument.toDevice().is_privateuseone()) {
@@ -62,11 +71,8 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
     }
   }
   device = device.value_or(npu());
-  for (const auto& x : elsewhere) {
-    bool is_index =
-        !at::isFloatingType(x.scalar_type()) && schema.name().find("index") != std::string::npos;
-    if (!mixes && x.dim() && !is_index) warn_of_operand(op, x.device(), *device);
-  }
+  if constexpr (!mixes)
+    for (const auto& [index, x] : elsewhere) check_device(schema, index, x, *device);
   static const auto generator_type = c10::OptionalType::get(c10::GeneratorType::get());
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
@@ -81,44 +87,13 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   aliases.carry_back();
   for (auto& result : top(stack, schema.returns().size())) {
     map_tensors(result, [&](const at::Tensor& x) {
-      auto same = [&](const at::Tensor& operand) { return operand.is_same(x); };
+      auto same = [&](const auto& operand) { return operand.second.is_same(x); };
       // The device has dense tensors only.
       bool stays = x.layout() != at::kStrided || x.is_nested() || x.is_quantized() ||
                    std::any_of(elsewhere.begin(), elsewhere.end(), same);
       return stays ? x : aliases.on_device(x, *device);
     });
   }
-}
-
-// Autograd needs each gradient on its operand's device. So before autograd sees an operator, move
-// any operand that is not on the result's device, with a differentiable copy.
-inline void on_one_device(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  bool moved = false;
-  if (at::GradMode::is_enabled()) {
-    const auto& declared = op.schema().arguments();
-    auto arguments = top(stack, declared.size());
-    std::optional<c10::Device> device;
-    for (size_t index = 0; index < arguments.size(); ++index) {
-      bool written = declared[index].alias_info() && declared[index].alias_info()->isWrite();
-      map_tensors(arguments[index], [&](const at::Tensor& x) {
-        if (!device && (written || x.is_privateuseone())) device = x.device();
-        return x;
-      });
-    }
-    for (auto& argument : arguments)
-      map_tensors(argument, [&](const at::Tensor& x) {
-        if (!device || x.device() == device || !x.dim()) return x;
-        if (!x.requires_grad() && !device->is_cpu()) return x;
-        warn_of_operand(op, x.device(), *device);
-        moved = true;
-        return x.to(*device);
-      });
-  }
-  if (moved) return op.callBoxed(stack);
-  // torch.compile's dispatcher passes on keys above autograd too, which would lead back here.
-  keys = keys & c10::after_autograd_keyset;
-  // This key has the same autograd kernel as any device's.
-  op.redispatchBoxed(keys.add(c10::DispatchKey::AutogradOther), stack);
 }
 
 // A view's CPU kernel touches no memory, so it works on NPU tensors without aliases.

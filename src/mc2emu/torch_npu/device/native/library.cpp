@@ -4,7 +4,6 @@
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
 
-#include <numeric>
 #include <set>
 
 #include "autocast.h"
@@ -111,23 +110,6 @@ void register_mixed(torch::Library& aten) {
   }
 }
 
-void register_moves(torch::Library& aten) {
-  auto operands = [](int count, const c10::Argument& argument) {
-    auto type = argument.type()->str();
-    return count + (argument.is_out() || !type.starts_with("Tensor") ? 0 : 1 + type.ends_with("]"));
-  };
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    auto op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || name.name == "aten::copy_") continue;
-    const auto& arguments = op->schema().arguments();
-    if (op->hasKernelForDispatchKey(Key::Autograd) &&
-        !op->hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
-        std::accumulate(arguments.begin(), arguments.end(), 0, operands) > 1)
-      aten.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_one_device>());
-  }
-}
-
 // Pass NPU tensors to Gloo as CPU aliases. This overrides torch's kernels, so silence its warning.
 void register_collectives(torch::Library& c10d) {
   struct : c10::WarningHandler {
@@ -170,7 +152,6 @@ TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, library) {
 }
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_has_compatible_shallow_copy_type", &can_take_data);
-  register_moves(library);
 }
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) { register_autocast(library); }
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(Kernel::makeFallthrough()); }

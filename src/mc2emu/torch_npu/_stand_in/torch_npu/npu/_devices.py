@@ -9,12 +9,10 @@ import torch
 
 from mc2emu.machines._setting import chosen_machines, usual_machine
 from mc2emu.study._job import NPUS
-from mc2emu.torch_npu.device import _library
 
 __all__ = ["current_device", "device", "device_count", "get_device_name", "set_device"]
 
 Device: TypeAlias = int | str | torch.device | None
-_current = 0  # used only without the native library, which has a current device for each thread
 
 
 def device_count() -> int:
@@ -26,7 +24,7 @@ def get_device_name(device: Device = None) -> str:
 
 
 def current_device() -> int:
-    return int(torch._C._accelerator_getDeviceIndex()) if _library.load() else _current
+    return int(torch._C._accelerator_getDeviceIndex())
 
 
 def index_of(device: Device) -> int:
@@ -35,14 +33,11 @@ def index_of(device: Device) -> int:
 
 
 def set_device(device: Device) -> None:
-    global _current
     if (index := index_of(device)) >= device_count() and chosen_machines():
         raise RuntimeError(
             f"there is no NPU {index}: a server has {device_count()}; see mc2emu exec --npus"
         )
-    _current = index
-    if _library.load():
-        torch._C._accelerator_setDeviceIndex(index)
+    torch._C._accelerator_setDeviceIndex(index)
 
 
 class device:

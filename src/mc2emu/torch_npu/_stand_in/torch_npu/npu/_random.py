@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from mc2emu.torch_npu.device import _library
-
 from ._devices import Device, device_count, index_of
 
 __all__ = [
@@ -25,9 +23,7 @@ __all__ = [
 
 
 def generator(device: Device = None) -> Any:
-    """Return an NPU's default generator, or the CPU's if the native library is unavailable."""
-    if not _library.load():
-        return torch.default_generator
+    """Return an NPU's default generator."""
     return torch.ops.mc2emu.default_generator(index_of(device))
 
 

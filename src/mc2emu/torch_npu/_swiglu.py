@@ -1,0 +1,52 @@
+"""SwiGLU and its gradient, each computed in float32 and rounded once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu._rules import calling
+from mc2emu.torch_npu._tensors import HALVES, Given, Tensor, as_torch, given
+
+
+def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
+    """Return a * sigmoid(a) * b for the halves a and b of an axis."""
+    return _Swiglu.apply(self, dim)
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operand: Tensor, dim: int) -> Tensor:
+        with calling("npu_swiglu"), np.errstate(all="ignore"):
+            a, sigmoid, b = _halves(x := given(operand, "x"), dim)
+            ctx.save_for_backward(operand)
+            ctx.dim = dim
+            return as_torch((a * sigmoid * b).astype(x.array.dtype)).to(operand.device).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return npu_swiglu_backward(gradient, ctx.saved_tensors[0], ctx.dim), None
+
+
+@numpy_kernel
+@np.errstate(all="ignore")
+def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
+    """Return the gradient of npu_swiglu's operand."""
+    a, sigmoid, b = _halves(x := given(self, "x"), dim)
+    g, swish = given(grad_output, "grad_output").array.astype(FLOAT32), a * sigmoid
+    halves = g * b * (sigmoid + swish * (1 - sigmoid)), g * swish
+    return as_torch(np.concatenate(halves, dim).astype(x.array.dtype))
+
+
+def _halves(x: Given, dim: int) -> tuple[Array, Array, Array]:
+    """Return a, sigmoid(a) and b."""
+    x.expect_kind(*HALVES, "float32")
+    if x.shape[np.lib.array_utils.normalize_axis_index(dim, len(x.shape))] % 2:
+        raise ValueError(f"axis {dim} must have an even length, got shape {x.shape}")
+    a, b = np.split(x.array.astype(FLOAT32), 2, dim)
+    # NumPy's float32 exp differs by CPU.
+    return a, 1 / (1 + np.exp(-a, dtype=np.float64).astype(FLOAT32)), b
