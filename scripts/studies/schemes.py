@@ -29,18 +29,10 @@ import cost
 from hadamard import hadamard4, hadamard8
 from model import Gpt2
 from quickreduce import q4, q6, q8
-from zero_point import zero_point4, zero_point8
 
 MACHINE, RANKS, MODEL_RANKS = "atlas-a2", 8, 4
 ROWS = 32768  # at which time is predicted: 48 MiB of bfloat16
 SAMPLE = [np.asarray(Gpt2Sample().read(rank, RANKS)[rank]) for rank in range(RANKS)]
-
-
-def calibrated_nvfp4() -> mc2emu.Format:
-    """Return NVFP4 with the tensor scale at which the sample and its sum just fit."""
-    parts = np.array(SAMPLE, np.float32)
-    largest = max(np.abs(parts).max(), np.abs(parts.sum(axis=0)).max())
-    return mc2emu.Format("fp4_e2m1", "e4m3", 16, tensor_scale=round(float(largest) / (448 * 6), 2))
 
 
 def two_levels(ranks: int) -> str:
@@ -57,13 +49,13 @@ def schemes(ranks: int, baseline: str = "fullmesh") -> dict[str, dict[str, Any]]
     return {
         "bfloat16": {"algorithm": baseline, "format": "bfloat16"},
         "EQuARX": scheme("doublering", "int8_g64"),
-        "Flash INT8": scheme("fullmesh", zero_point8),
-        "Flash INT6": scheme("fullmesh", zero_point4, zero_point8),
-        "Flash INT4": scheme("fullmesh", zero_point4),
+        "Flash INT8": scheme("fullmesh", "uint8_fp16"),
+        "Flash INT6": scheme("fullmesh", "uint4_fp16", "uint8_fp16"),
+        "Flash INT4": scheme("fullmesh", "uint4_fp16"),
         "QuickReduce Q8": scheme("fullmesh", q8, partial_format="float16"),
         "QuickReduce Q6": scheme("fullmesh", q6, partial_format="float16"),
         "QuickReduce Q4": scheme("fullmesh", q4, partial_format="float16"),
-        "NVFP4": scheme("fullmesh", calibrated_nvfp4()),
+        "NVFP4": scheme("fullmesh", "nvfp4"),
         # These two are published as reduce-scatters, so their sums are gathered as they are.
         "ZeRO++ qgZ": scheme(two_levels(ranks), "int4_g1024", "bfloat16"),
         "SDP4Bit": scheme(

@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import json
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,54 @@ def test_what_the_benchmarks_print(tmp_path, text, rows):
     assert read(tmp_path, text) == rows
 
 
+UNRANKED = re.sub(r"#  Rank.*\n", "", NCCL)
+LOG = "node-a:4001:4001 [0] NCCL INFO Connected all rings\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        re.sub(r"(?m)^", "[1,0]<stdout>:", NCCL),
+        re.sub(r"(?m)^", "[prterun-a-7@1,0]<stdout>: ", NCCL).replace("-1 ", "-1[1,0]<stdout>: "),
+        re.sub(r"(?m)^", " 0: ", NCCL),
+        re.sub(r"(?m)^", "[0] ", NCCL),
+        re.sub(r"(?m)(  0|N/A)$", r"\1  2026-05-01 10:20:30", NCCL).replace(
+            "#wrong\n", "#wrong  timestamp\n"
+        ),
+        NCCL.replace("-1    31.25", f"-1{LOG}{LOG}    31.25"),
+        NCCL.replace("N/A    11998", f"N/A{LOG}    11998"),
+        NCCL.replace("0    30.11", f"0\n{LOG}    30.11"),
+        NCCL.replace("1.87", "1.87 FAILED"),
+    ],
+    ids=range(9),
+)
+def test_tags_timestamps_and_logs_change_no_row(tmp_path, text):
+    assert read(tmp_path, text) == NCCL_ROWS
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flags", "ranks"),
+    [
+        ("srun -N 2 --ntasks-per-node=8", {}, 16),
+        ("srun --nodes=2 --ntasks 16", {}, 16),
+        ("srun -n16", {}, 16),
+        ("mpirun -n $NP", {"ranks": "16"}, 16),
+        ("$LAUNCH", {"ranks": "16"}, 16),
+        ("", {"ranks": "16"}, 16),
+        ("", {}, 8),
+    ],
+)
+def test_the_ranks_of_hccl_test(tmp_path, launcher, flags, ranks):
+    text = HCCL.replace("mpirun -f hostfile -n 16", launcher)
+    assert [row[1] for row in read(tmp_path, text, **flags)] == [ranks] * 2
+
+
+@pytest.mark.parametrize("flags", ["-g 4", "-t 2 -g 2", "-g $G"])
+def test_each_process_of_nccl_tests_may_have_several_ranks(tmp_path, flags):
+    text = UNRANKED.replace("nGpus 1", "nGpus 4")
+    assert read(tmp_path, f"mpirun -np 2 ./reduce_scatter_perf {flags}\n{text}")[0][1] == 8
+
+
 def test_hccl_tests_npus_per_server_give_the_places(tmp_path):
     got = read(tmp_path, HCCL.replace("-n 16", "-n 4").replace("-p 8", "-p 2"))
     assert got[0][4] == (0, 1, 8, 9)
@@ -132,8 +182,17 @@ def test_the_files_name_and_the_flags_say_what_the_output_does_not(tmp_path):
         (HCCL.replace("125.31", "1000.00").replace("1764.55", "1000.00"), "simulator"),
         (HCCL[: HCCL.index("64.55")], "line 5: the row has 2 fields"),
         (HCCL[: HCCL.index("8192  ")], "has no measurements"),
+        (HCCL.replace("-n 16", "-n $NP"), "give --ranks"),
+        (HCCL.replace("mpirun -f hostfile -n 16", "srun -N 2"), "give --ranks"),
+        (HCCL + HCCL.replace("alltoall", "all_gatherv"), "got 'all_gatherv'"),
+        (HCCL + HCCL.replace("alltoall_test", "mine.sh"), "line 9: the row has no op"),
+        (NCCL.replace("   time ", "cputime "), "line 9: cputime is the host's"),
+        (HCCL + "rank id 3, check result failed, total err is 2\n", "line 6: the benchmark's own"),
+        (NCCL.replace("0 OK", "2 FAILED"), "line 15: the benchmark's own check failed"),
+        (NCCL.replace("Rank  1", "Rank 15"), "16 ranks, but only 2 of its Rank lines"),
+        (NCCL[: NCCL.index("    31.25")] + LOG, "ends in the middle of a line"),
     ],
-    ids=range(8),
+    ids=range(17),
 )
 def test_output_that_cannot_be_used(cli, text, message):
     Path("out.txt").write_text(text)
@@ -168,7 +227,11 @@ def test_a_row_with_no_algorithm_has_the_machines(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "flags"), [("Ring.py:ring", ""), ("ring", "--algorithm lab/Ring.py:ring")]
+    ("cell", "flags"),
+    [
+        ("lab/Ring.py:ring", "--algorithm auto --algorithm lab/Ring.py:ring"),
+        ("ring", "--algorithm lab/Ring.py:ring"),
+    ],
 )
 def test_an_own_algorithm_with_a_gather_format_is_fitted_and_backed(cli, cell, flags):
     Path("lab").mkdir()
@@ -190,6 +253,18 @@ def test_an_own_algorithm_with_a_gather_format_is_fitted_and_backed(cli, cell, f
     )
     [reason] = predict_collective("all_reduce", **call | {"gather_format": None}).uncalibrated
     assert reason.endswith("gather_format int8, not plain")
+
+
+@pytest.mark.parametrize("cell", [f"{subprocess.__file__}:getoutput:cmd=touch RAN", "own.py:x"])
+def test_a_table_runs_no_code(cli, cell):
+    Path("own.py").write_text("open('RAN', 'w').close()")
+    Path("t.csv").write_text(
+        f"op,ranks,algorithm,dtype,bytes,time_us\nall_reduce,4,{cell},fp32,8,9"
+    )
+    status, _, err = cli("calibrate t.csv")
+    assert not Path("RAN").exists()
+    assert status == 2
+    assert "load it with --algorithm" in err
 
 
 def test_each_file_with_a_host_clock_gets_a_constant(cli):

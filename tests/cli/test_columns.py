@@ -57,7 +57,9 @@ def test_the_report_of_exec_fits_80_columns(monkeypatch):
     figures |= {"predicted_us": 1e9, "sqnr_db": 30.0, "ranks": 1024}
     call = {"op": "matmul_all_reduce_add_rms_norm", "format": LONG, "algorithm": "halvingdoubling"}
     notes = {"refusals": ["because " * 20], "uncalibrated": [], "typical_error": None}
-    text = _job_output.as_text({"machine": "atlas-a2", "calls": [call | figures | notes]} | figures)
+    text = _job_output.as_text(
+        {"machine": "atlas-a2", "notes": ["as " * 40], "calls": [call | figures | notes]} | figures
+    )
     assert (widest(text) <= 80, call["op"] in text, "4 to 4,294,967,296" in text) == (True,) * 3
 
 

@@ -32,6 +32,7 @@ def test_the_report_is_what_the_output_shows(report):
             "median_row_sqnr_db": np.median(rows),
             "worst_row_sqnr_db": rows.min(),
             "max_abs_error": np.abs(noise).max(),
+            "non_finite_rows": 0,
         }
     )
     assert (got["ranks"], got["shape"], got["matches_reference"]) == (3, [6, 64], True)

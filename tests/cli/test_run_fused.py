@@ -28,7 +28,7 @@ OPS = [
     ("flags", "near", "least_db"),
     [
         ("--dtype fp32", True, 120),
-        ("--algorithm doublering --comm-format mxfp8 --tile-m 3", True, 20),
+        ("--algorithm doublering --format mxfp8 --tile-m 3", True, 20),
         ("--dtype int8 --algorithm switchwing", None, 40),
         ("--dtype mxfp4 --accumulate float64", None, 40),
     ],

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 
@@ -26,9 +27,33 @@ def test_a_file_of_the_first_layout_opens_and_claims_nothing():
     assert (got.refusals, len(got.uncalibrated)) == ((), 1)
 
 
-def test_what_the_first_release_fitted_opens_beyond_todays_limits():
-    machine = parse_machine(ROOT / "tests" / "data" / "version1_fitted.toml")
-    assert (machine.cube_efficiency > 1, machine.fused_link_share > 10) == (True, True)
+def test_a_fit_with_no_limits_opens_whole_with_or_without_its_comments(machine_of):
+    text = (ROOT / "tests" / "data" / "version1_fitted.toml").read_text()
+    for machine in machine_of(text), machine_of(re.sub("#.*", "", text)):
+        assert (machine.cube_efficiency, machine.fused_link_share) == (1.806, 14.35)
+        assert [scope.op for scope in machine.measured] == ["all_gather_matmul"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cube_efficiency = 90.0  # fitted, from 0.9", "for 90%, write 0.9"),
+        ("version = 2\n[measured.all_reduce]\nranks = [2]", r"begin each table with \[\[measured"),
+        ("version = 3", "version 3; a later mc2emu may read it"),
+    ],
+)
+def test_no_comment_lifts_a_limit_and_a_version_has_one_layout(machine_of, text, message):
+    with pytest.raises(ValueError, match=message):
+        machine_of(f'base = "atlas-a2"\n{text}')
+
+
+def test_a_fit_with_engines_and_no_version_predicts_what_it_did(machine_of):
+    machine = parse_machine(ROOT / "tests" / "data" / "version1_engines.toml")
+    call = {"format": "bf16", "ranks": 16, "algorithm": "auto", "machine": machine}
+    times = [predict_collective("all_gather", shape=n, **call).time_us for n in (1024, 1 << 22)]
+    assert times == pytest.approx([6.375958416963158, 635.1040999567283], rel=1e-12)
+    assert "\nversion = 2\n" in (text := as_toml(machine, "", {}))
+    assert machine_of(text) == dataclasses.replace(machine, name="mine")
 
 
 def test_numbers_and_names_as_people_type_them(machine_of):

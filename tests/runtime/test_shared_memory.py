@@ -4,6 +4,8 @@ import gc
 import mmap
 import os
 import random
+import select
+import sys
 import threading
 import time
 from functools import partial
@@ -23,7 +25,7 @@ from mc2emu.runtime.transports import _arena
 from mc2emu.runtime.transports._mpi_transport import MpiTransport
 from mc2emu.runtime.transports._threads import ThreadTransport
 
-from support import ALGORITHMS, BF16, GATHERING, assert_same, example, payloads
+from support import ALGORITHMS, BF16, GATHERING, assert_same, example, mpiexec, payloads, run
 
 MIB = 1 << 20
 MPI_JOB = pytest.param("mpi", marks=pytest.mark.mpi)
@@ -353,6 +355,39 @@ def test_a_forked_child_frees_nothing_of_its_parents(hosts):
         os._exit(0)
     os.waitpid(child, 0)
     assert all(x.all() for x in buffers)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_what_its_parent_drops_until_it_exits():
+    arena = _arena.Arena(np.frombuffer(mmap.mmap(-1, 2 * MIB), np.uint8), (0, 1), 0)
+    block, (dropped, tell) = arena.allocate(600_000), os.pipe()
+    block[:] = 7
+    if not (child := os.fork()):
+        select.select([dropped], [], [], 30)
+        os._exit(int(block.min()))
+    del block
+    assert arena.allocate(600_000) is None
+    os.write(tell, b"x")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert arena.allocate(600_000) is not None
+    os.close(dropped), os.close(tell)
+
+
+def test_live_buffers_leave_no_list_to_search_and_freed_ones_merge():
+    arena = _arena.Arena(np.frombuffer(mmap.mmap(-1, 32 * MIB), np.uint8), (0, 1), 0)
+    blocks = [arena.allocate(100) for _ in range(3000)]
+    assert len({block.ctypes.data for block in blocks}) == 3000
+    assert len(arena._gaps) <= 2
+    random.Random(0).shuffle(blocks)
+    blocks.clear()
+    assert arena.allocate(15 * MIB) is not None
+
+
+@pytest.mark.launches
+def test_opening_shared_memory_prints_nothing():
+    code = "from mpi4py import MPI; import mc2emu; mc2emu.Communicator().empty(1 << 20, 'float32')"
+    done = run(*mpiexec(2), sys.executable, "-c", code)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 @pytest.mark.parametrize("processes", [False, True])

@@ -151,7 +151,7 @@ def test_named_schemes_against_a_named_baseline():
         )
         assert row["speedup"] == rows["wide"]["predicted_time_us"] / wanted.time_us
         assert row["is_baseline"] == (name == "wide")
-    keys = "bits_per_element", "partial_format", "gather_format", "gather_bits_per_element"
+    keys = "payload_bits_per_element", "partial_format", "gather_format", "gather_bits_per_element"
     assert [rows["two-shot"][key] for key in keys] == [5, None, "int8", 8.25]
     assert [rows["ring"][key] for key in keys] == [8.25, "bfloat16", "bfloat16", 16]
 
@@ -243,7 +243,7 @@ def test_a_file_gives_what_its_tensors_do(tmp_path):
         ("all_reduce", {"input": XS, "ranks": 8}, "is for 4 ranks"),
         ("all_reduce", {"input": [XS[0], XS[1][:2]]}, "one shape on all ranks"),
         ("all_reduce", {"input": [quantize(XS[0], "int8")]}, "give plain values"),
-        ("all_reduce", {"m": 10**8, "error_rows": 10**8}, "of memory"),
+        ("all_reduce", {"m": 10**8, "n": 1 << 13, "error_rows": 1 << 16, "ranks": 64}, "of memory"),
         ("all_reduce", {"schemes": {}}, "schemes is empty"),
         ("all_gather", {"schemes": {"x": {"gather_format": "int8"}}}, "may have algorithm, format"),
         ("all_reduce", {"schemes": {"x": {"format": "int9"}}}, "scheme 'x': format 'int9'"),

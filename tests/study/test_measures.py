@@ -11,20 +11,21 @@ def test_whole_median_and_worst_row():
     exact = np.array([[1000.0, 0], [10, 0], [1, 0]])
     result = exact + np.array([[1, 0], [0, 0.1], [0, -0.1]])
     errors = measure([result[:1], result[1:]], [exact[:1], exact[1:]])
-    assert errors == pytest.approx((10 * math.log10(1000101 / 1.02), 40, 20, 1))
+    assert errors == pytest.approx((10 * math.log10(1000101 / 1.02), 40, 20, 1, 0))
 
 
-def test_padding_and_nan_rows_do_not_move_the_median():
-    exact = np.array([[10.0], [0], [0], [0], [1]])
+def test_padding_and_rows_with_no_finite_ideal_do_not_move_the_median():
+    exact = np.array([[10.0], [0], [0], [0], [np.inf]])
     result = np.array([[11.0], [0], [0], [0], [np.nan]])
     assert measure([result], [exact]).median_row_sqnr_db == pytest.approx(20)
 
 
 def test_exact_empty_and_undefined_results():
     zeros = np.zeros((2, 3))
-    assert measure([zeros], [zeros]) == (math.inf, math.inf, math.inf, 0)
-    assert measure([zeros[:0]], [zeros[:0]]) == (math.inf, math.inf, math.inf, 0)
-    assert all(map(math.isnan, measure([zeros + np.nan], [zeros])))
+    assert measure([zeros], [zeros]) == (math.inf, math.inf, math.inf, 0, 0)
+    assert measure([zeros[:0]], [zeros[:0]]) == (math.inf, math.inf, math.inf, 0, 0)
+    assert measure([zeros + np.nan], [zeros]) == (-math.inf, -math.inf, -math.inf, math.inf, 1)
+    assert all(map(math.isnan, measure([zeros], [zeros + np.nan])[:4]))
 
 
 def test_mismatches_are_of_bits_but_for_nan():

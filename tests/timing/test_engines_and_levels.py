@@ -119,7 +119,14 @@ def test_unaligned_slices(extra, share):
         ("all_reduce", 9 * MIB, 8, {}, "doublering", "ai_cpu"),
         ("all_reduce", 9 * MIB, 8, {"deterministic": True}, "fullmesh", "ai_cpu"),
         ("all_gather", 4 * MIB, 8, {}, "fullmesh", "aiv"),
-        ("all_gather", 4 * MIB, 32, {}, "doublering", "ai_cpu"),
+        (
+            "all_gather",
+            4 * MIB,
+            32,
+            {},
+            "hierarchical:ranks_per_server=16:within=doublering",
+            "ai_cpu_two_levels",
+        ),
         ("all_gather", 4 * KIB, 8, {"engine": "ai_cpu"}, "fullmesh", "ai_cpu"),
         ("all_to_all", 64 * MIB, 8, {}, "fullmesh", "aiv_all_to_all"),
     ],
@@ -213,7 +220,7 @@ def test_a_split_communicator_is_timed_at_its_ranks_places(world):
         ({"places": [1, 1]}, "each die once"),
         ({"places": [0, -1]}, "at least 0"),
         ({"places": 3}, "must be a list"),
-        ({"engine": "ccu"}, "no engine 'ccu'; the machine names ai_cpu, aiv"),
+        ({"engine": "ccu"}, "no engine 'ccu'; the machine names ai_cpu, ai_cpu_two_levels, aiv"),
     ],
 )
 def test_bad_places_and_engines(options, message):

@@ -256,3 +256,12 @@ def test_a_signal_is_passed_on_and_the_report_is_written(name, tmp_path):
         own.send_signal(signal.Signals[f"SIG{name}"])
         assert own.wait(20) == 9
     assert json.loads((tmp_path / "r.json").read_text())["status"] == 9
+
+
+@pytest.mark.parametrize("flags", [[], ["--format", "int8"]])
+def test_a_sum_across_servers_has_two_levels(flags, tmp_path):
+    (tmp_path / "m.toml").write_text('base = "atlas-a2"\nranks_per_server = 2\n')
+    job(tmp_path, LOSSY, [*flags, "--machine", "m.toml", "--report", "r.json"], 3)
+    [row] = json.loads((tmp_path / "r.json").read_text())["calls"]
+    assert row["algorithm"] == "hierarchical:ranks_per_server=2"
+    assert bool(row["refusals"]) == bool(flags)

@@ -69,6 +69,12 @@ def _hierarchical(levels: TwoLevels) -> Algorithm:
 BUILTIN: Mapping[str, Algorithm] = MappingProxyType({**_FLAT, _HIERARCHICAL: hierarchical()})
 
 
+def levels_of(algorithm: Algorithm) -> TwoLevels | None:
+    """Return the levels of an algorithm that `hierarchical` made."""
+    levels = getattr(algorithm.all_reduce, "__self__", None)
+    return levels if isinstance(levels, TwoLevels) else None
+
+
 def is_auto(spec: object) -> bool:
     """Tell whether `spec` leaves the choice to a machine."""
     return isinstance(spec, str) and spec.lower() == AUTO

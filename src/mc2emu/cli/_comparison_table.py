@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_paragraphs, as_table
 from mc2emu.formats._format import parse_format
-from mc2emu.study.compare._rows import Row, baseline_of, problem_of
+from mc2emu.study._text import as_share
+from mc2emu.study.compare._rows import MARGIN_DB, Row, baseline_of, problem_of
 
 _PARETO, _DEVICE = "", " "  # the headings of the marks
 
@@ -28,14 +29,16 @@ def as_text(rows: Sequence[Row]) -> str:
         text += as_paragraphs(*title, _baseline(problem_rows[0]))
         text += f"\n{as_table(headings, lines, *keys, 'tiling')}\n"
 
-    legend = ["* Pareto front: every faster row has a lower median dB, before rounding."]
+    legend = [
+        f"* Pareto front: over {MARGIN_DB} dB above every faster row with a star, and finite."
+    ]
     if any(row["runs_on_device"] for row in rows):
         legend += [
             f"D The device runs it today: the operators of {first['machine']} accept the call."
         ]
     legend += [
         "Times are predicted for the NPU. The dB are measured: the SQNR of the sample's median "
-        "and worst rows. Bits are per element, including scales."
+        "and worst rows. Bits are per element, the mean of all that is sent, scales included."
     ]
     if "pays_from_m" in first:
         legend += ["Pays from m: from this many rows on, the scheme is faster than the baseline."]
@@ -73,6 +76,7 @@ def _cells(row: Row, notes: str) -> dict[str, str]:
         ">predicted us": f"{row['predicted_time_us']:,.1f}",
         ">speed-up": f"{row['speedup']:,.2f}x",
         ">median dB": _decibels(row["median_row_sqnr_db"]),
+        ">not finite": f"{as_share(lost)} of rows" if (lost := row["non_finite_rows"]) else "",
         ">bits": f"{row['bits_per_element']:.4g}",
         ">wire MB": f"{row['wire_bytes'] / 1e6:,.2f}",
         ">worst dB": _decibels(row["worst_row_sqnr_db"]),

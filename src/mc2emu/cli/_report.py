@@ -7,7 +7,7 @@ from typing import Any
 
 from mc2emu.cli._notes import by_engine, note_lines
 from mc2emu.formats._kernel import kernel_path
-from mc2emu.study._text import counted
+from mc2emu.study._text import as_share, counted
 from mc2emu.study.run._report import Report
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
 from mc2emu.timing._prediction import Prediction
@@ -56,13 +56,14 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
             f"top-{routing.top_k} of {routing.experts} experts; "
             f"a rank's experts have {min(rows):,} to {max(rows):,} rows"
         )
-    whole, median, worst, largest = report.error
+    whole, median, worst, largest, lost = report.error
     wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
     share = f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""
     lines |= {
         "formats": _formats(report),
-        "reference": _reference_line(report),
-        "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}",
+        "reference": _reference_line(report) + _disagreement(report.ranks_differ),
+        "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}"
+        + (f"; {as_share(lost)} of the rows are not finite" if lost else ""),
         "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
         "wire bytes": f"{wire:,} from all ranks{share}",
         "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
@@ -103,6 +104,10 @@ def _reference_line(report: Report) -> str:
     if near:
         return "matches bit for bit, from products within float32 accumulation error"
     return "matches bit for bit"
+
+
+def _disagreement(share: float | None) -> str:
+    return f", but the ranks' results differ in {as_share(share)} of the elements" if share else ""
 
 
 def _db(value: float) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mc2emu._arguments import whole_number
-from mc2emu._operators import COLLECTIVES, AnyCall, bind_collective, bind_fused
+from mc2emu._operators import COLLECTIVES, AnyCall, bind_fused
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import BUILTIN
 from mc2emu.formats._format import Encoding
@@ -16,7 +16,8 @@ from mc2emu.machines._chips import chip_of
 from mc2emu.machines._device import collective_on, fused_on
 from mc2emu.machines._facts import call_facts
 from mc2emu.machines._machine import AutoRule, Machine
-from mc2emu.machines._scope import Scope
+from mc2emu.machines._scope import CallFacts, Scope
+from mc2emu.machines._servers import across_servers
 
 _Options = Mapping[str, Any]
 
@@ -24,7 +25,7 @@ _Options = Mapping[str, Any]
 def engine_of(call: AnyCall, machine: Machine) -> str | None:
     """Return the name of the engine that runs a call. It does not depend on the algorithm."""
     return next(
-        (rule.engine for rule in _matching_rules(call, machine) if rule.engine), machine.engine
+        (rule.engine for rule in matching_rules(call, machine) if rule.engine), machine.engine
     )
 
 
@@ -38,8 +39,7 @@ def collective_algorithm(
 ) -> Algorithm:
     """Return the algorithm that "auto" selects for a collective."""
     given = op, ranks, shape, payload, "floor", {**options, "algorithm": None}
-    call = collective_on(machine, *given) if chip_of(machine) else bind_collective(*given)
-    return _algorithm(call, machine, options)
+    return _algorithm(collective_on(machine, *given), machine, options)
 
 
 def fused_algorithm(
@@ -48,7 +48,11 @@ def fused_algorithm(
     """Return the algorithm that "auto" selects for a fused operator."""
     given = op, ranks, shape, kinds, {**options, "algorithm": None}
     call = fused_on(machine, *given) if chip_of(machine) else bind_fused(*given)
-    return _algorithm(call, machine, options)
+    turn = replace(call.turn, algorithm=_algorithm(call, machine, options))
+    facts = CallFacts(op, {"ranks": ranks})
+    has_kernel = any(own.op == op and not any(own.misses(facts)) for own in machine.accepts or ())
+    # Where the vendor has no fused kernel, a matmul is followed by HCCL's collective.
+    return turn.algorithm if has_kernel else across_servers(turn, machine)
 
 
 def with_engine(machine: Machine, engine: str | None) -> Machine:
@@ -73,7 +77,7 @@ def _algorithm(call: AnyCall, machine: Machine, options: _Options) -> Algorithm:
     """Return the first algorithm of a matching rule that supports the call, else the call's own."""
     turn = call.turn
     for algorithm in (
-        BUILTIN[rule.algorithm] for rule in _matching_rules(call, machine) if rule.algorithm
+        BUILTIN[rule.algorithm] for rule in matching_rules(call, machine) if rule.algorithm
     ):
         order_supported = algorithm.reorderable or not turn.deterministic
         gather_supported = algorithm.gathers or options.get("gather_format") is None
@@ -82,7 +86,7 @@ def _algorithm(call: AnyCall, machine: Machine, options: _Options) -> Algorithm:
     return turn.algorithm
 
 
-def _matching_rules(call: AnyCall, machine: Machine) -> Iterator[AutoRule]:
+def matching_rules(call: AnyCall, machine: Machine) -> Iterator[AutoRule]:
     """Yield the rules that match a call. A rule for a plain sum also matches a quantized sum."""
     facts = call_facts(call, machine)
     for rule in machine.auto:

@@ -17,8 +17,9 @@ from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import element_size
 from mc2emu.fused._call import MKN, VENDOR, Fused, Kinds
-from mc2emu.machines._chips import Chip, known_chip
+from mc2emu.machines._chips import Chip, chip_of, known_chip
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._servers import across_servers
 from mc2emu.machines.cutter._cut import vendor_cut
 from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.moe._call import ChipTraits, Routed, RoutedWork
@@ -42,13 +43,15 @@ def collective_on(
     call = bind_collective(op, ranks, shape, payload, scale_rule, options)
     if machine is None:
         return call
-    chip = known_chip(machine)
+    chip = chip_of(machine)
     if options.get("algorithm") is None:
-        name = _chip_algorithm(call, chip)
-        if chip.has_mx and vendor_name(call) != op and options.get("gather_format") is None:
+        name = _chip_algorithm(call, chip) if chip else None
+        is_vendors = chip and chip.has_mx and vendor_name(call) != op
+        if is_vendors and options.get("gather_format") is None:
             name = SUMS[vendor_name(call)].vendor_algorithm
         call = replace(call, algorithm=parse_algorithm(name))
-    return _with_chip_sum(call, machine, options, in_float32=ranks <= chip.ccu_ranks)
+        call = replace(call, algorithm=across_servers(call, machine))
+    return _with_chip_sum(call, machine, options, ranks <= chip.ccu_ranks) if chip else call
 
 
 def fused_on(
@@ -115,7 +118,8 @@ def wants_vendor_cut(options: _Options) -> bool:
 
 def knows_cut(call: Fused, machine: Machine) -> bool:
     """Tell whether the vendor's tiling rules are known for a call."""
-    return _cutter_has_collective(call) and not any(_host_input(call, machine).uncovered())
+    known = chip_of(machine) is not None and _cutter_has_collective(call)
+    return known and not any(_host_input(call, machine).uncovered())
 
 
 def with_vendor_cut(call: Fused, machine: Machine) -> Fused:

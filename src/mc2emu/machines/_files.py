@@ -1,12 +1,12 @@
 """Machines as TOML files: the built-in ones, and the user's.
 
-Stored files must open in every later release, so a new key needs a default.
+Stored files must open in every later release, so a new key needs a default, and any other change
+a new version and a step in `migrated`.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -17,13 +17,13 @@ from typing import Any, TypeAlias
 from mc2emu._arguments import as_typed
 from mc2emu._limits import read_small
 from mc2emu.machines import _toml_scopes as scopes
-from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, LegacyFit, Machine
+from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, Machine
+from mc2emu.machines._migration import VERSION, migrated
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
 BUILTIN_MACHINES = {path.stem: path for path in sorted(Path(__file__).parent.rglob("*.toml"))}
 _KEYS = [key.name for key in fields(Machine) if key.name != "places"]
-_LEGACY_FIT = re.compile(r"^(\w+) = [\d.e+-]+ +# fitted, from ", re.MULTILINE)
 
 
 def parse_machine(spec: MachineLike) -> Machine:
@@ -61,7 +61,7 @@ def as_toml(machine: Machine, heading: str, notes: Mapping[str, str]) -> str:
         "accepts": None if machine.accepts is None else scopes.accepts_table(machine.accepts),
         "measured": scopes.measured_table(machine.measured) or None,
     }
-    document = tomlkit.document().add(tomlkit.comment(heading))
+    document = tomlkit.document().add(tomlkit.comment(heading)).add("version", VERSION)
     document.update({key: noted(key, value) for key, value in table.items() if value is not None})
     return tomlkit.dumps(document)
 
@@ -74,11 +74,10 @@ def _builtin(name: str) -> Machine:
 def _read(path: Path) -> Machine:
     raw = read_small(path)
     try:
-        table = {"name": path.stem, **tomllib.loads(text := raw.decode("utf-8-sig"))}
-        scopes.check_keys(table, [*_KEYS, "base"], "")
+        table = {"name": path.stem, **migrated(tomllib.loads(raw.decode("utf-8-sig")))}
+        scopes.check_keys(table, [*_KEYS, "base", "version"], "")
         _refuse_booleans(table, "")
         table |= {key: as_typed(table[key]) for key in COUNTS if key in table}
-        table |= {key: LegacyFit(table[key]) for key in _LEGACY_FIT.findall(text) if key in table}
         table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
         if "base" not in table:
             if missing := {"cube_cores", "l2_mib"} - table.keys():

@@ -17,8 +17,8 @@ _LEAST, _MOST = 1e-9, 1e12
 _FRACTION = 10
 
 
-class LegacyFit(float):
-    """A constant from the first release's calibrate, which had no upper limits on ratios."""
+class Unbounded(float):
+    """A ratio that was fitted with no upper limit, and so is no percentage typed by mistake."""
 
 
 class Engine(NamedTuple):
@@ -184,7 +184,7 @@ def _check_constant(name: str, value: float) -> None:
     cost, most = about(name)["cost"], about(name)["most"]
     if value != 0 or not cost:
         number_above(value, name, 0 if cost else _LEAST, _MOST)
-    if value > most and not isinstance(value, LegacyFit):
+    if value > most and not isinstance(value, Unbounded):
         raise ValueError(
             f"{name} is a fraction of at most {most}, got {value!r}; "
             f"for {value:g}%, write {value / 100:g}"

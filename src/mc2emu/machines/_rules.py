@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from mc2emu._operators import AnyCall
+from mc2emu.algorithms._builtin import levels_of
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import Format, distinct_name, element_dtype_name
@@ -16,11 +17,13 @@ from mc2emu.formats._layout import byte_ranges, ceil_div, element_size, round_up
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
 from mc2emu.fused._call import Fused
 from mc2emu.fused._gather_matmul import GatherMatmul
+from mc2emu.machines._auto import matching_rules
 from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._facts import call_facts
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._moe_rules import moe_rules
 from mc2emu.machines._scope import either_of
+from mc2emu.machines._servers import across_servers, ranks_in_a_server
 from mc2emu.moe._grouped import GroupedCall
 from mc2emu.moe._tokens import TokenCall
 from mc2emu.npu._operands import is_integer
@@ -37,8 +40,19 @@ def refusals(call: AnyCall, machine: Machine) -> tuple[str, ...]:
     scope = next((scope for scope in machine.accepts if scope.op == own.op), None)
     if scope is None:
         return (f"{machine.name} has no {own.op}",)
+    if isinstance(call, Collective) and (width := ranks_in_a_server(machine, call.ranks)):
+        levels = levels_of(call.algorithm)
+        if levels and levels.ranks_per_server == width:
+            own = own._replace(facts={**own.facts, "algorithm": levels.within.name})
+        elif not any(scope.misses(own)) and _needs_two_levels(call, machine):
+            return (f"{own.op} has two levels across servers, not {call.algorithm.name}",)
     limits = [f"takes {name} {inside}, not {value}" for name, value, inside in scope.misses(own)]
     return tuple(f"{own.op} {reason}" for reason in limits or _rules(call, machine))
+
+
+def _needs_two_levels(call: Collective, machine: Machine) -> bool:
+    named = (rule.algorithm for rule in matching_rules(call, machine))
+    return across_servers(call, machine) != call.algorithm and call.algorithm.name not in named
 
 
 def _rules(call: AnyCall, machine: Machine) -> Iterator[str]:

@@ -47,11 +47,15 @@ def read_accepts(table: Any) -> tuple[Scope, ...]:
 
 
 def read_measured(table: Any) -> tuple[Scope, ...]:
-    """Read `measured`, which has one table or a list of tables for each operator."""
+    """Read `measured`, which has a list of tables for each operator."""
     check_keys(table, OPERATORS, "measured.")
     scopes = []
     for op, tables in table.items():
-        for own in tables if isinstance(tables, list) else [tables]:
+        if not isinstance(tables, list):
+            raise TypeError(
+                f"measured.{op} must be a list; begin each table with [[measured.{op}]]"
+            )
+        for own in tables:
             limits = _limits(own, NAMES + NUMBERS, place := f"measured.{op}.", FitError._fields)
             usual = tuple((name, (value,)) for name, value in USUAL.items() if name not in own)
             scopes.append(Scope(op, limits + usual, _error(own, place)))

@@ -28,6 +28,14 @@ def default_algorithm(machine: Machine | None, quantized: bool, deterministic: b
     return "doublering" if on_a3 and not quantized and not deterministic else "fullmesh"
 
 
+def in_levels(algorithm: str, machine: Machine | None, size: int, deterministic: bool) -> str:
+    """Name the algorithm of a collective whose ranks fill the machine's servers in order."""
+    if machine is None or deterministic or not 1 < machine.ranks_per_server < size:
+        return algorithm
+    within = "fullmesh" if algorithm == "oneshot" else algorithm
+    return f"hierarchical:ranks_per_server={machine.ranks_per_server}:within={within}"
+
+
 def hccl_chip_sum(
     machine: Machine | None, algorithm: OwnAlgorithm, size: int, ccu: bool = True
 ) -> ChipSumRules:

@@ -14,7 +14,7 @@ from mc2emu.formats._levels import LevelsLike, parse_levels
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.machines._chips import A950, chip_of, parse_device
 from mc2emu.machines._files import MachineLike
-from mc2emu.reference._chips import default_algorithm, hccl_chip_sum
+from mc2emu.reference._chips import default_algorithm, hccl_chip_sum, in_levels
 from mc2emu.reference._orders import OwnAlgorithm, stated
 from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._reduction import Reduction
@@ -34,6 +34,7 @@ def reduce_scatter(
     inputs, device = checked_inputs(inputs, first_axis=0), parse_device(machine)
     if algorithm is None:
         algorithm = default_algorithm(device, quantizes(inputs[0], partial_format), deterministic)
+        algorithm = in_levels(algorithm, device, len(inputs), deterministic)
     chip_sum = hccl_chip_sum(device, algorithm := stated(algorithm), len(inputs))
     formats = partial_format, None
     return Reduction(
@@ -59,6 +60,7 @@ def all_reduce(
         algorithm = default_algorithm(device, quantizes(inputs[0], *formats), deterministic)
         if chip_of(device) is A950 and quantizes(inputs[0]) and gather_format is None:
             algorithm = "oneshot"
+        algorithm = in_levels(algorithm, device, len(inputs), deterministic)
     chip_sum = hccl_chip_sum(device, algorithm := stated(algorithm), len(inputs))
     return Reduction(
         inputs, algorithm, chip_sum, out_dtype, *formats, deterministic, seed

@@ -21,12 +21,14 @@ class Errors(NamedTuple):
     """Signal-to-quantization-noise ratios, infinite where exact and NaN where not defined.
 
     One outlier row can hold nearly all of a tensor's energy, so compare formats by the median.
+    A row that should be finite and is not has minus infinity.
     """
 
     sqnr_db: float
     median_row_sqnr_db: float
     worst_row_sqnr_db: float
     max_abs_error: float
+    non_finite_rows: float  # the share of such rows
 
 
 @np.errstate(all="ignore")
@@ -40,17 +42,28 @@ def measure(results: Iterable[Array], exact: Iterable[Array]) -> Errors:
             signals.append(signals[-1] if ideal is last else np.square(rows).sum(axis=1))
             error, last = result.astype(np.float64, order="C").reshape(rows.shape), ideal
             error -= rows
+            error[np.isnan(error) & np.isfinite(rows)] = np.inf
             largest.append(np.abs(error, out=error).max())
             noises.append(np.square(error, out=error).sum(axis=1))
     if not signals:
-        return Errors(math.inf, math.inf, math.inf, 0.0)
+        return Errors(math.inf, math.inf, math.inf, 0.0, 0.0)
     signal, noise = np.concatenate(signals), np.concatenate(noises)
     by_row = _decibels(signal, noise)
-    # Padding rows of zeros, and rows that are not finite, say nothing of a format's precision.
+    # Rows of zeros, and rows whose ideal is not finite, say nothing of a format's precision.
     informative = by_row[(signal + noise > 0) & ~np.isnan(by_row)]
     median = np.median(informative) if informative.size else by_row.min()
     whole = _decibels(signal.sum(), noise.sum())
-    return Errors(float(whole), float(median), float(by_row.min()), float(np.max(largest)))
+    lost = np.mean(np.isfinite(signal) & np.isinf(noise))
+    return Errors(*map(float, (whole, median, by_row.min(), np.max(largest), lost)))
+
+
+def share_differing(results: Iterable[Array]) -> float:
+    """Return the share of the elements in which some result has other bits than the first."""
+    first, *others = map(contiguous, results)
+    marks = np.zeros(first.shape, bool)
+    for other in others:
+        marks |= mismatched(first, other)
+    return float(marks.mean()) if marks.size else 0.0
 
 
 def count_mismatches(result: Tensor, wanted: Tensor) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -66,8 +66,8 @@ class TableRow:
         self._algorithm = cells.get("algorithm", AUTO)
         self._numbers, self._machine = numbers, machine
 
-    def measurement(self, file: str, load: Callable[[str], str | Algorithm]) -> Measurement:
-        """Build the row's Measurement. `load` resolves the name of an algorithm."""
+    def measurement(self, file: str, algorithms: Mapping[str, str | Algorithm]) -> Measurement:
+        """Build the row's Measurement. `algorithms` has the user's own by name."""
         cells = self._cells
         time_us = self._numbers.read(cells.get("time_us", ""), "time_us")
         if (op := self._text("op").replace("-", "_")) not in _ALL_OPS:
@@ -81,7 +81,12 @@ class TableRow:
         ranks = rank_count(self._count("ranks"))
         machine = with_places(self._machine, self._places(ranks))
         options: dict[str, Any] = {name: cells[name] for name in _OPTIONS if name in cells}
-        options["algorithm"] = load(self._algorithm)
+        if ".py" in self._algorithm and self._algorithm not in algorithms:
+            raise ValueError(
+                f"algorithm {self._algorithm!r} names a Python file, and a table runs no code; "
+                "if you trust the file, load it with --algorithm"
+            )
+        options["algorithm"] = algorithms.get(self._algorithm, self._algorithm)
         call: AnyCall
         if op in COLLECTIVES:
             (call, source), tiled = self._collective(op, ranks, machine, options), False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from mc2emu._limits import read_small
@@ -24,18 +24,18 @@ def read_timings(
     path: Path,
     machine: Machine,
     defaults: Mapping[str, str] | None = None,
-    load: Callable[[str], str | Algorithm] = str,
+    algorithms: Mapping[str, str | Algorithm] | None = None,
 ) -> list[Measurement]:
     """Read a benchmark's output, or a table with commas, semicolons or tabs.
 
-    `defaults` fill the cells that a row lacks, and `load` resolves each name of an algorithm.
+    `defaults` fill the cells that a row lacks, and `algorithms` has the user's own by name.
     Unknown columns are ignored.
     """
     raw, defaults = read_small(path), dict(defaults or {})
     try:
         lines = list(io.StringIO(raw.decode("utf-8-sig"), newline=""))
         if is_printed(lines):
-            delimiter, rows = " ", printed_rows(lines)
+            delimiter, rows = " ", printed_rows(lines, defaults.get("ranks"))
             defaults = {"dtype": "float32"} | op_in(path.name) | defaults
         else:
             delimiter, rows = _table(lines, [name for name in _NEEDED if name not in defaults])
@@ -51,7 +51,7 @@ def read_timings(
     for line, cells in rows.items():
         row = TableRow(defaults | {name: x for name, x in cells.items() if x}, numbers, machine)
         try:
-            measurements.append(row.measurement(str(path), load))
+            measurements.append(row.measurement(str(path), algorithms or {}))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
     return measurements

@@ -1,8 +1,6 @@
 """mc2emu calibrate"""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -45,8 +43,10 @@ def calibrate(
     dtype: str | None = _default(
         None, "The data type; float32 by default for a benchmark's output."
     ),
-    algorithm: str | None = _default(
-        None, "A name or file.py:name; by default the machine's choice."
+    algorithm: list[str] | None = _default(
+        None,
+        "A name or file.py:name; by default the machine's choice. Repeat it to load more "
+        "algorithms, which rows can then name.",
     ),
     tile_m: str | None = _default(None, "Rows in a turn or `vendor`; by default the planner's."),
 ) -> None:
@@ -54,16 +54,12 @@ def calibrate(
     with as_input_error():
         paths = [path_of(name, 0) for name in files]
         target = writable(output, "--output", ".toml")
-        check_apart([target], machine, *files)
         start = parse_machine(machine)
-        given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": algorithm, "tile_m": tile_m}
+        own, usual = _own_algorithms(algorithm or ()), algorithm[0] if algorithm else None
+        check_apart([target], machine, *files)
+        given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": usual, "tile_m": tile_m}
         defaults = {name: str(value) for name, value in given.items() if value is not None}
-        rows = [
-            row
-            for path in paths
-            for row in read_timings(path, start, defaults, _loader(path.parent, algorithm))
-        ]
-        check_apart([target], machine)  # again, now that the algorithms' files are known
+        rows = [row for path in paths for row in read_timings(path, start, defaults, own)]
         before = constants_of(start)
         with progress("Fitting", 1 + FOLDS) as tick:
             done = _calibrate.calibrate(rows, start, tick)
@@ -104,22 +100,10 @@ def calibrate(
     )
 
 
-def _loader(folder: Path, own: str | None) -> Callable[[str], str | Algorithm]:
-    """Return the function that loads the algorithm of a row.
-
-    A row's file.py is looked for in the working folder, and then beside the table. A row may also
-    give the name of the algorithm that --algorithm (`own`) loads.
-    """
-
-    @cache
-    def load(spec: str) -> str | Algorithm:
-        file = spec.partition(".py")[0] + ".py"
-        beside = not Path(file).exists() and (folder / file).exists() and ".py" in spec
-        if own and spec != own and getattr(load(own), "name", None) == spec:
-            return load(own)
-        return load_algorithm(f"{folder}/{spec}" if beside else spec, read_small)
-
-    return load
+def _own_algorithms(specs: Sequence[str]) -> dict[str, str | Algorithm]:
+    """Load what --algorithm names. A row may give such an algorithm's name, but loads no code."""
+    loaded = {spec: load_algorithm(spec, read_small) for spec in specs}
+    return {own.name: own for own in loaded.values() if isinstance(own, Algorithm)} | loaded
 
 
 def _errors(rows: Sequence[Measurement], done: Calibration) -> dict[str, dict[str, Any]]:

@@ -72,9 +72,7 @@ def plan(
     b_dtype: str | None = _call(None, "Type of b; by default --dtype."),
     out_dtype: str | None = _call(None, "Type of the result; by default a's, or bfloat16."),
     algorithm: str | None = _call(None, "A name, auto or file.py:name; by default fullmesh."),
-    format: str | None = _call(
-        None, "Format to send, such as mxfp8 or file.py:name.", "--format", "--comm-format"
-    ),
+    format: str | None = _call(None, "Format to send, such as mxfp8 or file.py:name."),
     partial_format: str | None = _call(None, "Format of partial sums, or one for each level."),
     gather_format: str | None = _call(None, "Format of the all-gather phase."),
     tile_m: str | None = _call(

@@ -34,8 +34,6 @@ def run(
         None,
         "Format to send, such as mxfp8 or file.py:name. By default the data is not quantized, "
         "but the quant_ operators send mxfp8.",
-        "--format",
-        "--comm-format",
     ),
     scale_rule: str | None = _numerics(
         None, "Rounding of scales other than float32: floor (the default) or ceil."

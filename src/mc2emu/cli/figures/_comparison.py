@@ -160,7 +160,7 @@ def _look(row: Row, markers: Mapping[str, str]) -> dict[str, Any]:
 
 def legend_keys(rows: Sequence[Row]) -> list[Line2D]:
     """Explain the colours, the markers and their filling."""
-    bits = {row["format"]: row["bits_per_element"] for row in rows}
+    bits = {row["format"]: row["payload_bits_per_element"] for row in rows}
     keys = [
         key(name, color=colour_of(name), ls="-", lw=3)
         for name in sorted(bits, key=lambda name: (-bits[name], name))
@@ -195,7 +195,7 @@ def _sqnr_ticks(axes: Axes, rows: Sequence[Row], height: Callable[[Row], float])
 
 def _gathers(rows: Sequence[Row]) -> str:
     """Return a title's suffix that names the gather format, if all quantized rows agree on it."""
-    own = [x for x in rows if x.get("gather_format") and x["bits_per_element"] < 16]
+    own = [x for x in rows if x.get("gather_format") and x["payload_bits_per_element"] < 16]
     if own and all(row["gather_format"] == row["format"] for row in own):
         return "; gathered in the same format"
     gathers = {row["gather_format"] for row in own}

@@ -1,35 +1,39 @@
 """Shared memory between processes: one sparse mapping, with a part for each rank.
 
-MPI makes the mapping, as a shared window. Freeing a window is collective, and would leave every
-array in it dangling. So each process maps the window's pages a second time, and the window is freed
-at once. The kernel then keeps the pages for as long as any process has an array in them.
+It is a file in /dev/shm that is removed once the ranks have mapped it. The kernel keeps its pages
+for as long as any process has an array in them, where freeing an MPI window would leave those
+arrays dangling.
 """
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import mmap
 import os
 import shutil
+import tempfile
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import pairwise
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
 from mc2emu._memory import address_room
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.formats._layout import round_up
+from mc2emu.runtime.transports import _forks
 from mc2emu.runtime.transports._shared_memory import SharedMemory
 
-_FOLDER = "/dev/shm"  # where MPI keeps its windows
+_FOLDER = "/dev/shm"
 _SMALLEST_PART = 32 << 20
 _LEFT_FOR_MPI = 8 << 20  # for each rank; MPI touches its own segments only as it needs them
 _HUGE_PAGE, _FEWEST_HUGE_PAGES = 2 << 20, 8
 
 # Linux's numbers, which Python's mmap module lacks.
-_PROT_NONE, _MREMAP_MAYMOVE, _MREMAP_FIXED = 0, 1, 2
+_PROT_NONE, _MAP_FIXED = 0, 0x10
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 
 _libc = ctypes.CDLL(None)
@@ -45,21 +49,33 @@ def part_size(ranks: int) -> int:
     return size if size >= _SMALLEST_PART else 0
 
 
-def map_again(address: int, size: int) -> Bytes | None:
-    """Return shared bytes in a mapping that lasts as long as any view of it, if Linux allows."""
-    offset = address % mmap.PAGESIZE
-    reserved = offset + size + _HUGE_PAGE
+@contextmanager
+def sparse_file(size: int) -> Iterator[str | None]:
+    """Yield the name of a file that exists within the block, or None if none can be made."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.NamedTemporaryFile(dir=_FOLDER, prefix="mc2emu-"))
+            file.truncate(size)
+        except OSError:
+            yield None
+        else:
+            yield file.name
+
+
+def map_file(name: str, size: int) -> Bytes | None:
+    """Map a file's bytes at the start of a huge page, for as long as any view of them lasts."""
+    reserved = size + _HUGE_PAGE
     if (area := _map(0, reserved, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)) == -1:
         return None
-    start = round_up(area, _HUGE_PAGE)
-    # With an old size of 0, mremap leaves the old mapping as it is.
-    old, new = (_pointer(address - offset), _size(0)), _size(offset + size)
-    _libc.mremap.restype = _pointer
-    if _libc.mremap(*old, new, _MREMAP_MAYMOVE | _MREMAP_FIXED, _pointer(start)) != start:
+    start, mapped = round_up(area, _HUGE_PAGE), -1
+    with suppress(OSError), Path(name).open("r+b") as file:
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        mapped = _map(start, size, access, flags, file.fileno(), 0)
+    if mapped != start:
         _unmap(area, reserved)
         return None
-    _advise(start, offset + size, mmap.MADV_DONTDUMP)  # a core dump would fill every hole
-    owner = (ctypes.c_uint8 * size).from_address(start + offset)
+    _advise(start, size, mmap.MADV_DONTDUMP)  # a core dump would fill every hole
+    owner = (ctypes.c_uint8 * size).from_address(start)
     weakref.finalize(owner, _unmap, area, reserved).atexit = False
     return np.frombuffer(memoryview(owner), np.uint8)
 
@@ -73,9 +89,12 @@ class Arena(SharedMemory):
         size = len(mapping) // len(members)
         self._flags = {member: index * size for index, member in enumerate(members)}
         self._flag = self._flags[rank]
-        # Maps the start of each allocated block to its end. Sentinels mark both ends of the part.
-        first, last = self._base + self._flag, self._base + self._flag + size
-        self._blocks = {first: first + 1, last: last}
+        first = self._base + self._flag
+        self._gaps = [(first + 1, first + size)]  # each one's start and stop, in order
+        # A garbage collection may release a block at any time, so only allocate() changes the gaps.
+        self._freed: deque[tuple[int, int]] = deque()
+        self._inherited: deque[tuple[int, int, int]] = deque()  # dropped, but a child may read them
+        _forks.watch()
 
     def claim_flag(self) -> bool:
         """Allocate the page of this rank's failure flag, and tell whether that worked."""
@@ -86,19 +105,20 @@ class Arena(SharedMemory):
         # A peer that reads a little of a huge page has all of it in its resident size.
         page = _HUGE_PAGE if size >= _FEWEST_HUGE_PAGES * _HUGE_PAGE else mmap.PAGESIZE
         whole = round_up(max(size, 1), page)
+        self._reclaim()
         if (whole + _LEFT_FOR_MPI) * len(self._flags) > _free_bytes():
             return None
-        if (start := self._find_gap(whole, page)) is None:
+        if (start := self._take_gap(whole, page)) is None:
             return None
-        self._blocks[start] = start + whole
+        extent = start, start + whole, _forks.count()
         if not _populate(start, whole):
-            self._release(start)
+            self._release(*extent)
             return None
         if page == _HUGE_PAGE:
             _advise(start, whole, _MADV_COLLAPSE)
         # Views of an array over a memoryview refer to that array, and not to the whole mapping.
         block = np.frombuffer(self._mapping[start - self._base :][:size].data, np.uint8)
-        weakref.finalize(block, self._release, start).atexit = False
+        weakref.finalize(block, self._release, *extent).atexit = False
         return block
 
     def holds(self, buffer: Bytes) -> bool:
@@ -120,18 +140,35 @@ class Arena(SharedMemory):
     def has_abandoned(self, peer: int) -> bool:
         return bool(self._mapping[self._flags[peer]])
 
-    def _find_gap(self, size: int, alignment: int) -> int | None:
-        blocks = sorted(self._blocks.copy().items())  # a garbage collection may release one
-        for (_, end), (following, _) in pairwise(blocks):
-            if (start := round_up(end, alignment)) + size <= following:
+    def _take_gap(self, size: int, alignment: int) -> int | None:
+        for index, (first, stop) in enumerate(self._gaps):
+            if (start := round_up(first, alignment)) + size <= stop:
+                rest = (first, start), (start + size, stop)
+                self._gaps[index : index + 1] = [gap for gap in rest if gap[0] < gap[1]]
                 return start
         return None
 
-    def _release(self, start: int) -> None:
+    def _reclaim(self) -> None:
+        for _ in range(len(self._inherited)):
+            self._release(*self._inherited.popleft())
+        while self._freed:
+            start, stop = self._freed.popleft()
+            first = last = bisect.bisect(self._gaps, (start, stop))
+            if first and self._gaps[first - 1][1] == start:
+                start, first = self._gaps[first - 1][0], first - 1
+            if last < len(self._gaps) and self._gaps[last][0] == stop:
+                stop, last = self._gaps[last][1], last + 1
+            self._gaps[first:last] = [(start, stop)]
+
+    def _release(self, start: int, stop: int, forks: int) -> None:
         # A forked child shares the pages with its parent, and after a failure a peer may use them.
-        if os.getpid() == self._process and not self._mapping[self._flag]:
-            _advise(start, self._blocks[start] - start, mmap.MADV_REMOVE)
-            del self._blocks[start]
+        if os.getpid() != self._process or self._mapping[self._flag]:
+            return
+        if _forks.has_child_since(forks):
+            self._inherited.append((start, stop, forks))
+        else:
+            _advise(start, stop - start, mmap.MADV_REMOVE)
+            self._freed.append((start, stop))
 
 
 def _populate(start: int, size: int) -> bool:

@@ -6,13 +6,14 @@ import atexit
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, cast
 
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
-from mc2emu.runtime.transports._arena import Arena, map_again, part_size
+from mc2emu.runtime.transports._arena import Arena, map_file, part_size, sparse_file
 from mc2emu.runtime.transports._mpi import (
     MpiComm,
     abort,
@@ -118,7 +119,7 @@ class MpiTransport(Transport["MPI.Request"]):
             offers = cast(MpiComm, host).allgather((self.rank, part_size(host.Get_size())))
             members, sizes = zip(*offers, strict=True)
             size = min(sizes) * len(members) if len(members) > 1 else 0
-            mapping = _map_window(cast(MpiComm, host), size)
+            mapping = _map_on_all(cast(MpiComm, host), size)
             host.Free()
         arena = None if mapping is None else Arena(mapping, members, self.rank)
         return arena if arena and arena.claim_flag() else None
@@ -199,18 +200,14 @@ _transports: list[MpiTransport] = []
 _exit_barrier_on: list[MpiComm] = []
 
 
-def _map_window(host: MpiComm, size: int) -> Bytes | None:
-    """Return the bytes of a shared window, in a mapping that outlives it."""
-    from mpi4py import MPI
-
+def _map_on_all(host: MpiComm, size: int) -> Bytes | None:
+    """Map the same bytes on all ranks of a host."""
     if not size:
         return None
-    try:
-        window = MPI.Win.Allocate_shared(0 if host.Get_rank() else size, comm=host)
-    except MPI.Exception:
-        return None
-    mapping = map_again(window.Shared_query(0)[0].address, size)
-    window.Free()
+    with nullcontext() if host.Get_rank() else sparse_file(size) as made:
+        name = host.bcast(made)
+        mapping = map_file(name, size) if name else None
+        host.Barrier()
     return mapping
 
 

@@ -25,7 +25,15 @@ from mc2emu.machines._rules import refusals
 from mc2emu.study._measures import Errors
 from mc2emu.study.compare._grid import DEFAULT, PLANNED, UNFUSED, Grid, Sizes, Tiling
 from mc2emu.study.compare._moe import MOE, MOE_ARGUMENTS, MoeComparison
-from mc2emu.study.compare._rows import Row, bits_per_element, note_fields, ranked, runs_on_device
+from mc2emu.study.compare._rows import (
+    Row,
+    bits_per_element,
+    mean_bits,
+    note_fields,
+    parse_error_rows,
+    ranked,
+    runs_on_device,
+)
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.study.compare._schemes import Scheme, SchemeOptions
 from mc2emu.tiling._turns import even_cut
@@ -115,7 +123,7 @@ class Comparison:
         data, problems = self.grid.data, self.grid.problems
         self.steps = len(self.grid.schemes) * len(problems)
         available = data.rows or max(sizes.m for sizes in problems)
-        rows = min(whole_number(given["error_rows"], "error_rows", 1), available)
+        rows = min(parse_error_rows(given["error_rows"]), available)
         self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
         self._source = None if isinstance(data.kind, Format) else data.kind
         self._shows_baseline = given["schemes"] is not None or given["baseline"] is not None
@@ -165,7 +173,7 @@ class Comparison:
         else:
             prediction, turns = predict(call, self._machine), str(call.cut)
         turn, options = call.turn, call.describe()
-        width = turn.size_shape[-1]
+        bits = bits_per_element(turn.payload, width := turn.size_shape[-1])
         return {
             "op": call.op,
             "machine": self._machine.name,
@@ -184,7 +192,8 @@ class Comparison:
             "scheme": scheme.name,
             "partial_format": options["partial_format"] if turn.rounds_partial_sums else None,
             **{name: options[name] for name in ("gather_format", "scale_rule", "deterministic")},
-            "bits_per_element": bits_per_element(turn.payload, width),
+            "bits_per_element": mean_bits(call, prediction, bits),
+            "payload_bits_per_element": bits,
             "gather_bits_per_element": options["gather_format"]
             and bits_per_element(turn.gather, width),
             "runs_on_device": runs_on_device(prediction, self._machine),

@@ -29,7 +29,14 @@ from mc2emu.moe._wire import ROW_FORMATS, row_format_name
 from mc2emu.moe._workload import RoutedLoad, workload
 from mc2emu.study._measures import Errors, measure
 from mc2emu.study._routed import exact, main_result, read_expert_ids, reference_results
-from mc2emu.study.compare._rows import Row, note_fields, ranked, runs_on_device
+from mc2emu.study.compare._rows import (
+    Row,
+    mean_bits,
+    note_fields,
+    parse_error_rows,
+    ranked,
+    runs_on_device,
+)
 from mc2emu.study.compare._schemes import (
     Scheme,
     chosen_baseline,
@@ -56,7 +63,7 @@ class MoeComparison:
             if given[name] is not None:
                 raise ValueError(f"{name} does not apply to {op}")
         self._given, self._seed = given, whole_number(given["seed"], "seed", 0)
-        self._error_rows = whole_number(given["error_rows"], "error_rows", 1)
+        self._error_rows = parse_error_rows(given["error_rows"])
         self._machine = replace(parse_machine(given["machine"]), window_mib=1 << 30)
         self._device = self._machine if chip_of(self._machine) else None
         self._data = read_user_data(ROUTED[MOE[op][0]], given)
@@ -96,15 +103,13 @@ class MoeComparison:
         return rows
 
     def _baseline_row(self, op: str, number: int) -> Row:
-        """Return the user's baseline, or else unquantized rows by the first accepted route."""
+        """Return the user's baseline, or else unquantized rows by the fastest accepted route."""
         if self._baseline:
             return self._row(op, number, self._baseline)
-        rows = []
-        for route in self._routes(self._loads[number]):
-            rows.append(self._row(op, number, Scheme(self._machine.name, {"algorithm": route})))
-            if not rows[-1]["refusals"]:
-                return rows[-1]
-        return rows[0]
+        usual, *others = self._routes(self._loads[number])
+        routes = [usual, HIERARCHY] if HIERARCHY in others else [usual]
+        rows = [self._row(op, number, Scheme(self._machine.name, {"algorithm": x})) for x in routes]
+        return min(rows, key=lambda row: (bool(row["refusals"]), row["predicted_time_us"]))
 
     def _workload(self, ranks: int | None, tokens: int | None) -> RoutedLoad:
         given = {name: self._given[name] for name in MOE_ARGUMENTS}
@@ -152,6 +157,7 @@ class MoeComparison:
         prediction, chip = predict(call, self._machine), chip_of(self._machine)
         names = "comm_format", "scale_rule", "server_ranks"
         errors = self._errors(op, number, *map(options.get, names))
+        bits = 8 * call.row_bytes / call.hidden
         return {
             "op": op,
             "machine": self._machine.name,
@@ -168,7 +174,8 @@ class MoeComparison:
             "hccl_buffsize_mib": chip and window_mib(call, chip),
             "scheme": scheme.name,
             "scale_rule": options["scale_rule"],
-            "bits_per_element": 8 * call.row_bytes / call.hidden,
+            "bits_per_element": mean_bits(call, prediction, bits),
+            "payload_bits_per_element": bits,
             "runs_on_device": runs_on_device(prediction, self._machine),
         }
 

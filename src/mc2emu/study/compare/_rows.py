@@ -6,14 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from mc2emu._arguments import whole_number
+from mc2emu._operators import AnyCall
 from mc2emu.formats._format import Encoding
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.machines._machine import Machine
 from mc2emu.study._text import counted
+from mc2emu.study._wire_bytes import bfloat16_bytes
 from mc2emu.timing._prediction import Prediction
 
 Row: TypeAlias = dict[str, Any]
 
+MARGIN_DB = 0.1  # a smaller gain is the sample's noise
+_MOST_ERROR_ROWS = 1 << 16
+_TIME, _SQNR = "predicted_time_us", "median_row_sqnr_db"
 _SIZES = "m", "k", "n", "tokens", "hidden", "experts", "top_k"
 
 
@@ -49,6 +55,17 @@ def bits_per_element(encoding: Encoding, width: int) -> float:
     return 8 * byte_count(encoding, whole((1, width))) / width
 
 
+def mean_bits(call: AnyCall, prediction: Prediction, payload_bits: float) -> float:
+    """Return the bits per element of all that a call sends, or else those of its payload."""
+    plain = bfloat16_bytes(call)
+    return 16 * prediction.wire_bytes / plain if plain else payload_bits
+
+
+def parse_error_rows(value: object) -> int:
+    """Check the number of rows on which error is measured."""
+    return whole_number(value, "error_rows", 1, _MOST_ERROR_ROWS)
+
+
 def ranked(rows: Sequence[Row], baseline: Row) -> list[Row]:
     """Add speed-ups to one problem's rows, mark the Pareto fronts, and sort by time."""
     parts = [baseline.get(key) for key in ("algorithm", "format", "tiling")]
@@ -70,13 +87,15 @@ def ranked(rows: Sequence[Row], baseline: Row) -> list[Row]:
 
 def _front(rows: Sequence[Row]) -> set[int]:
     """Return the ids of the rows on the Pareto front of time and median SQNR."""
-    scores = {
-        id(row): (-row["predicted_time_us"], row["median_row_sqnr_db"])
-        for row in rows
-        if not math.isnan(row["median_row_sqnr_db"])
-    }
-    return {
-        key
-        for key, own in scores.items()
-        if not any(x != own and x[0] >= own[0] and x[1] >= own[1] for x in scores.values())
-    }
+    front: list[Row] = []
+    usable = (row for row in rows if not row["non_finite_rows"] and not math.isnan(row[_SQNR]))
+    for row in sorted(usable, key=lambda row: (row[_TIME], -row[_SQNR])):
+        if not any(_beats(other, row) for other in front):
+            front.append(row)
+    return set(map(id, front))
+
+
+def _beats(earlier: Row, row: Row) -> bool:
+    if earlier[_TIME] < row[_TIME]:
+        return bool(earlier[_SQNR] + MARGIN_DB >= row[_SQNR])
+    return bool(earlier[_SQNR] > row[_SQNR] + MARGIN_DB)

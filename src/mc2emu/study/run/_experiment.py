@@ -30,9 +30,10 @@ from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._timeline import HostTimeline
 from mc2emu.study._input_errors import InputError, on_all_ranks, on_rank_0
 from mc2emu.study._inputs import Source
-from mc2emu.study._measures import CHECKED_BYTES
+from mc2emu.study._measures import CHECKED_BYTES, share_differing
 from mc2emu.study._text import counted
-from mc2emu.study.run._report import Report, bfloat16_bytes
+from mc2emu.study._wire_bytes import bfloat16_bytes
+from mc2emu.study.run._report import Report
 from mc2emu.timing._predict import predict
 
 Call = TypeVar("Call", bound=AnyCall)
@@ -139,6 +140,9 @@ class Experiment(ABC, Generic[Call]):
             ranks=turn.ranks,
             **call.describe(),
             rounds_partial_sums=turn.rounds_partial_sums,
+            ranks_differ=share_differing(x.result for x in outcomes)
+            if turn.contract.regathers
+            else None,
             wire_bytes=sum(outcome.bytes_sent for outcome in outcomes),
             wire_bytes_bfloat16=bfloat16_bytes(call),
             host_time_ms=1000 * max(outcome.host_seconds for outcome in outcomes),

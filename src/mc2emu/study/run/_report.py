@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from mc2emu._operators import AnyCall
-from mc2emu.formats._dtypes import BFLOAT16
-from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine
-from mc2emu.moe._call import Routed
 from mc2emu.study._measures import Errors
 from mc2emu.study.goldens._dumps import DumpComparison
 from mc2emu.study.run._alternative import Alternative
 from mc2emu.tiling._turns import Cut
 from mc2emu.timing._prediction import Prediction
-from mc2emu.timing._traffic import bytes_sent
 
 
 @dataclass(frozen=True)
@@ -62,6 +55,8 @@ class Report:
     deterministic: bool
     matches_reference: bool
     mismatches: int
+    # The share of the elements in which the ranks' results differ, where all get the same tensor.
+    ranks_differ: float | None
     error: Errors
     wire_bytes: int
     wire_bytes_bfloat16: int
@@ -73,14 +68,3 @@ class Report:
     alternative: Alternative | None = None
     saved_case: str | None = None
     expect: DumpComparison | None = None
-
-
-def bfloat16_bytes(call: AnyCall) -> int:
-    """Count what all ranks would send if all of a call travelled in plain bfloat16."""
-    if isinstance(call, Routed):
-        calls = [replace(job.call, shape=(call.hidden,)) for job in call.jobs if job.call]
-    else:
-        calls = [job.call for job in call.jobs() if job.call] if isinstance(call, Fused) else [call]
-    encodings: dict[str, Any] = dict.fromkeys(("payload", "partial", "gather", "out"), BFLOAT16)
-    plain = (replace(each, **encodings, upper_partials=()) for each in calls)
-    return sum(count * int(bytes_sent(call).sum()) for call, count in Counter(plain).items())

@@ -27,9 +27,9 @@ from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, as_array
 from mc2emu.formats._format import Encoding, parse_encoding
 from mc2emu.formats._noise import derived
-from mc2emu.machines._auto import collective_algorithm
-from mc2emu.machines._chips import chip_of
+from mc2emu.machines._auto import collective_algorithm, with_places
 from mc2emu.machines._device import collective_on
+from mc2emu.machines._servers import ranks_in_a_server
 from mc2emu.machines._setting import usual_machine, wants_fixed_order
 from mc2emu.runtime._communicator import Communicator, perform
 from mc2emu.study._job import JOINED, QUANTIZED, JobSettings
@@ -55,6 +55,7 @@ class Calls:
 
     def __init__(self, comm: Communicator, places: Sequence[int]) -> None:
         self._comm, self._job = comm, JobSettings.from_environment()
+        self._places = places
         self._sums = count()  # gives each sum a new seed for stochastic rounding
         self.ledger = Ledger(self._job.ledgers, comm.rank, places)
         self._job.mark(JOINED)
@@ -136,7 +137,11 @@ class Calls:
         self, contract: Contract, shape: tuple[int, ...], payload: Encoding, options: dict[str, Any]
     ) -> Collective:
         """Bind a call with the machine's defaults, and the job's algorithm if it has the op."""
-        op, ranks, machine = contract.name, self._comm.size, usual_machine()
+        op, ranks, machine = (
+            contract.name,
+            self._comm.size,
+            with_places(usual_machine(), self._places),
+        )
         options = {name: x for name, x in options.items() if name in COLLECTIVES[op].options}
         algorithm = _algorithm(self._job.algorithm)
         if is_auto(self._job.algorithm):
@@ -145,10 +150,11 @@ class Calls:
             options["algorithm"] = algorithm
             if not algorithm.gathers:
                 options.pop("gather_format", None)
-        if contract.reduces and wants_fixed_order(machine):
+        # The machine's two levels add in one order on every run as they are.
+        has_levels = "algorithm" not in options and ranks_in_a_server(machine, ranks)
+        if contract.reduces and wants_fixed_order(machine) and not has_levels:
             options["deterministic"] = parse_algorithm(options.get("algorithm")).reorderable
-        device = machine if chip_of(machine) else None
-        return collective_on(device, op, ranks, shape, payload, "floor", options)
+        return collective_on(machine, op, ranks, shape, payload, "floor", options)
 
 
 @cache
