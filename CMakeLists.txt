@@ -7,10 +7,12 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 set(core src/mc2emu/_core)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  ${core}/module.cpp ${core}/sum.cpp ${core}/portable.cpp)
+  ${core}/module.cpp ${core}/sum.cpp ${core}/product.cpp ${core}/portable.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
 
 # -ffp-contract=off: the NPU multiplies and then adds, so a fused multiply-add gives other bits.
 # -fno-trapping-math changes no value; it lets the compiler vectorize loops that select a float.
@@ -19,7 +21,7 @@ target_compile_options(_native PRIVATE
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_native PRIVATE ${core}/avx2.cpp ${core}/avx512.cpp)
-  set_source_files_properties(${core}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(${core}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(${core}/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c;-mprefer-vector-width=512")
   target_compile_definitions(_native PRIVATE MC2EMU_X86)

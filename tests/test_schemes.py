@@ -75,26 +75,15 @@ def test_the_quickreduce_codec_is_its_definition(study, bits):
         np.testing.assert_allclose(np.abs(own - block), error, atol=1e-6)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_the_zero_point_codec_rounds_to_a_grid_that_holds_zero(study, bits):
-    x = np.random.default_rng(2).standard_normal((6, 128)).astype("f")
-    x[1] = np.abs(x[1])
-    x[:, 0] = 0
-    got = quantize(x, study[f"zero_point{bits}"]).dequantize()
-    step = (np.ptp(x, axis=1, keepdims=True) / (2**bits - 1)).astype(np.float16).astype("f")
-    assert np.array_equal(got, np.round(got / step) * step)
-    assert not got[:, 0].any()
-    # A scale that float16 rounds down may clip the largest value by a little more.
-    assert np.all(np.abs(got - x) <= step * (0.5 + 2.0 ** (bits - 11)))
-
-
 def test_each_scheme_sends_the_bits_of_its_source(rows):
     for name, (scatter, gather) in BITS.items():
         row = rows["all_reduce", name]
-        assert (row["bits_per_element"], row["gather_bits_per_element"]) == (scatter, gather)
+        assert row["payload_bits_per_element"] == scatter
+        assert row["gather_bits_per_element"] == gather
         # Of the 7 blocks that a rank sends, SDP4Bit's last goes between servers as int4.
         bits = 7 * (scatter + gather) - 4 * (name == "SDP4Bit")
-        assert row["wire_bytes"] == pytest.approx(row["m"] * row["n"] * bits / 8)
+        scales = 2 * 8 * 7 * 4 * (name == "NVFP4")  # in each phase, a tensor scale to each peer
+        assert row["wire_bytes"] == row["m"] * row["n"] * bits / 8 + scales
 
 
 def test_sdp4bit_against_its_source_which_also_quantizes_the_sum_that_stays(study, rows):

@@ -27,8 +27,9 @@ OPS = [
 @pytest.mark.parametrize(
     ("flags", "near", "least_db"),
     [
-        ("--dtype fp32", True, 120),
-        ("--algorithm doublering --format mxfp8 --tile-m 3", True, 20),
+        ("--dtype fp32", None, 120),
+        ("--dtype fp32 --accumulate float32", True, 120),
+        ("--algorithm doublering --format mxfp8 --tile-m 3", None, 20),
         ("--dtype int8 --algorithm switchwing", None, 40),
         ("--dtype mxfp4 --accumulate float64", None, 40),
     ],
@@ -40,7 +41,7 @@ def test_generated_operands(report, op, flags, near, least_db):
     assert got["error"]["median_row_sqnr_db"] > least_db
 
 
-@pytest.mark.parametrize("accumulate", ["float32", "float64"])
+@pytest.mark.parametrize("accumulate", ["cube", "float32", "float64"])
 def test_a_wrong_product_is_caught(cli, monkeypatch, accumulate):
     multiply = Cube.multiply
     monkeypatch.setattr(Cube, "multiply", lambda *a: multiply(*a) * np.float32(1.0001))

@@ -21,7 +21,7 @@ JOBS = [
     "all_reduce --input own/x.npz --format int4 --algorithm own/ring.py:ring",
     "reduce_scatter --input own/x.npz --format hif8 --algorithm switchwing",
     "all_gather --input x{rank}.npy",
-    "matmul_all_reduce --a own/x.npz --b own/b.npy --tile-m 99 --format mxfp4 --accumulate float64",
+    "matmul_all_reduce --a own/x.npz --b own/b.npy --tile-m 99 --format mxfp4",
 ]
 
 

@@ -165,17 +165,16 @@ def test_the_950s_quantized_all_reduce_is_the_vendors():
 def test_the_950s_fp8_communication_adds_rank_by_rank():
     a, b = normal(4, (16, 256)), normal(4, (256, 512))
     options = {"comm_format": "fp8_e4m3", "gather_format": "float32", "out_dtype": "float32"}
-    options["accumulate"] = "float64"
     wanted = reference.matmul_all_reduce(a, b, deterministic=True, **options)
     assert bits(both("matmul_all_reduce", A950, a, b, **options)) == bits(wanted)
 
 
 def test_on_atlas_a3_the_cut_changes_a_scatters_bits():
     a, b = normal(8, (8 * 512, 16)), normal(8, (16, 64), seed=1)
-    op, exact = "matmul_reduce_scatter", {"accumulate": "float64"}
-    four, one = (np.array(both(op, A3, a, b, tile_m=rows, **exact)) for rows in (128, 512))
+    op = "matmul_reduce_scatter"
+    four, one = (np.array(both(op, A3, a, b, tile_m=rows)) for rows in (128, 512))
     assert 0.2 < np.mean(four != one) < 0.35
-    older = [both(op, None, a, b, tile_m=x, algorithm="doublering", **exact) for x in (128, 512)]
+    older = [both(op, None, a, b, tile_m=x, algorithm="doublering") for x in (128, 512)]
     assert bits(older[0]) == bits(older[1]) == bits(one)
 
 
@@ -188,11 +187,11 @@ def test_both_kinds_of_double_ring_message_run(op, machine, rows):
     per_ring = plan(op, dtype="float16", algorithm="doublering", tile_m=3, **sizes).msg
     whole = dataclasses.replace(plan(op, dtype="float16", tile_m=3, **sizes).msg, comm_alg=2)
     for msg in per_ring, whole:
-        got = both(op, machine, a, b, msg=msg, accumulate="float64")
+        got = both(op, machine, a, b, msg=msg)
     if machine:  # whose host writes fullmesh, though it asks for the double ring
         real = {"msg": dataclasses.replace(whole, comm_alg=1), "algorithm": "doublering"}
-        assert bits(both(op, A3, a, b, accumulate="float64", **real)) == bits(got)
-        assert bits(both(op, A3, a, b, accumulate="float64", tile_m=3)) == bits(got)
+        assert bits(both(op, A3, a, b, **real)) == bits(got)
+        assert bits(both(op, A3, a, b, tile_m=3)) == bits(got)
 
 
 def test_a_small_bfloat16_norm_takes_the_rounded_sum():

@@ -71,7 +71,6 @@ def test_the_vendors_message_runs_with_or_without_a_machine(op, machine):
     ).msg
 
     def run(machine, **options):
-        options["accumulate"] = "float64"
         got = mc2emu.spawn(
             lambda c: getattr(c, op)(a[c.rank], b[c.rank], **options), ranks, machine=machine
         )

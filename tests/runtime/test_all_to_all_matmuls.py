@@ -8,7 +8,6 @@ from mc2emu import record, reference, spawn
 
 from support import assert_same, payloads
 
-EXACT = {"accumulate": "float64"}
 GROUPED = pytest.mark.parametrize("op", ["alltoallv_gmm", "gmm_alltoallv"])
 
 
@@ -36,7 +35,7 @@ def test_the_even_ones_equal_the_reference(world, op):
         {"machine": "atlas-a3"},
     ):
         wanted = getattr(reference, op)(a, b, **options)
-        assert_same(call(world, op, a, b, **options, **EXACT), wanted)
+        assert_same(call(world, op, a, b, **options), wanted)
 
 
 def grouped(size, local=3):
@@ -59,7 +58,7 @@ def test_the_grouped_ones_equal_the_reference(world, op):
         b = [own.swapaxes(1, 2) for own in weights] if "transpose_b" in options else weights
         options |= {"return_permuted": True} if op == "alltoallv_gmm" else {}
         wanted = getattr(reference, op)(x, b, counts, **options)
-        assert_same_fields(call(world, op, x, b, counts, **options, **EXACT), wanted)
+        assert_same_fields(call(world, op, x, b, counts, **options), wanted)
 
 
 def test_one_grouped_operator_undoes_the_other_and_their_bytes_are_predicted():

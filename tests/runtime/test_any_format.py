@@ -111,7 +111,7 @@ def test_the_sign_codec_in_a_fused_operator_equals_the_same_arithmetic_by_hand()
 @pytest.mark.parametrize("op", list(FUSED))
 def test_fused_operators_equal_the_reference(op, algorithm, format):
     a, b = normal(3, 21, 30), normal(3, 90 if op == "all_to_all_matmul" else 30, 75)
-    options = {"comm_format": format, "tile_m": 3, "accumulate": "float64", "seed": 9}
+    options = {"comm_format": format, "tile_m": 3, "seed": 9}
     options["algorithm"] = "fullmesh" if "all_to_all" in op else algorithm
     more = [*normal(1, 21, 75), *normal(1, 75)] if op.endswith("norm") else []
     got = spawn(lambda comm: getattr(comm, op)(a[comm.rank], b[comm.rank], *more, **options), 3)

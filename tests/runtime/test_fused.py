@@ -16,7 +16,6 @@ AR, RS, AG = "matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"
 NORM = "matmul_all_reduce_add_rms_norm"
 OPS = [AR, RS, AG, NORM]
 K, N = 70, 45
-EXACT = {"accumulate": "float64"}
 
 
 def operands(size, op, rows=11, dtype="bfloat16", b_dtype=None, k=K, n=N):
@@ -75,7 +74,11 @@ def planned(size, op, a, **options):
 @pytest.mark.parametrize("op", OPS)
 def test_every_kind_of_cut(world, op, algorithm):
     cases = []
-    for dtype, rows, exact in ("bfloat16", 23, EXACT), ("float16", 24, {}), ("int8", 23, {}):
+    for dtype, rows, how in (
+        ("bfloat16", 23, "cube"),
+        ("float16", 24, "float32"),
+        ("int8", 23, None),
+    ):
         a, b = operands(world.size, op, rows, dtype)
         if dtype == "float16":  # small whole numbers, whose sums float32 holds exactly
             a, b = ([np.rint(3 * x) for x in side] for side in (a, b))
@@ -85,7 +88,7 @@ def test_every_kind_of_cut(world, op, algorithm):
         cuts = [{"tile_m": 1}, {"tile_m": 5}, {"tile_m": 4}, {"tile_m": 99}, {}]
         cuts = [{**cut, "algorithm": algorithm} for cut in cuts]
         cuts += [{"msg": long_tails}, {"msg": with_turns(unit, (covered - 10, 1), (2, 5))}]
-        cases += [(a, b, cut | exact) for cut in cuts]
+        cases += [(a, b, cut | {"accumulate": how}) for cut in cuts]
     check(world, op, cases)
 
 
@@ -93,7 +96,7 @@ def test_every_kind_of_cut(world, op, algorithm):
 @pytest.mark.parametrize("op", OPS)
 def test_every_comm_format(world, op, algorithm):
     a, b = operands(world.size, op, dtype="float32")
-    common = {"algorithm": algorithm, "tile_m": 6, **EXACT}
+    common = {"algorithm": algorithm, "tile_m": 6}
     cases = [{"comm_format": format} for format in FORMATS + PLAIN]
     cases += [{"comm_format": "mxfp4_g64", "scale_rule": "ceil", "out_dtype": "fp16"}]
     if op != AG:
@@ -112,7 +115,7 @@ def test_oneshot_deterministic_and_a_users_algorithm(world):
         for d in (True, False)
     ]
     cases += [{"algorithm": example("ring")}]
-    common = [{"tile_m": 4, "comm_format": format, **EXACT} for format in (None, "fp8")]
+    common = [{"tile_m": 4, "comm_format": format} for format in (None, "fp8")]
     check(world, AR, [(a, b, case | options) for case in cases for options in common])
 
 
@@ -146,7 +149,7 @@ def test_operand_kinds(world, op):
         x3 = each(m, N, dtype=BF16)
         kinds += [("bfloat16", None, {"x3": x3}), ("int8", None, {"x3": x3, "comm_format": "fp8"})]
     cases = [
-        (*operands(size, op, dtype=a, b_dtype=b), {"tile_m": 4, **EXACT, **options})
+        (*operands(size, op, dtype=a, b_dtype=b), {"tile_m": 4, **options})
         for a, b, options in kinds
     ]
     check(world, op, cases)
@@ -158,11 +161,11 @@ def test_transposed_b_leading_axes_and_views(world, op):
     a, b = operands(world.size, op, rows=12, dtype="float32")
     stored = [np.ascontiguousarray(x.T) for x in b]
     cases = [
-        (a, b, EXACT),
-        (a, [x.T for x in stored], EXACT),
-        (a, stored, {"transpose_b": True, **EXACT}),
-        ([np.asfortranarray(x).astype(">f4") for x in a], [x.astype(">f4") for x in b], EXACT),
-        ([x.reshape(3, -1, K) for x in a], b, EXACT),
+        (a, b, {}),
+        (a, [x.T for x in stored], {}),
+        (a, stored, {"transpose_b": True}),
+        ([np.asfortranarray(x).astype(">f4") for x in a], [x.astype(">f4") for x in b], {}),
+        ([x.reshape(3, -1, K) for x in a], b, {}),
     ]
     first, *same, deep = check(world, op, cases)
     assert_same(same, [first] * 3)
@@ -175,7 +178,7 @@ def test_empty_dimensions(world, op, algorithm):
     shapes = [{"rows": 0}, {"k": 0}, {"n": 0}, {"k": 0, "dtype": "int8"}, {"rows": 1}]
     cases = []
     for shape in shapes:
-        options = {"algorithm": algorithm, "tile_m": 3, "bias": np.ones(shape.get("n", N)), **EXACT}
+        options = {"algorithm": algorithm, "tile_m": 3, "bias": np.ones(shape.get("n", N))}
         cases.append((*operands(world.size, op, **shape), options))
     cases += [(a, b, {**options, "comm_format": "mxfp4"}) for a, b, options in cases[:3]]
     check(world, op, cases)
@@ -216,7 +219,7 @@ def test_static_int8_communication(world, algorithm, out_dtype):
 @pytest.mark.parametrize("algorithm", GATHERING)
 @pytest.mark.every_transport
 def test_the_gathered_rows(world, algorithm):
-    options = {"return_gathered": True, "algorithm": algorithm, "tile_m": 4, **EXACT}
+    options = {"return_gathered": True, "algorithm": algorithm, "tile_m": 4}
     a, b = operands(world.size, AG)
     cases = [(a, b, options), (a, b, {**options, "comm_format": "mxfp4"})]
     cases += [(*operands(world.size, AG, dtype=kind), options) for kind in ("int8", "mxfp4")]
@@ -228,7 +231,7 @@ def test_the_gathered_rows(world, algorithm):
 def test_debug_modes(world, op, algorithm):
     a, b = operands(world.size, op)
     msg = planned(world.size, op, a, algorithm=algorithm, tile_m=4)
-    options = {"bias": np.ones(N), "pertoken_scale": np.full(len(a[0]), 0.5), **EXACT}
+    options = {"bias": np.ones(N), "pertoken_scale": np.full(len(a[0]), 0.5)}
     options |= {"return_gathered": True} if op == AG else {"comm_format": "int8"}
     modes = [replace(msg, debug_mode=mode) for mode in (0, 1, 4, 2, 16)]
     normal, _, _, *carried = check(world, op, [(a, b, {**options, "msg": m}) for m in modes])
@@ -272,9 +275,7 @@ def test_deterministic_float64_bits_depend_on_neither_tiles_nor_threads(world):
     results = []
     for threads, tile_m in (1, 100), (2, 33), (1, 7):
         with threadpool_limits(threads):
-            results += check(
-                world, AR, [(a, b, {"deterministic": True, "tile_m": tile_m, **EXACT})]
-            )
+            results += check(world, AR, [(a, b, {"deterministic": True, "tile_m": tile_m})])
     assert_same(results[1:], [results[0]] * 2)
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from mc2emu import RankTimeoutError, spawn
+from mc2emu import RankTimeoutError, _cores, spawn
 from mc2emu.fused._gather_matmul import GATHERS_IN_FLIGHT
 from mc2emu.fused._matmul_reduce import PRODUCTS_IN_FLIGHT
 from mc2emu.npu._cube import Cube
-from mc2emu.runtime import _blas
 from mc2emu.runtime._timeline import HostTimeline
 
 OPS = ["matmul_all_reduce", "matmul_reduce_scatter", "all_gather_matmul"]
@@ -144,7 +143,7 @@ def test_ranks_share_the_hosts_blas_threads(world, monkeypatch, own_limit):
         return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
 
     multiply, seen = Cube.multiply, set()
-    monkeypatch.setattr(_blas, "cores", lambda: list(range(6)))
+    monkeypatch.setattr(_cores, "cores", lambda: list(range(6)))
     monkeypatch.setattr(Cube, "multiply", lambda *a: seen.update(threads()) or multiply(*a))
     with threadpool_limits(own_limit):
         world.run(lambda comm: comm.matmul_all_reduce(B.T, B))

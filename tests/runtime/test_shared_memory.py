@@ -469,7 +469,7 @@ def test_a_fused_call_opens_the_memory_on_its_own_thread(monkeypatch):
 
     monkeypatch.setattr(ThreadTransport, "share_memory", noted)
     a = payloads(2, (64, 32), "float32")
-    options = {"tile_m": 16, "accumulate": "float64"}
+    options = {"tile_m": 16}
     got = mc2emu.spawn(lambda comm: comm.all_gather_matmul(a[comm.rank], a[0].T, **options), 2)
     assert_same(got, reference.all_gather_matmul(a, [a[0].T] * 2, **options))
     assert sorted(opened_on) == ["mc2emu rank 0", "mc2emu rank 1"]

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from mc2emu import RankExitError, RankTimeoutError, spawn
+from mc2emu import RankExitError, RankTimeoutError, _cores, spawn
 from mc2emu.formats import _kernel
-from mc2emu.runtime import _blas
 from mc2emu.runtime._executor import Executor
 
 from support import python
@@ -140,7 +139,7 @@ def test_two_threads_on_one_communicator_both_fail():
 
 
 def test_blas_gets_its_threads_back_after_spawns_that_overlap(monkeypatch):
-    monkeypatch.setattr(_blas, "cores", lambda: [0, 1])
+    monkeypatch.setattr(_cores, "cores", lambda: [0, 1])
     second_began, first_ended = threading.Event(), threading.Event()
 
     def threads():
@@ -156,7 +155,7 @@ def test_blas_gets_its_threads_back_after_spawns_that_overlap(monkeypatch):
         second_began.wait(60)
         return later
 
-    paths = {library.filepath for library in _blas._libraries()}
+    paths = {library.filepath for library in _cores._libraries()}
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         later = spawn(first, 2)[0]
         first_ended.set()

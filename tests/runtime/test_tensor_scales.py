@@ -120,7 +120,7 @@ def test_windows_and_shared_buffers_change_no_bit(monkeypatch):
 
 def test_a_gathering_matmul_keeps_each_ranks_scale():
     a = [quantize(x, "nvfp4") for x in normal([1e-4, 1, 1e4], 2, 3, 32)]
-    b, options = normal([1] * 3, 32, 8), {"return_gathered": True, "accumulate": "float64"}
+    b, options = normal([1] * 3, 32, 8), {"return_gathered": True}
     got = spawn(lambda c: c.all_gather_matmul(a[c.rank], b[c.rank], tile_m=4, **options), 3)
     assert_same(got, reference.all_gather_matmul(a, b, **options))
     assert_same(got[0][1].dequantize(), np.vstack([q.dequantize().reshape(6, 32) for q in a]))

@@ -197,7 +197,7 @@ def test_a_plan_runs_and_the_operators_own_cut_ignores_the_machine():
     a, b = (np.random.default_rng(0).standard_normal(s).astype("f4") for s in [(1025, 8), (8, 64)])
     machine = dataclasses.replace(BARE, turn_us=1)
     msg = plan(AR, m=1025, k=8, n=64, ranks=3, dtype="float32", machine=machine).msg
-    options = {"accumulate": "float64", "comm_format": "int8", "algorithm": "doublering"}
+    options = {"comm_format": "int8", "algorithm": "doublering"}
     for cut, stated in [({"msg": msg}, {"msg": msg}), ({}, {"tile_m": 256})]:
         got = mc2emu.spawn(lambda comm, cut=cut: comm.matmul_all_reduce(a, b, **cut, **options), 3)
         assert_same(got, mc2emu.reference.matmul_all_reduce([a] * 3, [b] * 3, **stated, **options))

@@ -1,4 +1,4 @@
-"""The device in one process. It runs under `mc2emu exec --npus 4`, and knows nothing of mc2emu."""
+"""The device in one process. It runs under `mc2emu exec --npus 4`."""
 
 import copy
 import io
@@ -6,11 +6,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import measured_mlp
 import pytest
 import torch
 import torch.multiprocessing as mp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from mc2emu.reference._cube import in_blocks
 
 FP8 = torch.float8_e4m3fn
 
@@ -121,13 +124,80 @@ def test_views_resizes_and_outputs():
     assert (x.untyped_storage().nbytes(), x.set_().device.type) == (0, "npu")
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_16_bit_matmul_is_rounded_once_in_backward_too(dtype):
-    a, b, g = (torch.randn(shape).to(dtype) for shape in [(64, 2048), (2048, 512), (64, 512)])
-    x = a.npu().requires_grad_()
-    (y := x @ b.npu()).backward(g.npu())
-    same(y, (a.double() @ b.double()).float().to(dtype))
-    same(x.grad, (g.double() @ b.double().t()).float().to(dtype))
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def cube(a, b, bias=0.0):
+    """The reference's float32 sums."""
+    block = 4 if a.dtype == torch.float32 else 16
+    return torch.from_numpy(in_blocks(a.float().numpy(), b.float().numpy(), bias, block))
+
+
+def test_the_float32_values_from_hardware():
+    given = {name: torch.from_numpy(x).npu() for name, x in measured_mlp.inputs().items()}
+    x, made = given["x"], {}
+    for i in range(3):
+        if i:
+            made[f"dx{i}"] = x = made[f"f{i - 1}"].relu()
+            x.retain_grad()
+        made[f"dw{i}"] = given[f"w{i}"].requires_grad_()
+        made[f"f{i}"] = nn.functional.linear(x, given[f"w{i}"], given[f"b{i}"])
+    made["g"] = (made["f2"].detach() - given["y"]) * 0.02
+    made["f2"].backward(made["g"])
+    tensors = {name: x.grad if name[0] == "d" else x for name, x in made.items()}
+    assert measured_mlp.extremes(tensors) == measured_mlp.measured("float32")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_linear_layer_has_the_cubes_bits_in_backward_too(dtype):
+    shapes = [(64, 1030), (200, 1030), 200, (64, 200)]
+    a, b, bias, g = (torch.randn(shape).to(dtype) for shape in shapes)
+    x, w = a.npu().requires_grad_(), b.npu().requires_grad_()
+    (y := nn.functional.linear(x, w, bias.npu())).backward(g.npu())
+    same(y, cube(a, b.T, bias.float().numpy()).to(dtype))
+    same(x.grad, cube(g, b).to(dtype))
+    same(w.grad, cube(g.T, a).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("k", [0, 1, 96])
+def test_every_form_of_matmul_has_the_cubes_bits(dtype, k):
+    a, b, c = (torch.randn(shape).to(dtype) for shape in [(3, 5, k), (3, k, 7), (3, 5, 7)])
+    sums = torch.stack(list(map(cube, a, b)))
+    x, y, z, added = a.npu(), b.npu(), c.npu(), sums + c
+    for got, wanted in [
+        (x @ y, sums),
+        (x[1] @ y[1], sums[1]),
+        (x[1] @ y[1, :, 2], sums[1, :, 2]),
+        (x[1, 4] @ y[1], sums[1, 4]),
+        (x[1, 4] @ y[1, :, 2], sums[1, 4, 2]),
+        (torch.mm(x[1], y[1], out=z.new_empty(0)), sums[1]),
+        (torch.mm(x[1], y[1], out=z.new_empty(7, 5).T), sums[1]),
+        (z[1].addmm(x[1], y[1]), added[1]),
+        (z[1].clone().addmm_(x[1], y[1]), added[1]),
+        (z[1, :, 2].addmv(x[1], y[1, :, 2]), added[1, :, 2]),
+        (z[:, :1].baddbmm(x, y, beta=3, alpha=0.3), 0.3 * sums + 3 * c[:, :1].float()),
+        ((z * torch.nan).baddbmm(x, y, beta=0, alpha=2), 2 * sums),
+        (x[:, :0] @ y, sums[:, :0]),
+    ]:
+        same(got, wanted.to(dtype))
+    if k != 1:
+        same(z[0].addbmm(x, y), (cube(torch.cat([*a], 1), torch.cat([*b])) + c[0]).to(dtype))
+
+
+def test_a_matmul_that_torch_refuses_gets_its_error():
+    x = torch.ones(2, 3, device="npu")
+    for call, message in [
+        (lambda: x.mm(x), "cannot be multiplied"),
+        (lambda: x.mm(x[0]), "must be a matrix"),
+        (lambda: x.mm(x.T.half()), "same dtype"),
+        (lambda: x.mm(x.T.cpu()), "same device"),
+        (lambda: x.addmm(x, x.T), "expanded size"),
+        (lambda: x[:1, :2].addmm_(x, x.T), "in-place"),
+        (lambda: x[None].bmm(x.T.expand(2, 3, 2)), "batch2"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call()
 
 
 def test_parameters_keep_their_class_and_their_ties():

@@ -40,9 +40,9 @@ def test_atlas_a3_scatters_on_whole_double_rings(monkeypatch, setting, ranks):
     npu.set_machine(setting)
     monkeypatch.setenv("HCCL_DETERMINISTIC", "true")  # which it always is
     a, b = normal(ranks, 3 * ranks, K), normal(ranks, K, 100)
-    wanted = reference.matmul_reduce_scatter(a, b, machine="atlas-a3", accumulate="float64")
+    wanted = reference.matmul_reduce_scatter(a, b, machine="atlas-a3")
     assert_same(on_ranks(RS, ranks, a, b), wanted)
-    older = reference.matmul_reduce_scatter(a, b, algorithm="doublering", accumulate="float64")
+    older = reference.matmul_reduce_scatter(a, b, algorithm="doublering")
     assert np.any(np.array(wanted) != older)
 
 

@@ -10,7 +10,7 @@ from tensors import array, npu, on_ranks, tensor, torch
 pytestmark = pytest.mark.torch
 
 W, M, K, N = 4, 8, 256, 160
-A2, A950 = ({"accumulate": "float64", "machine": name} for name in ("atlas-a2", "ascend-950"))
+A2, A950 = ({"machine": name} for name in ("atlas-a2", "ascend-950"))
 E4M3 = "float8_e4m3fn"
 rng = np.random.default_rng(7)
 

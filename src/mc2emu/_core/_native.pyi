@@ -47,6 +47,13 @@ def add_rows(
     A third plane has each row's tensor scale.
     """
 
+_Bits = tuple[str, NDArray[np.unsignedinteger]]
+
+def add_products(a: _Bits, b: _Bits, sums: NDArray[np.float32], block: int, threads: int) -> None:
+    """Add a @ b to the sums in the Cube's order, without the GIL. Operands have any strides."""
+
+MULTIPLY: int  # the address of the same for C++; see product.h
+
 def paths() -> list[str]:
     """List the kernel paths that this CPU can run, slowest first."""
 

@@ -1,6 +1,7 @@
-// The kernel path for x86-64 with AVX2 and F16C.
+// The kernel path for x86-64 with AVX2, FMA and F16C.
 #define MC2EMU_LANES 8
 
+#include "cube.h"
 #include "kernels.h"
 #include "x86.h"
 
@@ -58,6 +59,16 @@ __m256i look_up(const uint8_t* row, __m256i indices) {
 
 struct Avx2 : Portable {
   using Portable::shortfall;
+
+  static Doubles to_float64(HalfFloats values) { return _mm256_cvtps_pd(values); }
+
+  static Ints pieces(const uint8_t* first, ptrdiff_t stride) {
+    return Ints(_mm256_set_m128i(read<__m128i>(first + stride), read<__m128i>(first)));
+  }
+
+  static Doubles multiply_add(double a, Doubles b, Doubles sums) {
+    return _mm256_fmadd_pd(_mm256_set1_pd(a), b, sums);
+  }
 
   template <int Mantissa>
   static Run decode(SmallFloat<4, Mantissa, 0> element, const uint8_t* data) {
@@ -131,9 +142,11 @@ struct Avx2 : Portable {
 
   static Run decode(BFloat16, const uint8_t* data) {
     Run run;
+    // Lane i gets bytes 2i and 2i + 1, above two zeros.
+    const auto to_top = __m256i(lane_numbers(kEachLane) * 0x02020000 + 0x01008080);
     for (size_t v = 0; v < kVectors; ++v) {
-      run.of[v] =
-          float_of(shifted_up(Ints(_mm256_cvtepu16_epi32(read<__m128i>(data + 16 * v))), 16));
+      const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(data + 16 * v));
+      run.of[v] = Floats(_mm256_shuffle_epi8(twice, to_top));
     }
     return run;
   }
@@ -177,5 +190,6 @@ struct Avx2 : Portable {
 }  // namespace
 
 Kernels avx2_kernels(const Encoding& encoding) { return find_kernels<Avx2>(encoding); }
+void avx2_multiply(const Product& product, size_t threads) { multiply<Avx2>(product, threads); }
 
 }  // namespace mc2emu

@@ -1,6 +1,7 @@
 // The kernel path for x86-64 with AVX-512 F, BW, DQ and VL.
 #define MC2EMU_LANES 16
 
+#include "cube.h"
 #include "kernels.h"
 #include "x86.h"
 
@@ -49,6 +50,19 @@ constexpr HiF8Binades kHiF8Binades;
 
 struct Avx512 : Portable {
   using Portable::shortfall;
+
+  static Doubles to_float64(HalfFloats values) { return _mm512_cvtps_pd(values); }
+
+  static Ints pieces(const uint8_t* first, ptrdiff_t stride) {
+    const auto two = [=](const uint8_t* at) {
+      return _mm256_set_m128i(read<__m128i>(at + stride), read<__m128i>(at));
+    };
+    return Ints(_mm512_inserti64x4(_mm512_castsi256_si512(two(first)), two(first + 2 * stride), 1));
+  }
+
+  static Doubles multiply_add(double a, Doubles b, Doubles sums) {
+    return _mm512_fmadd_pd(_mm512_set1_pd(a), b, sums);
+  }
 
   template <int Bits, bool Signed>
   static Ints codes_of(const uint8_t* data, size_t vector) {
@@ -153,5 +167,6 @@ struct Avx512 : Portable {
 }  // namespace
 
 Kernels avx512_kernels(const Encoding& encoding) { return find_kernels<Avx512>(encoding); }
+void avx512_multiply(const Product& product, size_t threads) { multiply<Avx512>(product, threads); }
 
 }  // namespace mc2emu

@@ -9,6 +9,7 @@
 
 #include <stdexcept>
 
+#include "product.h"
 #include "sum.h"
 
 namespace nb = nanobind;
@@ -28,21 +29,30 @@ T look_up(const Named<T>& table, const std::string& name) {
   throw std::invalid_argument("the native core has no '" + name + "' on this machine");
 }
 
+struct Path {
+  KernelFinder find_kernels;
+  Multiply multiply;
+};
+
 // The paths that this CPU can run, slowest first.
-Named<KernelFinder> find_paths() {
-  Named<KernelFinder> found = {{"portable", portable_kernels}};
+Named<Path> find_paths() {
+  Named<Path> found = {{"portable", {portable_kernels, portable_multiply}}};
 #ifdef MC2EMU_X86
   __builtin_cpu_init();
   // Every CPU with AVX2 has F16C, for which older compilers have no test.
-  if (__builtin_cpu_supports("avx2")) found.emplace_back("avx2", avx2_kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back({"avx2", {avx2_kernels, avx2_multiply}});
+  }
   // Every CPU with BW has F, DQ and VL.
-  if (__builtin_cpu_supports("avx512bw")) found.emplace_back("avx512", avx512_kernels);
+  if (__builtin_cpu_supports("avx512bw")) {
+    found.push_back({"avx512", {avx512_kernels, avx512_multiply}});
+  }
 #endif
   return found;
 }
 
-const Named<KernelFinder> paths = find_paths();
-std::pair<std::string, KernelFinder> path = paths.back();
+const Named<Path> paths = find_paths();
+std::pair<std::string, Path> path = paths.back();
 
 Encoding plain(const std::string& dtype) {
   return look_up<Encoding>({{"float32", {Element::Float32, 32}},
@@ -169,7 +179,7 @@ void add(const std::vector<Buffers<const uint8_t>>& terms,
   Sum sum{{}, operand_of(outs.at(0)), {}, extent, from_zero, rounding, {}, noise};
   for (const auto& term : terms) sum.terms.push_back(operand_of(term));
   for (size_t i = 1; i < outs.size(); ++i) sum.copies.push_back(operand_of(outs[i]));
-  const KernelFinder find_kernels = path.second;
+  const KernelFinder find_kernels = path.second.find_kernels;
   const GilRelease released;
   run(sum, find_kernels);
 }
@@ -182,9 +192,42 @@ void add_rows(const std::vector<RowBuffers<const uint8_t>>& sources, const RowBu
     throw std::invalid_argument("each row needs its picks, and each pick its weight");
   }
   for (const auto& source : sources) sums.sources.push_back(rows_of(source));
-  const KernelFinder find_kernels = path.second;
+  const KernelFinder find_kernels = path.second.find_kernels;
   const GilRelease released;
   run(sums, find_kernels);
+}
+
+void multiply(const Product& product, size_t threads) {
+  run(product, threads, path.second.multiply);
+}
+
+// The name of a plain dtype, and a matrix of integers that have its bits.
+using Bits = std::pair<std::string, nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>>;
+
+Matrix matrix_of(const Bits& bits, size_t rows, size_t columns) {
+  static const Named<Real> types = {
+      {"float32", Real::Float32}, {"float16", Real::Float16}, {"bfloat16", Real::BFloat16}};
+  const auto& [name, x] = bits;
+  const Real type = look_up(types, name);
+  if (x.itemsize() != size_of(type) || x.shape(0) != rows || x.shape(1) != columns) {
+    throw std::invalid_argument("an operand does not fit its dtype or the sums");
+  }
+  const auto size = ptrdiff_t(x.itemsize());
+  return {static_cast<const uint8_t*>(x.data()), type, x.stride(0) * size, x.stride(1) * size};
+}
+
+void add_products(const Bits& a, const Bits& b,
+                  const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& sums, size_t block,
+                  size_t threads) {
+  const size_t m = sums.shape(0), k = a.second.shape(1), n = sums.shape(1);
+  if (block != 4 && block != 16) throw std::invalid_argument("a block has 4 or 16 products");
+  if (m && n && ((n > 1 && sums.stride(1) != 1) || (m > 1 && sums.stride(0) < int64_t(n)))) {
+    throw std::invalid_argument("the sums must be row-major");
+  }
+  const Product product{
+      matrix_of(a, m, k), matrix_of(b, k, n), sums.data(), size_t(sums.stride(0)), m, k, n, block};
+  const GilRelease released;
+  multiply(product, threads);
 }
 
 }  // namespace
@@ -202,6 +245,9 @@ NB_MODULE(_native, m) {
         "from_zero"_a, "rounding"_a.none(), "key"_a);
   m.def("add_rows", add_rows, "sources"_a.noconvert(), "out"_a.noconvert(), "width"_a, "picks"_a,
         "weights"_a.none());
+  m.def("add_products", add_products, "a"_a.noconvert(), "b"_a.noconvert(), "sums"_a.noconvert(),
+        "block"_a, "threads"_a);
+  m.attr("MULTIPLY") = reinterpret_cast<intptr_t>(&multiply);
   m.def("paths", [] {
     std::vector<std::string> names;
     for (const auto& entry : paths) names.push_back(entry.first);

@@ -91,6 +91,21 @@ struct Portable {
     for (size_t i = 0; i < kRun; ++i) data[i] = kHiF8Codes.of[indices[i]];
   }
 
+  static Doubles to_float64(HalfFloats values) { return __builtin_convertvector(values, Doubles); }
+
+  // A vector of pieces of 16 bytes, which lie a stride apart.
+  static Ints pieces(const uint8_t* first, ptrdiff_t) { return read<Ints>(first); }
+
+  // Only for exact products, so that it does not matter whether it is fused.
+  static Doubles multiply_add(double a, Doubles b, Doubles sums) {
+#ifdef __FP_FAST_FMA
+    for (size_t i = 0; i < kLanes / 2; ++i) sums[i] = __builtin_fma(a, b[i], sums[i]);
+    return sums;
+#else
+    return a * b + sums;
+#endif
+  }
+
  private:
   template <class Function, int... Lane>
   static Floats gathered(Function value, size_t first, std::integer_sequence<int, Lane...>) {

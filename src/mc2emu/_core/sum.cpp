@@ -2,30 +2,17 @@
 #include "sum.h"
 
 #include <algorithm>
-#include <cfenv>
 #include <cstring>
 #include <stdexcept>
 #include <tuple>
 
+#include "float_mode.h"
 #include "stream.h"
 
 namespace mc2emu {
 namespace {
 
 size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
-
-// Another library in the process may have asked the CPU to flush subnormals or round otherwise.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-};
 
 // A sum that writes this many bytes streams them.
 constexpr size_t kStreamedBytes = 4 << 20;

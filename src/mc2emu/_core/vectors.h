@@ -21,6 +21,8 @@ constexpr size_t kVectors = kRun / kLanes;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));
+using HalfFloats = float __attribute__((vector_size(2 * kLanes)));  // as many as Doubles has
 
 // A run of values, and one of codes.
 struct Run {

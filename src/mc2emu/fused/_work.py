@@ -59,6 +59,4 @@ class Work(ABC):
         return derived(self._device.seed, rank, turn or 0)
 
     def _product(self, a: Tensor, rows: slice | Array, dtype: DType) -> Array:
-        accumulator = self._matmul.cube.multiply(a)
-        self._device.observe(rows, accumulator)
-        return self._matmul.finish(accumulator, rows, dtype)
+        return self._matmul.product(a, rows, dtype, self._device.observe)

@@ -33,8 +33,10 @@ from mc2emu.moe._carrier import Arrivals, Carrier
 from mc2emu.moe._routing import expert_layer
 from mc2emu.moe._wire import wire_for
 from mc2emu.moe._workload import Maker, RoutedLoad
+from mc2emu.npu._cube import Cube
 from mc2emu.npu._matmul import Matmul
-from mc2emu.npu._operands import accumulator_of
+from mc2emu.npu._operands import accumulation_of
+from mc2emu.npu._weights import Weights
 
 
 class GroupedResult(NamedTuple):
@@ -98,11 +100,12 @@ class _GroupedWork(RoutedWork):
             raise ValueError(
                 f"x has k = {x.shape[1]}, but weights of shape {weights.shape} have k = {k}"
             )
-        self._options = {"accumulate": accumulator_of(x.dtype, given)}
+        self._accumulation = accumulation_of(x.dtype, x.dtype, given)
+        options = {"accumulate": given.get("accumulate")}
         if ("mm_a" in given) != ("mm_b" in given):
             raise ValueError("mm_a and mm_b must be given together")
         self._side_matmul = (
-            Matmul(given["mm_a"], given["mm_b"], self._options) if "mm_a" in given else None
+            Matmul(given["mm_a"], given["mm_b"], options) if "mm_a" in given else None
         )
         self._returns_permuted = check_bool(given.get("return_permuted", False), "return_permuted")
         sends, receives = (_counts(given, x, ranks, local) for x in ("send_counts", "recv_counts"))
@@ -135,7 +138,7 @@ class _GroupedWork(RoutedWork):
         own = counts[rank] if cls.sends_first else counts[:, rank * local : (rank + 1) * local]
         k, n = (load.hidden, load.n) if cls.sends_first else (load.n, load.hidden)
         tensors = {"x": make((int(own.sum()), k)), "weights": make((local, k, n))}
-        return tensors | {"send_counts": own, "accumulate": "float64"}  # so its bits are defined
+        return tensors | {"send_counts": own}
 
     def route(self, tables: Sequence[Any]) -> Routed:
         sent = np.array([sends for sends, _ in tables])  # by source, destination and local expert
@@ -195,7 +198,7 @@ class _GroupedWork(RoutedWork):
         """Multiply the rows of some experts, which are in expert-side order."""
         parts = np.split(rows, np.cumsum(counts[:, experts].sum(0))[:-1])
         made = [
-            Matmul(part, weights, self._options).whole(dtype)
+            convert(Cube(Weights(weights), None, self._accumulation).multiply(part), dtype)
             for part, weights in zip(parts, self._weights[experts], strict=True)
             if len(part)
         ]

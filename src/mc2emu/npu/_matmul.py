@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous
+from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
 from mc2emu.formats._format import Format
-from mc2emu.formats._rows import as_rows
+from mc2emu.formats._rows import as_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
-from mc2emu.npu._cube import Cube, antiquantize
+from mc2emu.npu._cube import Cube
 from mc2emu.npu._fixpipe import column_scales, output_stage
 from mc2emu.npu._operands import (
-    accumulator_of,
+    accumulation_of,
     check_leading,
     check_operand_kinds,
     floats,
     is_integer,
     is_transposed,
     kind_of_operand,
-    values_of,
 )
+from mc2emu.npu._weights import Antiquantized, Weights
+
+# Is shown rows and their accumulator, if BLAS has left its bits undefined.
+Observer = Callable[[slice | Array, Array], None]
+_BAND_ELEMENTS = 1 << 21
 
 
 class Matmul:
@@ -46,8 +50,10 @@ class Matmul:
         self.shape = m, k, n
         check_operand_kinds(*self.kinds, k, options)
 
-        weights = self._weights(values_of(b).T if transposed else values_of(b), options)
-        self.cube = Cube(weights, options.get("bias"), accumulator_of(self.kinds[0], options))
+        weights = self._weights(
+            b if isinstance(b, QuantizedTensor) or not transposed else b.T, options
+        )
+        self.cube = Cube(weights, options.get("bias"), accumulation_of(*self.kinds, options))
         self.per_column = self.per_token = self._x3 = None
         if (scale := options.get("dequant_scale")) is not None:
             self.per_column = column_scales(scale, n)
@@ -61,7 +67,7 @@ class Matmul:
             check_leading(np.shape(x3)[:-1], "x3", self.leading)
 
     @np.errstate(all="ignore")
-    def finish(self, accumulator: Array, rows: slice | Array, dtype: DType) -> Array:
+    def _finish(self, accumulator: Array, rows: slice | Array, dtype: DType) -> Array:
         """Scale and cast the accumulator of some rows; x3 is added afterwards, and rounds again."""
         per_token = None if self.per_token is None else self.per_token[rows]
         if self._late_bias is None:
@@ -73,17 +79,36 @@ class Matmul:
             return product
         return convert(convert(product, FLOAT32) + self._x3[rows], dtype)
 
+    def product(
+        self, a: Tensor, rows: slice | Array, dtype: DType, observe: Observer | None = None
+    ) -> Array:
+        """Multiply `a`, which stands for these rows. Bands of rows bound the accumulator's size."""
+        count, (_, k, n) = a.shape[0], self.shape
+        step = max(_BAND_ELEMENTS // max(k, n, 1), 64)
+
+        def band(part: Tensor, own: slice | Array) -> Array:
+            accumulator = self.cube.multiply(part)
+            if observe and self.cube.accumulation.name == "float32":
+                observe(own, accumulator)
+            return self._finish(accumulator, own, dtype)
+
+        if count <= step:
+            return band(a, rows)
+        if isinstance(rows, slice):
+            rows = np.arange(rows.start or 0, (rows.start or 0) + count)
+        result = new_array((count, n), dtype)
+        for part in (slice(first, first + step) for first in range(0, count, step)):
+            result[part] = band(take_rows(a, part), rows[part])
+        return result
+
     def whole(self, dtype: DType) -> Array:
         """Return the product of all rows."""
-        return self.finish(self.cube.multiply(self.a), slice(None), dtype)
+        return self.product(self.a, slice(None), dtype)
 
-    def _weights(self, b: Array, options: Mapping[str, Any]) -> Array:
+    def _weights(self, b: Tensor, options: Mapping[str, Any]) -> Weights:
         a_kind, b_kind = self.kinds
         if not is_integer(b_kind) or is_integer(a_kind) or isinstance(a_kind, Format):
-            return b
-        scale, offset, group = (
-            options.get(f"antiquant_{n}") for n in ("scale", "offset", "group_size")
-        )
-        if scale is None:
+            return Weights(b)
+        if options.get("antiquant_scale") is None:
             raise ValueError(f"{b_kind} weights with a {a_kind} a need antiquant_scale")
-        return antiquantize(b, a_kind, scale, offset, group)
+        return Antiquantized(b, a_kind, options)

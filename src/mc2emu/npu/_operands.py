@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from mc2emu._arguments import check_bool
@@ -77,20 +76,34 @@ def is_transposed(b: Encoding, options: Mapping[str, Any]) -> bool:
     return bool(flag)
 
 
-def accumulator_of(a: Encoding, options: Mapping[str, Any]) -> DType:
-    """Return the dtype in which products are added up."""
-    spec = options.get("accumulate")
-    dtype = FLOAT32 if spec is None else parse_dtype(spec)
-    if dtype is None or dtype not in (FLOAT32, np.float64):
-        raise ValueError(f"accumulate must be float32 or float64, got {spec!r}")
-    return np.dtype(np.int32) if is_integer(a) else dtype
+class Accumulation(NamedTuple):
+    """How products are added up: "int32", "cube", or by BLAS in "float32" or "float64"."""
+
+    name: str
+    block: int  # the products that the Cube adds between two roundings
+
+
+def accumulation_of(a: Encoding, b: Encoding, options: Mapping[str, Any]) -> Accumulation:
+    """Return how operands of these dtypes or formats are multiplied."""
+    name = spec = "cube" if options.get("accumulate") is None else options["accumulate"]
+    if not (isinstance(spec, str) and spec == "cube"):
+        name = getattr(parse_dtype(spec), "name", None)
+        if name not in ("float32", "float64"):
+            raise ValueError(f"accumulate must be cube, float32 or float64, got {spec!r}")
+    wide = any(not isinstance(kind, Format) and kind.name == "float32" for kind in (a, b))
+    return Accumulation("int32" if is_integer(a) else name, 4 if wide else 16)
+
+
+def is_plain(x: Tensor, dtypes: Sequence[DType]) -> TypeGuard[Array]:
+    """Tell whether an operand has one of these dtypes, and can be read where it is."""
+    return not isinstance(x, QuantizedTensor) and x.dtype in dtypes and x.flags.aligned
 
 
 def values_of(x: Tensor) -> Array:
-    """Decode an operand to float32. A transposed array stays transposed, which BLAS accepts."""
+    """Decode an operand to float32. A transposed array stays transposed, which is faster."""
     if isinstance(x, QuantizedTensor):
         return x.dequantize()
-    if x.flags.f_contiguous and not x.flags.c_contiguous:
+    if x.ndim == 2 and x.strides[0] == x.itemsize != x.strides[1]:
         return values_of(x.T).T
     return convert(kernel_input(x, "an operand"), FLOAT32)
 

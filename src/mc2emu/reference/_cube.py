@@ -40,12 +40,39 @@ def weights_of(a: Tensor, b: Tensor, own: Mapping[str, Any]) -> Array:
     return (values * spread("antiquant_scale")).astype(a.dtype).astype(np.float32)
 
 
-def accumulate(rows: Array, weights: Array, own: Mapping[str, Any]) -> Array:
+def block_of(*operands: Tensor) -> int:
+    """Return how many products the Cube adds between two roundings."""
+    plain = (np.asarray(x) for x in operands if not isinstance(x, QuantizedTensor))
+    return 4 if any(x.dtype.name == "float32" for x in plain) else 16
+
+
+def in_blocks(rows: Array, weights: Array, start: Array | float, block: int) -> Array:
+    """Add one product after the other in float64, and round to float32 after each block of them."""
+    sums = np.empty((len(rows), weights.shape[1]), np.float32)
+    sums[...] = start
+    for left in range(0, sums.shape[1], 512):  # in pieces that stay in the cache
+        b = weights[:, left : left + 512].astype(np.float64, order="C")
+        for top in range(0, len(sums), 32):
+            a, own = (
+                rows[top : top + 32].astype(np.float64),
+                sums[top : top + 32, left : left + 512],
+            )
+            for first in range(0, len(b), block):
+                total = own.astype(np.float64)
+                for k in range(first, min(first + block, len(b))):
+                    total += a[:, k, None] * b[k]
+                own[...] = total
+    return np.where(np.isnan(sums), np.float32("nan"), sums)
+
+
+def accumulate(rows: Array, weights: Array, own: Mapping[str, Any], block: int) -> Array:
     """Return rows @ weights + bias as float32.
 
-    The order of float32 accumulation is unspecified, so this computes the ideal result: float64
-    sums, rounded once. That is also exact for int8.
+    BLAS's order is unspecified. So for it this is the ideal result: float64 sums, rounded once.
+    That is also exact for int8.
     """
+    if rows.dtype.kind != "i" and str(own.get("accumulate", "cube")) == "cube":
+        return in_blocks(rows, weights, np.ravel(own.get("bias", 0)).astype(np.float32), block)
     total = rows.astype(np.float64) @ weights.astype(np.float64)
     if "bias" not in own:
         return total.astype(np.float32)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mc2emu.formats._dtypes import Array, as_array
+from mc2emu.reference._cube import accumulate, block_of
 from mc2emu.reference._token_formats import decoded_rows
 
 _OPTIONS = {"algorithm", "comm_format", "scale_rule", "recv_counts", "transpose_b", "mm_a", "mm_b"}
@@ -65,10 +66,12 @@ def _after_transfer(rows: Array, dtype: Any, options: Mapping[str, Any]) -> Arra
     return decoded_rows(rows, options.get("comm_format"), options.get("scale_rule"), dtype)
 
 
-def _product(rows: Array, b: Array, options: Mapping[str, Any]) -> Array:
-    wide = as_array(b).astype(np.float64)
-    product: Array = rows.astype(np.float64) @ (wide.T if options.get("transpose_b") else wide)
-    return product.astype(rows.dtype)
+def _product(rows: Array, b: Array, options: Mapping[str, Any], *others: Array) -> Array:
+    b = as_array(b).T if options.get("transpose_b") else as_array(b)
+    if rows.dtype == np.float64:
+        return np.asarray(rows @ b.astype(np.float64))
+    own = {"accumulate": options.get("accumulate") or "cube"}
+    return accumulate(rows, b, own, block_of(b, *others))
 
 
 def _extra_matmul(options: Mapping[str, Any], rank: int) -> Array | None:
@@ -76,4 +79,4 @@ def _extra_matmul(options: Mapping[str, Any], rank: int) -> Array | None:
         return None
     given = options["mm_a"], options["mm_b"]
     a, b = (as_array(x[rank] if isinstance(x, list | tuple) else x) for x in given)
-    return _product(_widened(a), b, {}).astype(a.dtype)
+    return _product(_widened(a), b, {"accumulate": options.get("accumulate")}, a).astype(a.dtype)

@@ -67,7 +67,7 @@ class Statement(ABC):
         self._kinds = [
             x.format if isinstance(x, QuantizedTensor) else x.dtype for x in (a[0], b[0])
         ]
-        self._narrow_weights = _is_narrow(b[0])
+        self._narrow_weights, self._block = _is_narrow(b[0]), _cube.block_of(a[0], b[0])
         self._machine = machine = parse_device(given.get("machine"))
         self._on_950 = chip_of(machine) is A950
         # Before the Ascend 950, an 8-bit scatter has kernels of its own, as "aiv" has.
@@ -88,13 +88,12 @@ class Statement(ABC):
     @np.errstate(all="ignore")
     def accumulators(self) -> list[Array]:
         """Return each rank's a @ b + bias."""
-        return [
-            _cube.accumulate(*rank) for rank in zip(self.rows, self.weights, self.own, strict=True)
-        ]
+        ranks = zip(self.rows, self.weights, self.own, strict=True)
+        return [_cube.accumulate(*rank, self._block) for rank in ranks]
 
     @np.errstate(all="ignore")
     def results(self, accumulators: list[Array] | None = None) -> list[Any]:
-        """Return each rank's result, from these accumulators or else from the ideal ones."""
+        """Return each rank's result, from these accumulators or else from its own."""
         products = [
             _cube.finish(accumulator, self._product_dtype(), own)
             for accumulator, own in zip(accumulators or self.accumulators(), self.own, strict=True)

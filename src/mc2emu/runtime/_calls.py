@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu._arguments import whole_number
+from mc2emu._cores import shared_among
 from mc2emu._memory import LARGE
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._feedback import ErrorFeedback, check_feedback
@@ -23,7 +24,6 @@ from mc2emu.formats._tensor import Tensor, empty, seed_of
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Device, Operands
 from mc2emu.moe._call import Routed, RoutedWork
-from mc2emu.runtime import _blas
 from mc2emu.runtime._agreement import Signature, agree, fields_of, refusing_together, signature_of
 from mc2emu.runtime._control import share_pickle, share_record
 from mc2emu.runtime._executor import Executor
@@ -139,13 +139,13 @@ def run_fused(executor: Executor, call: Fused, operands: Operands) -> tuple[Fuse
         "antiquant_group_size": options.get("antiquant_group_size") or 0,
         "return_gathered": call.keeps_gathered,
         "seed": seed,
-        "accumulate": matmul.cube.accumulate,
+        "accumulate": matmul.cube.accumulation.name,
         **{name: None if options.get(name) is None else "given" for name in _SCALES},
     }
     agree(links, signature := Signature(fields | work.shared))
     links.note(call)
     executor.open_for(turns)
-    with links.phase(), _blas.shared_among(executor.neighbours.on_cores):
+    with links.phase(), shared_among(executor.neighbours.on_cores):
         run_jobs(jobs, work.do, links)
         result = work.result()
     _confirm_codec_success(links, signature)
@@ -175,7 +175,7 @@ def run_routed(executor: Executor, work: RoutedWork) -> tuple[Routed, Any]:
     with links.phase(), lender.operator():
         if call.overlaps:
             executor.open_for(job.call for job in call.jobs if job.call)
-            with _blas.shared_among(executor.neighbours.on_cores):
+            with shared_among(executor.neighbours.on_cores):
                 run_jobs(call.jobs, do, links)
         else:
             for job in call.jobs:

@@ -264,7 +264,8 @@ class Communicator(ExpertMethods):
             seed: For stochastic rounding. All ranks pass the same, and derive their own from it.
             gather_format: As for all_reduce, but by default `comm_format`.
             algorithm, partial_format, deterministic: As for all_reduce.
-            accumulate: "float64" rounds the product once, so that BLAS cannot change its bits.
+            accumulate: "cube" sums along K as the NPU does. "float32" (faster) and "float64"
+                (rounded once) use BLAS, whose order depends on the host.
             dequant_scale, pertoken_scale: Scale the accumulator by column and by row.
             late_bias: (n,), added in float32 after those scales.
             antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.

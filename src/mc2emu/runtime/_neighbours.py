@@ -6,8 +6,8 @@ import hashlib
 import socket
 from typing import NamedTuple
 
+from mc2emu._cores import cores
 from mc2emu._memory import LARGE, require_memory
-from mc2emu.runtime._blas import cores
 from mc2emu.runtime._control import share_record
 from mc2emu.runtime._links import Links
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mc2emu._cores import shared_among
 from mc2emu._limits import rank_count
 from mc2emu._memory import start_thread
 from mc2emu.machines._chips import parse_device
 from mc2emu.machines._files import MachineLike
-from mc2emu.runtime import _blas
 from mc2emu.runtime._communicator import Communicator, from_transport
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._interpreter import tuned_for
@@ -77,7 +77,7 @@ def spawn(
     ]
     try:
         # Where BLAS has one pool for the whole process, the ranks' threads cannot size it.
-        with _blas.shared_among(ranks), tuned_for(ranks):
+        with shared_among(ranks), tuned_for(ranks):
             for thread in threads:
                 start_thread(thread)
             started.set()

@@ -19,7 +19,7 @@ from mc2emu.machines._auto import fused_algorithm, with_places
 from mc2emu.machines._device import fused_on, wants_vendor_cut
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.npu._operands import accumulator_of, check_operand_kinds, is_transposed, operand_kind
+from mc2emu.npu._operands import accumulation_of, check_operand_kinds, is_transposed, operand_kind
 from mc2emu.npu._rms_norm import parse_epsilon
 from mc2emu.tiling._structs import (
     MC2HcommCfg,
@@ -93,7 +93,7 @@ def plan(
     b = a if b_dtype is None else operand_kind(b_dtype, "b_dtype")
     check_operand_kinds(a, b, k, options)
     # These change no field, but a call that the operator would refuse gets no plan.
-    accumulator_of(a, options)
+    accumulation_of(a, b, options)
     if options.get("epsilon") is not None:
         parse_epsilon(options["epsilon"])
     if is_auto(options.get("algorithm")):

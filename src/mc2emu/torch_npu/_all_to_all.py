@@ -132,7 +132,7 @@ def _run_grouped(function: str, op: str, arguments: Mapping[str, Any]) -> Groupe
         for tensor in weights, *mm.values():
             tensor.expect_kind(x.kind, why="like gmm_x")
         options = {name: arguments[name] for name in ("send_counts", "recv_counts", "comm_mode")}
-        options |= {"x": x.array, "weights": weights.array, "accumulate": "float64"}
+        options |= {"x": x.array, "weights": weights.array}
         options["transpose_b"] = bool(arguments["trans_gmm_weight"])
         options["return_permuted"] = bool(arguments.get("permute_out_flag"))
         if len(mm) == 1:

@@ -213,5 +213,5 @@ def _by_rows(a: Given, b: Given, others: dict[str, Given], groups: list[slice], 
 def _product(a: Array, b: Array, options: dict[str, Any], out: str) -> Array:
     if not a.size:
         return np.zeros((len(a), b.shape[1]), out)
-    matmul = Matmul(a, b, options if a.dtype == np.int8 else options | {"accumulate": "float64"})
+    matmul = Matmul(a, b, options)
     return matmul.cube.multiply(a) if out == "int32" else matmul.whole(plain_dtype(out, "out"))

@@ -54,8 +54,7 @@ def run(
     that mode.
     """
     either(comm_mode, "comm_mode", None, *COMM_MODES)
-    # The device's bits are reproducible, but those of float32 BLAS depend on the host.
-    options: dict[str, Any] = {"accumulate": "float64", **arguments}
+    options = dict(arguments)
     a = (FUSED[op].family or Fused).as_multiplied(options.pop("a"), group.size)
     matmul = Matmul(a, options.pop("b"), options | tensors)
 

@@ -144,6 +144,6 @@ def _small_float_matmul(
         b = b._replace(array=np.asfortranarray(b.array))
         columns = columns._replace(array=columns.array.swapaxes(0, 1).copy().swapaxes(0, 1))
     options = scaled_floats(a, b, rows, columns, others.get("bias"), out, group_sizes)
-    options |= {"bias": None, "late_bias": options.get("bias"), "accumulate": "float64"}
+    options |= {"bias": None, "late_bias": options.get("bias")}
     matmul = Matmul(options["a"], options["b"], options)
     return as_torch(matmul.whole(plain_dtype(out, "out")).reshape(*matmul.leading, b.shape[1]))

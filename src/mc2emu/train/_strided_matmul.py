@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from mc2emu._arguments import check_bool, whole_number
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT16, FLOAT32, Array, contiguous, new_array
-from mc2emu.train._tensors import INT32_MAX, int_list, tensor, wide
+from mc2emu.npu._cube import add_products
+from mc2emu.train._tensors import INT32_MAX, int_list, tensor
 
 
 @np.errstate(all="ignore")
@@ -33,7 +34,7 @@ def strided_batch_matmul(
     stride_b: Sequence[int] = (),
     stride_c: Sequence[int] = (),
 ) -> Array:
-    """Multiply (m, k) by (k, n) for each batch and head, in float32, into one flat float16 array.
+    """Multiply (m, k) by (k, n) for each batch and head on the Cube, into one flat float16 array.
 
     Each list has one entry per batch. In each tensor, a batch starts at the total element count of
     the earlier batches' matrices. From there, stored element (r, c) of head j is at offset
@@ -94,7 +95,9 @@ def strided_batch_matmul(
     c = new_array((size,), FLOAT16)
     products = matrices(c, "c", (m, n), ldc, stride_c)
     for left, right, out in zip(lefts, rights, products, strict=True):
-        product = np.matmul(wide(left), wide(right), out=new_array(out.shape, FLOAT32))
+        product = np.zeros(out.shape, FLOAT32)
+        for head in zip(left, right, product, strict=True):
+            add_products(*head, block=16)
         out[...] = convert(product, FLOAT16)
     return c
 

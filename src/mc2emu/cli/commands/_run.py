@@ -90,7 +90,7 @@ def run(
     msg: str | None = _fused(None, "An Mc2Msg that gives the turns: its 128 bytes, or JSON."),
     accumulate: str | None = _fused(
         None,
-        "The accumulator: float32 (the default), or float64 for the same bits on any BLAS.",
+        "How products are summed: cube (the default), or by BLAS in float32 or float64.",
     ),
     tokens: int | None = _moe(None, "Tokens on each rank (32).", min=1),
     hidden: int | None = _moe(None, "Hidden size (1024).", min=1),

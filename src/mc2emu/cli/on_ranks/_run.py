@@ -129,7 +129,7 @@ def _check_flags(op: str, given: Set[str]) -> None:
     data = {"a", "b", "m", "k", "n", "msg"} if op in FUSED else {"input", *_GENERATING}
     data = {"input", *_ROUTER} if op in ROUTED else data
     known = _COMMON | _OUTPUTS | data | _OPTIONS[op] | (_GOLDENS if op in SUMS else set())
-    if op in ROUTED:  # a grouped matmul accumulates in float64 here, so that its bits are defined
+    if op in ROUTED:  # a grouped matmul is checked bit for bit, which needs the Cube's order
         known -= {"accumulate" if work_of(op).multiplies else "n"}
     if stray := given - known:
         raise ValueError(f"{first_flag(stray)} does not apply to {op}")

@@ -16,8 +16,10 @@ from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._rows import as_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.fused._call import Fused
+from mc2emu.npu._cube import Cube
 from mc2emu.npu._matmul import Matmul
-from mc2emu.npu._operands import values_of
+from mc2emu.npu._operands import accumulation_of, values_of
+from mc2emu.npu._weights import Weights
 from mc2emu.study._inputs import Generated, rounding_seed
 from mc2emu.study._measures import Errors, measure
 from mc2emu.study.compare._replay import replayed_sums
@@ -128,7 +130,8 @@ class Sampler:
             sent = np.concatenate(list(map(values_of, payloads)))
         b = self._weights(0, k, n)
         weights = values_of(b).T if isinstance(self._kind, Format) else values_of(b)
-        return measure([convert(sent @ weights, out)], [(a @ weights).astype(np.float64)])
+        cube = Cube(Weights(weights), None, accumulation_of(self._kind, self._kind, {}))
+        return measure([convert(cube.multiply(sent), out)], [a.astype(np.float64) @ weights])
 
 
 def _plain(x: Tensor) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mc2emu._operators import FUSED, matmul_of
 from mc2emu.files._rankfiles import Shape
-from mc2emu.formats._dtypes import FLOAT32, Array
+from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import Operands
@@ -64,10 +64,11 @@ class FusedExperiment(Experiment[Fused]):
         b = [as_operand(outcome.inputs["b"]) for outcome in outcomes]
         statement = STATEMENTS[self.op](a, b, {**operands.options, "machine": self.device})
 
-        # Float32 sums along K have no fixed bits. So the products must be near the ideal ones, and
+        # BLAS's float32 sums have no fixed bits. So the products must be near the ideal ones, and
         # all that follows must be bit for bit what the reference makes of those very products.
         products, near = statement.accumulators(), None
-        if operands.matmul.cube.accumulate == FLOAT32 and call.debug_mode != COMMUNICATION_ONLY:
+        by_blas = operands.matmul.cube.accumulation.name == "float32"
+        if by_blas and call.debug_mode != COMMUNICATION_ONLY:
             within = [
                 _take_accumulators(products[r], o, statement, r) for r, o in enumerate(outcomes)
             ]

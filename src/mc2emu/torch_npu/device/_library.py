@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 _SOURCES = Path(__file__).with_name("native")
+_CORE_HEADER = Path(__file__).parents[2] / "_core" / "product.h"
 # Holds the error of a failed build, so that child processes do not try again.
 BUILD_ERROR = "MC2EMU_DEVICE_BUILD_ERROR"
 _LONGEST_BUILD = 900
@@ -43,7 +44,7 @@ def load() -> None:
 def open_built() -> int:
     """Return a descriptor of the library. Compile it first, unless a sound one is cached."""
     key = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
-    for source in sorted(_SOURCES.iterdir()):
+    for source in *sorted(_SOURCES.iterdir()), _CORE_HEADER:
         key.update(source.read_bytes())
     library = _folder() / f"npu-{platform.machine()}-{key.hexdigest()[:16]}.so"
     if (descriptor := _open_sound(library)) is not None:
@@ -92,7 +93,7 @@ def _compile(target: Path) -> None:
     root = Path(torch.__file__).parent
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"),
+        *("-std=c++20", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(root / "include"), str(_SOURCES / "library.cpp")),
         *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-Wl,--no-undefined", "-o", str(target)),

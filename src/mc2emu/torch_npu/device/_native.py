@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mc2emu._core._native import MULTIPLY
+
 # On any accelerator, torch's composite kernels for these call fused cells that we lack.
 _RECURRENT = "lstm.input", "lstm.data", "lstm_cell", "gru.input", "gru.data", "gru_cell"
 _LEAST_DEVICES = 16
@@ -22,7 +24,7 @@ _libraries: list[Any] = []
 def install(npu: ModuleType) -> None:
     """Register the device permanently, with `npu` as torch.npu. The library must be loaded."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    torch.ops.mc2emu.start(max(_LEAST_DEVICES, npu.device_count(), ranks))
+    torch.ops.mc2emu.start(max(_LEAST_DEVICES, npu.device_count(), ranks), MULTIPLY)
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -101,25 +101,4 @@ inline void view_kernel(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kCpuKernel, stack);
 }
 
-// Compute a 16-bit matmul in float64 and then round it, so that it has the bits of a fused one.
-inline void matmul_in_float64(const c10::OperatorHandle& op, Stack* stack) {
-  const auto& declared = op.schema().arguments();
-  auto arguments = top(stack, declared.size());
-  auto type = arguments[0].toTensor().scalar_type();
-  auto differs = [&](auto& x) { return x.isTensor() && x.toTensor().scalar_type() != type; };
-  if ((type != at::kHalf && type != at::kBFloat16) || std::ranges::any_of(arguments, differs))
-    return on_host<false>(op, stack);
-
-  at::Tensor written;
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    if (!arguments[index].isTensor()) continue;
-    at::Tensor x = arguments[index].toTensor();
-    if (declared[index].alias_info()) written = x;
-    arguments[index] = x.to(at::kDouble);
-  }
-  on_host<false>(op, stack);
-  at::Tensor product = stack->back().toTensor().to(at::kFloat).to(type);
-  stack->back() = written.defined() ? written.resize_(product.sizes()).copy_(product) : product;
-}
-
 }  // namespace mc2emu

@@ -4,9 +4,8 @@
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
 
-#include <set>
-
 #include "autocast.h"
+#include "matmul.h"
 
 namespace mc2emu {
 namespace {
@@ -63,13 +62,11 @@ int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const a
 }
 
 Kernel kernel_for(const c10::FunctionSchema& schema) {
-  static const std::set<std::string> matmuls{"mm",    "bmm",     "mv",     "dot",    "addmm",
-                                             "addmv", "baddbmm", "addmm_", "addmv_", "baddbmm_"};
   auto name = schema.name().substr(std::strlen("aten::"));
   auto* result = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   if ((result && !result->isWrite()) || name == "set_" || name == "is_set_to")
     return Kernel::makeFromBoxedFunction<&view_kernel>();
-  if (matmuls.contains(name)) return Kernel::makeFromBoxedFunction<&matmul_in_float64>();
+  if (matmul_form(schema.name())) return Kernel::makeFromBoxedFunction<&matmul_kernel>();
   return Kernel::makeFromBoxedFunction<&on_host<false>>();
 }
 
@@ -121,7 +118,8 @@ void register_collectives(torch::Library& c10d) {
       c10d.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_host<true>>());
 }
 
-void start(int64_t devices) {
+void start(int64_t devices, int64_t multiply) {
+  cube = reinterpret_cast<Multiply>(multiply);
   device_count = static_cast<c10::DeviceIndex>(std::min<int64_t>(devices, kMostDevices));
   c10::SetAllocator(kNpu, device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);

@@ -1,4 +1,4 @@
-"""Divides a host's BLAS threads among the ranks that share its cores."""
+"""Divides a host's cores among the matmuls of the ranks that share them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _user_settings: list[int] = []
 
 @contextmanager
 def shared_among(ranks: int) -> Iterator[None]:
-    """Limit BLAS to one rank's share of the cores, or to the user's setting if that is lower."""
+    """Limit matmuls to one rank's share of the cores, or to the user's setting if that is lower."""
     limit = max(1, len(cores()) // ranks)
     with _lock:
         if not _limits:
@@ -30,6 +30,11 @@ def shared_among(ranks: int) -> Iterator[None]:
         with _lock:
             _limits.remove(limit)
             _apply()
+
+
+def matmul_threads() -> int:
+    """Return how many threads a matmul may take now. The user's limits for BLAS hold for all."""
+    return min([len(cores()), *_limits, *(library.num_threads for library in _libraries())])
 
 
 def cores() -> list[int]:
