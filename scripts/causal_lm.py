@@ -97,11 +97,11 @@ def rows(arguments: argparse.Namespace, folder: Path) -> Iterator[dict[str, Any]
     lists = (x.replace(",", " ").split() for x in (arguments.algorithms, arguments.formats))
     jobs, report = {}, folder / "report.json"
     for algorithm, format in product(*lists):
-        jobs[algorithm, format] = command = [
-            *(sys.executable, "-m", "mc2emu", "exec", "--machine", arguments.machine),
-            *("--npus", str(arguments.ranks), "--algorithm", algorithm, "--format", format),
-        ]
-        subprocess.run([*command, "--", "true"], check=True)  # fail early on a bad flag
+        mc2emu, count = (sys.executable, "-m", "mc2emu"), str(arguments.ranks)
+        flags = "--machine", arguments.machine, "--algorithm", algorithm, "--format", format
+        jobs[algorithm, format] = [*mc2emu, "exec", "--npus", count, *flags]
+        plan = [*mc2emu, "plan", "all_reduce", "--ranks", count, *flags]
+        subprocess.run(plan, check=True, stdout=subprocess.DEVNULL)  # fail early on a bad flag
     yield row("unsharded", "float32", unsharded(arguments, folder), [])
 
     torchrun = "torchrun", "--standalone", "--local-addr", "127.0.0.1"

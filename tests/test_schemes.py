@@ -82,7 +82,7 @@ def test_each_scheme_sends_the_bits_of_its_source(rows):
         assert row["gather_bits_per_element"] == gather
         # Of the 7 blocks that a rank sends, SDP4Bit's last goes between servers as int4.
         bits = 7 * (scatter + gather) - 4 * (name == "SDP4Bit")
-        scales = 2 * 8 * 7 * 4 * (name == "NVFP4")  # in each phase, a tensor scale to each peer
+        scales = 8 * 7 * 4 * (name == "NVFP4")  # each rank's tensor scale, to each peer
         assert row["wire_bytes"] == row["m"] * row["n"] * bits / 8 + scales
 
 

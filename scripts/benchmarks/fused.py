@@ -10,6 +10,7 @@ from benchmarks.harness import Figures, Row, on_ranks, race
 
 OVERLAPS = {"matmul_all_reduce": 0.7, "matmul_reduce_scatter": 0.7, "all_gather_matmul": 0.8}
 DTYPES = {"bfloat16": 1.2, "int8": 1.5}
+BLAS = {"accumulate": "float32"}  # like the peer
 
 
 def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
@@ -18,15 +19,8 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
         yield Row(f"`{op}`, paced, 8 turns", ms[f"{op} 8"], "1 turn", ms[f"{op} 1"], target)
     ms = on_ranks(matmul, 2)
     for dtype, target in DTYPES.items():
-        work = f"`matmul_all_reduce`, 4096 cubed, {dtype}"
-        yield Row(
-            work,
-            ms[dtype],
-            "NumPy's float32 matmul",
-            ms["NumPy"],
-            target,
-            in_manual=dtype == "bfloat16",
-        )
+        work = f"`matmul_all_reduce`, 4096 cubed, {dtype}, by BLAS"
+        yield Row(work, ms[dtype], "NumPy's float32 matmul", ms["NumPy"], target)
 
 
 def overlap(comm: mc2emu.Communicator) -> Figures:
@@ -45,7 +39,8 @@ def overlap(comm: mc2emu.Communicator) -> Figures:
         alone_ms = race({"": product}, comm, rounds=5)[""]
         with mc2emu.Communicator(link_gb_per_s=sent / alone_ms / 1e6) as paced:
             cuts = {
-                f"{op} {t}": partial(getattr(paced, op), a, b, tile_m=cut_rows // t) for t in (8, 1)
+                f"{op} {t}": partial(getattr(paced, op), a, b, tile_m=cut_rows // t, **BLAS)
+                for t in (8, 1)
             }
             figures |= race(cuts, comm, rounds=5)
     return figures
@@ -53,5 +48,7 @@ def overlap(comm: mc2emu.Communicator) -> Figures:
 
 def matmul(comm: mc2emu.Communicator) -> Figures:
     values = np.random.default_rng(comm.rank).integers(-127, 128, (2, 4096, 4096))
-    works = {dtype: partial(comm.matmul_all_reduce, *values.astype(dtype)) for dtype in DTYPES}
+    works = {
+        dtype: partial(comm.matmul_all_reduce, *values.astype(dtype), **BLAS) for dtype in DTYPES
+    }
     return race(works | {"NumPy": partial(np.matmul, *values.astype(np.float32))}, comm, rounds=5)

@@ -117,7 +117,8 @@ def test_any_shape_dtype_and_layout(m, kernel_path):
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 4200, 70), (3, 4130, 9), (97, 20, 2100)])
 def test_past_the_ends_of_the_panels(m, k, n, dtype, layout, kernel_path):
     rng = np.random.default_rng(1)
-    check(spread(rng, (m, k), dtype), layout(spread(rng, (k, n), dtype)))
+    for block in 4, 16:
+        check(spread(rng, (m, k), dtype), layout(spread(rng, (k, n), dtype)), block=block)
 
 
 @pytest.mark.parametrize("m", [1, 5, 40])

@@ -123,7 +123,7 @@ def test_a_rank_that_stalls_in_a_turn_is_named():
 
     def job(comm):
         comm._links.timeline = Stalling() if comm.rank else None
-        comm.matmul_all_reduce(B.T, B)
+        comm.matmul_all_reduce(B.T, B, accumulate="float32")
 
     try:
         with pytest.raises(RankTimeoutError, match="waiting for rank 1"):

@@ -131,7 +131,9 @@ def test_mx(format, code, n):
         assert_same(got, wanted)
 
 
-def test_blocks_of_128_by_128():
+def test_blocks_of_128_by_128(monkeypatch):
+    # The reference gets float32 values, which stand for 8-bit operands.
+    monkeypatch.setattr("mc2emu.reference._cube.block_of", lambda *_: 16)
     a, b = floats(E4M3, 130, K), floats(E4M3, K, N)
     rows, columns = floats("float32", 2, 2), floats("float32", 2, 2)
 

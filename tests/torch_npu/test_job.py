@@ -210,6 +210,7 @@ dist.init_process_group("gloo")
 dist.all_reduce(x := torch.full([256], 1.1))
 if dist.get_rank():
     print(f"{x[0]:.1f}")
+dist.destroy_process_group()
 """
 
 

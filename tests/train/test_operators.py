@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from mc2emu import reference, train
+from mc2emu.reference._cube import in_blocks
 
 from support import assert_same
 
@@ -115,6 +116,13 @@ def test_strided_batch_matmul(data, sides, heads):
         options[f"stride_{name}"] = np.multiply(columns, 1 if side_by_side else rows)
     wanted = reference.strided_batch_matmul(*inputs, **options)
     assert_close(train.strided_batch_matmul(*inputs, **options), wanted)
+
+
+def test_strided_batch_matmul_has_the_cubes_bits():
+    a, b = normal(99, 800), normal(800, 99, seed=1)
+    lists = {"m": [99], "n": [99], "k": [800], "lda": [800], "ldb": [99], "ldc": [99]}
+    got = train.strided_batch_matmul(a, b, **lists, stride_a=[0], stride_b=[0], stride_c=[0])
+    assert_same(got, in_blocks(a, b, 0.0, 16).astype(np.float16).ravel())
 
 
 @pytest.mark.parametrize("module", [train, reference])

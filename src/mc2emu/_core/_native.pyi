@@ -47,6 +47,9 @@ def add_rows(
     A third plane has each row's tensor scale.
     """
 
+def largest(dtype: Encoding, rows: NDArray[np.uint8], out: NDArray[np.float32]) -> None:
+    """Find the largest finite magnitude in each row of a plain dtype, or 0."""
+
 _Bits = tuple[str, NDArray[np.unsignedinteger]]
 
 def add_products(a: _Bits, b: _Bits, sums: NDArray[np.float32], block: int, threads: int) -> None:

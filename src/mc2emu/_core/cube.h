@@ -43,8 +43,9 @@ void widen_rows(const Matrix& a, size_t rows, size_t depth, const Buffer& to) {
   });
 }
 
-// One row of a, and whole squares of b with contiguous lines. Decoding a square costs as much as
-// its products do, so the next one is decoded and later ones are fetched between the products.
+// One row of a, and whole squares of b with contiguous lines and its usual block. Decoding a square
+// costs as much as its products do, so the next one is decoded and later ones are fetched between
+// the products.
 template <class Path, class E, bool AreColumns>
 [[gnu::flatten]] void multiply_row(const Sums& row, const Lines& b) {
   Square squares[2];
@@ -62,7 +63,7 @@ template <class Path, class E, bool AreColumns>
         if (done % kLines == 0) decode_lines<Path, E>(data, stride, AreColumns, done, *next);
         done += 4;
       };
-      const Sums sums{row.a + k, row.first + left, 0, kRun, row.block};
+      const Sums sums{row.a + k, row.first + left, 0, kRun, usual_block(E::kBits / 8)};
       add_products<Path, 1, kRun / kWide>(sums, now->of[0], meanwhile);
     }
   }
@@ -98,7 +99,9 @@ void multiply_thin(const Product& p) {
     const size_t whole_k = depth / kRun * kRun;
     size_t whole_n = 0;
     const Lines whole(p.b.from(first, 0), whole_k, p.n / kRun * kRun);
-    if (p.m == 1 && whole.count && whole.length && size_t(whole.step) == size_of(p.b.type)) {
+    const size_t size = size_of(p.b.type);
+    if (p.m == 1 && whole.count && whole.length && size_t(whole.step) == size &&
+        p.block == usual_block(size)) {
       whole_n = p.n / kRun * kRun;
       with_element(p.b.type, [&](auto e) {
         using E = decltype(e);

@@ -70,6 +70,7 @@ struct Kernels {
   Add add;
   Add add_weighted;
   Store store;
+  float (*largest)(const uint8_t* data, size_t count) = nullptr;  // of a plain float dtype
 };
 
 // One function for each kernel path.

@@ -1,6 +1,8 @@
 // The extremes of each group of a tile.
 #pragma once
 
+#include <algorithm>
+
 #include "vectors.h"
 
 namespace mc2emu {
@@ -105,6 +107,19 @@ struct Extremes {
 
   alignas(64) int32_t top[kMostGroups], bottom[kMostGroups];
 };
+
+// The largest finite magnitude among plain floats, or 0.
+template <class E>
+float largest_finite(const uint8_t* data, size_t count) {
+  using Code = std::make_signed_t<typename E::Code>;
+  const auto infinity = Code(E::encode(kInfinityBits));
+  Code largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const auto size = Code(read<Code>(data + i * sizeof(Code)) & std::numeric_limits<Code>::max());
+    largest = std::max(largest, Code(size & -Code(size < infinity)));
+  }
+  return E::value(typename E::Code(largest));
+}
 
 }  // namespace
 }  // namespace mc2emu

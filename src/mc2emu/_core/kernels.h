@@ -8,8 +8,9 @@ namespace mc2emu {
 namespace {
 
 template <class Path, class E>
-Kernels plain(Store store) {
-  return {add_plain<Path, E, false>, add_plain<Path, E, true>, store};
+Kernels plain() {
+  return {add_plain<Path, E, false>, add_plain<Path, E, true>, store_plain<Path, E>,
+          largest_finite<E>};
 }
 
 template <class Path, class E>
@@ -43,11 +44,11 @@ Kernels find_kernels(const Encoding& encoding) {
   }
   switch (encoding.element) {
     case Element::Float32:
-      return plain<Path, Float32>(store_plain<Path, Float32>);
+      return plain<Path, Float32>();
     case Element::Float16:
-      return plain<Path, Float16>(store_plain<Path, Float16>);
+      return plain<Path, Float16>();
     case Element::BFloat16:
-      return plain<Path, BFloat16>(store_plain<Path, BFloat16>);
+      return plain<Path, BFloat16>();
     case Element::E4M3:
       return scaled<Path, E4M3>();
     case Element::E5M2:
@@ -64,7 +65,9 @@ Kernels find_kernels(const Encoding& encoding) {
       break;
   }
   // Bare int8 is only ever read, in static int8 communication.
-  if (encoding.scale == Scale::None) return plain<Path, Int8>(nullptr);
+  if (encoding.scale == Scale::None) {
+    return {add_plain<Path, Int8, false>, add_plain<Path, Int8, true>, nullptr};
+  }
   return integer<Path, true>(encoding.bits);
 }
 

@@ -9,6 +9,7 @@
 
 #include <stdexcept>
 
+#include "float_mode.h"
 #include "product.h"
 #include "sum.h"
 
@@ -197,6 +198,18 @@ void add_rows(const std::vector<RowBuffers<const uint8_t>>& sources, const RowBu
   run(sums, find_kernels);
 }
 
+void largest(const Encoding& dtype, const Table<uint8_t>& rows,
+             const nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>& out) {
+  const auto find = path.second.find_kernels(dtype).largest;
+  if (!find || out.size() != rows.shape(0))
+    throw std::invalid_argument("each row of floats has one result");
+  const GilRelease released;
+  const DefaultFloatMode mode;
+  for (size_t i = 0, bytes = rows.shape(1); i < out.size(); ++i) {
+    out(i) = find(rows.data() + i * bytes, bytes * 8 / dtype.bits);
+  }
+}
+
 void multiply(const Product& product, size_t threads) {
   run(product, threads, path.second.multiply);
 }
@@ -245,6 +258,7 @@ NB_MODULE(_native, m) {
         "from_zero"_a, "rounding"_a.none(), "key"_a);
   m.def("add_rows", add_rows, "sources"_a.noconvert(), "out"_a.noconvert(), "width"_a, "picks"_a,
         "weights"_a.none());
+  m.def("largest", largest, "dtype"_a, "rows"_a.noconvert(), "out"_a.noconvert());
   m.def("add_products", add_products, "a"_a.noconvert(), "b"_a.noconvert(), "sums"_a.noconvert(),
         "block"_a, "threads"_a);
   m.attr("MULTIPLY") = reinterpret_cast<intptr_t>(&multiply);

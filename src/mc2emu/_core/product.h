@@ -10,6 +10,9 @@ enum class Real { Float32, Float16, BFloat16 };
 
 constexpr size_t size_of(Real type) { return type == Real::Float32 ? 4 : 2; }
 
+// The block of operands whose elements have this size.
+constexpr size_t usual_block(size_t size) { return size == 4 ? 4 : 16; }
+
 // Strides are in bytes, and may be anything.
 struct Matrix {
   const uint8_t* data;

@@ -176,7 +176,7 @@ void choose_scales(T, const Encoding encoding, const int32_t* __restrict top,
   const bool spares = zero_point && encoding.ceil;
   const float fewer = encoding.limit > 2 ? encoding.limit - 1 : 1;
   for (size_t i = 0; spares && i < groups; ++i) {
-    steps[i] = (bottom[i] < -1) & (top[i] > 0) ? fewer : encoding.limit;
+    steps[i] = ((bottom[i] < -1) & (top[i] > 0)) ? fewer : encoding.limit;
   }
   const int32_t* const range = bottom ? ranges : top;
   // A scale that is multiplied by needs a finite reciprocal, and so a normal float32.

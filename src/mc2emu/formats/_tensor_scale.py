@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mc2emu._core import _native
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import ELEMENTS, Format
 
 # The quantizer multiplies by 1 / tensor scale / scale, and an e4m3 scale is at least 2^-6.
 LEAST = np.float32(2.0**-121)
-_CHUNK = 1 << 17  # elements, which stay in the cache for two passes
 
 
 def reach(format: Format) -> np.float32:
@@ -37,19 +37,11 @@ def tensor_scale_of_sum(format: Format, bounds: Sequence[float]) -> float:
 
 def largest_magnitude(x: Array) -> Array:
     """Return the largest finite magnitude in a contiguous array of a plain dtype, or 0."""
-    flat = x.reshape(1, -1)
-    parts = [largest_by_row(flat[:, at : at + _CHUNK]) for at in range(0, x.size, _CHUNK)]
-    return np.asarray(np.array(parts, FLOAT32).max(initial=0))
+    return largest_by_row(x.reshape(1, x.size)).reshape(())
 
 
 def largest_by_row(rows: Array) -> Array:
     """Return the largest finite magnitude in each row, or 0, as float32."""
-    # As signed integers the largest bits are the largest value's, and as unsigned the lowest's.
-    high, low = (rows.view(f"{kind}{rows.itemsize}").max(axis=1, initial=0) for kind in "iu")
-    bits = np.maximum(high.view(low.dtype), low << 1 >> 1)
-    with np.errstate(invalid="ignore"):
-        largest: Array = bits.view(rows.dtype).astype(FLOAT32)
-        if (special := ~np.isfinite(largest)).any():
-            sizes = np.abs(rows[special].astype(FLOAT32))
-            largest[special] = sizes.max(axis=1, where=np.isfinite(sizes), initial=0)
+    largest = np.empty(len(rows), FLOAT32)
+    _native.largest(_native.Encoding.plain(rows.dtype.name), rows.view(np.uint8), largest)
     return largest

@@ -23,7 +23,8 @@ class Weights:
 
     def __init__(self, b: Tensor) -> None:
         self._b = b
-        self.k, self.n = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape
+        shape: tuple[int, ...] = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape
+        self.k, self.n = shape
 
     def panels(self, *dtypes: DType) -> Iterator[tuple[slice, Array]]:
         """Yield ranges of columns and their float32 values, or b itself if it is of `dtypes`."""

@@ -58,7 +58,7 @@ def bits_per_element(encoding: Encoding, width: int) -> float:
 def mean_bits(call: AnyCall, prediction: Prediction, payload_bits: float) -> float:
     """Return the bits per element of all that a call sends, or else those of its payload."""
     plain = bfloat16_bytes(call)
-    return 16 * prediction.wire_bytes / plain if plain else payload_bits
+    return round(16 * prediction.wire_bytes / plain, 4) if plain else payload_bits
 
 
 def parse_error_rows(value: object) -> int:

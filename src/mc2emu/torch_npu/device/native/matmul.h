@@ -83,7 +83,7 @@ struct Matmul {
         for (int64_t row = 1; row < rows; ++row) std::copy_n(&sums[0], n, &sums[row * n]);
         for (int64_t i = batch; i < (sums_batches ? batches : batch + 1); ++i) {
           cube({a.matrix(type, i, top), b.matrix(type, i, 0), sums.get(), size_t(n), size_t(rows),
-                size_t(k), size_t(n), type == Real::Float32 ? 4u : 16u},
+                size_t(k), size_t(n), usual_block(sizeof(T))},
                at::get_num_threads());
         }
         for (int64_t i = 0; !is_bias && (self || alpha != 1) && i < rows * n; ++i) {
