@@ -40,7 +40,8 @@ def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def products(comm: mc2emu.Communicator) -> Figures:
-    rng, figures = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    figures: Figures = {}
     for index, (m, k, n, transposed, dtype, _) in enumerate(CASES):
         a, b = rng.standard_normal((m, k)), rng.standard_normal((k, n))
         b = np.asfortranarray(b) if transposed else b

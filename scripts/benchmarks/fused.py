@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from benchmarks.harness import Figures, Row, on_ranks, race
 
 OVERLAPS = {"matmul_all_reduce": 0.7, "matmul_reduce_scatter": 0.7, "all_gather_matmul": 0.8}
 DTYPES = {"bfloat16": 1.2, "int8": 1.5}
-BLAS = {"accumulate": "float32"}  # like the peer
+BLAS: dict[str, Any] = {"accumulate": "float32"}  # like the peer
 
 
 def rows(other_mpis: Sequence[str]) -> Iterator[Row]:

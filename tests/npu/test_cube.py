@@ -4,7 +4,6 @@ import threading
 import tracemalloc
 from fractions import Fraction
 
-import measured_mlp
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -15,6 +14,7 @@ from mc2emu._core import _native
 from mc2emu.npu import _cube, _matmul, _weights
 from mc2emu.reference._cube import in_blocks
 
+import measured_mlp
 from support import assert_same
 
 DTYPES = np.float32, np.float16, bfloat16

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import measured_mlp
 import pytest
 import torch
 import torch.multiprocessing as mp
@@ -14,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mc2emu.reference._cube import in_blocks
+
+import measured_mlp
 
 FP8 = torch.float8_e4m3fn
 

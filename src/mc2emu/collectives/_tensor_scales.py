@@ -9,9 +9,10 @@ import numpy as np
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import has_tensor_scale
+from mc2emu.formats._kernel import largest_magnitude
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, scale_bytes
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, by_group
-from mc2emu.formats._tensor_scale import largest_magnitude, reach, tensor_scale_of_sum
+from mc2emu.formats._tensor_scale import reach, tensor_scale_of_sum
 
 
 def announced(x: Tensor) -> Array:

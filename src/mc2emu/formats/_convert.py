@@ -11,7 +11,7 @@ from mc2emu.formats._format import Encoding, Format, has_tensor_scale, is_stocha
 from mc2emu.formats._layout import whole
 from mc2emu.formats._noise import derived
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, set_tensor_scale, stored
-from mc2emu.formats._tensor_scale import largest_magnitude, tensor_scale_for
+from mc2emu.formats._tensor_scale import tensor_scale_for
 
 
 @overload
@@ -41,7 +41,7 @@ def convert_into(out: Tensor, x: Array, seed: int, feedback: ErrorFeedback | Non
         x = with_residual(feedback, "payload", [stored(x)], span)
     object.__setattr__(out, "seed", seed)
     if has_tensor_scale(out.format):
-        set_tensor_scale(out, tensor_scale_for(out.format, largest_magnitude(x)))
+        set_tensor_scale(out, tensor_scale_for(out.format, _kernel.largest_magnitude(x)))
     noise = derived(seed) if is_stochastic(out.format) else 0
     _kernel.add([stored(x)], stored(out), span, scale_rule=out.scale_rule, noise=noise)
     if feedback is not None:

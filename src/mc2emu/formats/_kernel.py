@@ -157,3 +157,15 @@ def _native_encoding(encoding: Encoding | NarrowInt8, scale_rule: str) -> _nativ
             x.element, x.scale, x.group, x.limit, x.tensor_scale or 1, ceil, is_stochastic(x)
         )
     return _native.Encoding.plain(encoding.name)
+
+
+def largest_magnitude(x: Array) -> Array:
+    """Return the largest finite magnitude in a contiguous array of a plain dtype, or 0."""
+    return largest_by_row(x.reshape(1, x.size)).reshape(())
+
+
+def largest_by_row(rows: Array) -> Array:
+    """Return the largest finite magnitude in each row, or 0, as float32."""
+    largest = np.empty(len(rows), np.float32)
+    _native.largest(_native.Encoding.plain(rows.dtype.name), rows.view(np.uint8), largest)
+    return largest

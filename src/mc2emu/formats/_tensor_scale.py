@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mc2emu._core import _native
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import ELEMENTS, Format
 
@@ -33,15 +32,3 @@ def tensor_scale_of_sum(format: Format, bounds: Sequence[float]) -> float:
     """Return the tensor scale at which any sum of terms up to these magnitudes fits."""
     total = min(math.fsum(bounds), float(np.finfo(FLOAT32).max))
     return float(tensor_scale_for(format, np.array(total, FLOAT32)))
-
-
-def largest_magnitude(x: Array) -> Array:
-    """Return the largest finite magnitude in a contiguous array of a plain dtype, or 0."""
-    return largest_by_row(x.reshape(1, x.size)).reshape(())
-
-
-def largest_by_row(rows: Array) -> Array:
-    """Return the largest finite magnitude in each row, or 0, as float32."""
-    largest = np.empty(len(rows), FLOAT32)
-    _native.largest(_native.Encoding.plain(rows.dtype.name), rows.view(np.uint8), largest)
-    return largest

@@ -14,10 +14,10 @@ from mc2emu.formats._codec import Codec
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
 from mc2emu.formats._format import Encoding, Format, has_tensor_scale, parse_encoding
-from mc2emu.formats._kernel import EncodedRows, NarrowInt8, add_rows, plain_rows
+from mc2emu.formats._kernel import EncodedRows, NarrowInt8, add_rows, largest_by_row, plain_rows
 from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.formats._tensor_scale import largest_by_row, tensor_scale_for
+from mc2emu.formats._tensor_scale import tensor_scale_for
 from mc2emu.moe._carrier import Arrivals
 from mc2emu.npu import _token_quant
 
