@@ -114,8 +114,9 @@ LOG = "node-a:4001:4001 [0] NCCL INFO Connected all rings\n"
         NCCL.replace("N/A    11998", f"N/A{LOG}    11998"),
         NCCL.replace("0    30.11", f"0\n{LOG}    30.11"),
         NCCL.replace("1.87", "1.87 FAILED"),
+        NCCL.replace("0    30.11", f"0{LOG}    30.11").replace("node-a:", "4f3a9c1b2d7e:"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_tags_timestamps_and_logs_change_no_row(tmp_path, text):
     assert read(tmp_path, text) == NCCL_ROWS
@@ -127,6 +128,9 @@ def test_tags_timestamps_and_logs_change_no_row(tmp_path, text):
         ("srun -N 2 --ntasks-per-node=8", {}, 16),
         ("srun --nodes=2 --ntasks 16", {}, 16),
         ("srun -n16", {}, 16),
+        ("nice -n 10 mpirun -n 16", {}, 16),
+        ("jsrun -n 2 -a 8", {"ranks": "16"}, 16),
+        ("mpirun -n 8 ./alltoall_test -p 8 : -n 8", {"ranks": "16"}, 16),
         ("mpirun -n $NP", {"ranks": "16"}, 16),
         ("$LAUNCH", {"ranks": "16"}, 16),
         ("", {"ranks": "16"}, 16),

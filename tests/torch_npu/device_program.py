@@ -179,6 +179,8 @@ def test_every_form_of_matmul_has_the_cubes_bits(dtype, k):
         (z[1, :, 2].addmv(x[1], y[1, :, 2]), added[1, :, 2]),
         (z[:, :1].baddbmm(x, y, beta=3, alpha=0.3), 0.3 * sums + 3 * c[:, :1].float()),
         ((z * torch.nan).baddbmm(x, y, beta=0, alpha=2), 2 * sums),
+        (z.baddbmm(x * torch.inf, y, alpha=0), c),
+        (z[1, :1].addmm(x[1], y[1]), cube(a[1], b[1], c[1, 0].float().numpy())),
         (x[:, :0] @ y, sums[:, :0]),
     ]:
         same(got, wanted.to(dtype))

@@ -24,9 +24,13 @@ class Launch:
     def read(before: str, flags: str, is_hccl: bool) -> Launch:
         """Read the words before the program's name, and those after it."""
         launcher = LAUNCHER.search(before)
+        before = before[launcher.start() :] if launcher else before  # `nice` has a -n too
         each = _number(before, "--ntasks-per-node|--?npernode|-ppn|--map-by[ =]ppr", suffix=":node")
         nodes = _number(before, "-N|--nodes") if launcher and launcher[1] == "srun" else None
         processes = _number(before, "--?np?|--ntasks") or (nodes and each and nodes * each)
+        # Only the first of several programs is read here, and jsrun's -n counts resource sets.
+        if " : " in flags or (launcher and launcher[1] == "jsrun"):
+            processes = None
         # A variable may stand for the launcher, but "$ " is a prompt.
         is_alone = bool(flags.strip()) and not (launcher or re.search(r"\$[\w{(]|\s-", before))
         if is_hccl:

@@ -20,9 +20,11 @@ _PROGRAM = re.compile(r"(?<![\w-])(\w+?)_(perf|perf_mpi|test)(?!\S)")
 _COLLECTIVE_WORD = re.compile("reduce|gather|scatter|all_?to_?all|cast|send|recv|cube")
 # What Open MPI, Slurm, MPICH or a log put before a line; Open MPI also within one.
 _TAG = re.compile(r"\[\S*,\d+\]<std(?:out|err)>:|^\s*(?:\d+:|\[\d+\]|\d{4}-\d\d-\d\dT\S+)\s")
-# NCCL's log may begin in the middle of a row, with no space before the host's name.
+# NCCL's log may begin in the middle of a row, with no space before the host's name. That
+# starts with a letter, or is a container's 12 hexadecimal digits.
 _NCCL_LOG = re.compile(
-    r"(?:(?<=N/A)|(?<![A-Za-z/]))[A-Za-z][\w.-]{0,99}:\d+:\d+ \[\d+\] .{0,99}NCCL [A-Z]+ .*"
+    r"(?:(?<=N/A)|(?<![A-Za-z/]))(?:[A-Za-z][\w.-]{0,99}|[\da-f]{12})"
+    r":\d+:\d+ \[\d+\] .{0,99}NCCL [A-Z]+ .*"
 )
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d$")
 _FAILURE = re.compile(r"check result failed|Out of bounds values\s*:\s*0*[1-9]", re.IGNORECASE)

@@ -81,7 +81,7 @@ struct Matmul {
         };
         for (int64_t i = 0; i < n; ++i) sums[i] = is_bias ? given(0, i) : 0;
         for (int64_t row = 1; row < rows; ++row) std::copy_n(&sums[0], n, &sums[row * n]);
-        for (int64_t i = batch; i < (sums_batches ? batches : batch + 1); ++i) {
+        for (int64_t i = batch; alpha != 0 && i < (sums_batches ? batches : batch + 1); ++i) {
           cube({a.matrix(type, i, top), b.matrix(type, i, 0), sums.get(), size_t(n), size_t(rows),
                 size_t(k), size_t(n), usual_block(sizeof(T))},
                at::get_num_threads());
@@ -127,7 +127,8 @@ inline void matmul_kernel(const c10::OperatorHandle& op, Stack* stack) {
     return form.adds ? float(arguments[index].toScalar().toDouble()) : usual;
   };
   const float beta = factor(3, 0), alpha = factor(4, 1);
-  const bool is_bias = beta == 1 && alpha == 1 && form.b == 2 && self.dim() == 1;
+  const bool is_bias = beta == 1 && alpha == 1 && form.b == 2 &&
+                       (self.dim() == 1 || (self.dim() == 2 && self.size(0) == 1));
   const Matmul matmul{left,
                       right,
                       beta ? std::optional(Batches(self, has)) : std::nullopt,
