@@ -9,7 +9,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(core src/mc2emu/_core)
+set(core mc2emu/_core)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   ${core}/module.cpp ${core}/sum.cpp ${core}/product.cpp ${core}/portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)

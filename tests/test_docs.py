@@ -59,7 +59,7 @@ def test_the_output_shown_is_real(command, lines):
     if words[0] == "mpiexec":
         words = [*mpiexec(words[2]), sys.executable, *words[4:]]
     else:
-        words = [sys.executable, "-m", *words]
+        words = [sys.executable, "-P", "-m", *words]
     if "--standalone" in words:
         words.insert(words.index("--standalone"), "--local-addr=127.0.0.1")
     done = run(*words, cwd=ROOT, timeout=300, env={"COLUMNS": "80"})

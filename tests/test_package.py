@@ -3,6 +3,8 @@
 import doctest
 import importlib
 import pkgutil
+import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -98,3 +100,12 @@ import mc2emu.torch_npu
     complaints = python("-c", script).stderr.splitlines()
     assert "mc2emu exec needs torch, from mc2emu's extra [torch]" in complaints[0]
     assert "mc2emu.torch_npu needs torch" in complaints[-1]
+
+
+def test_the_source_folder_says_that_it_is_no_installed_package(tmp_path):
+    source = Path(mc2emu.__file__).parent
+    shutil.copytree(source, tmp_path / "mc2emu", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    # -S leaves out the hook of an editable install.
+    libraries = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    done = python("-S", "-c", "import mc2emu", cwd=tmp_path, env=libraries)
+    assert f"source folder, {tmp_path / 'mc2emu'}, which has no compiled core" in done.stderr

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.launches
 
 PYTEST = [
     sys.executable,
+    "-P",
     "-m",
     "pytest",
     "--only-mpi",

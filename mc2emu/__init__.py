@@ -6,6 +6,7 @@ public API. They load on first use, so importing the package is quick and starts
 
 import lazy_loader as _lazy_loader
 
+from mc2emu import _core  # noqa: F401  It fails early if this is only the source.
 from mc2emu.runtime import _environment, _excepthook
 
 __version__ = "0.1.0"
