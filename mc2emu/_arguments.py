@@ -21,7 +21,7 @@ def whole_number(value: object, argument: str, least: int, most: float = math.in
     return int(value)
 
 
-def as_typed(value: object) -> object:
+def parse_int(value: object) -> object:
     """Convert 2.0 or "1,024", from a file or a flag, to an int. Return other values unchanged."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         return int(value)

@@ -19,15 +19,15 @@ import tomlkit
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
+from mc2emu.calibration._calibrate import Calibration, calibrate
+from mc2emu.calibration._measurement import BareMatmul, Measurement
+from mc2emu.calibration._tables import read_timings
 from mc2emu.cli.figures._style import drawing, log_ticks
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.machines._files import BUILTIN_MACHINES, _builtin, parse_machine
 from mc2emu.machines._machine import Machine, constants_of
 from mc2emu.machines._toml_scopes import measured_table
-from mc2emu.timing._calibrate import Calibration, calibrate
-from mc2emu.timing._measurement import BareMatmul, Measurement
-from mc2emu.timing._tables import read_timings
 
 # Each fit builds on those before it. Its constants are marked with its first table.
 FITS = [

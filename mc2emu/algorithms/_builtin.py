@@ -5,7 +5,7 @@ from functools import cache
 from types import MappingProxyType
 from typing import Any
 
-from mc2emu._arguments import as_typed, whole_number
+from mc2emu._arguments import parse_int, whole_number
 from mc2emu._limits import RANKS
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._doublering import DOUBLERING
@@ -117,4 +117,4 @@ def _parameter(text: str) -> tuple[str, Any]:
             f"{_HIERARCHICAL} takes {', '.join(_DEFAULTS)}, each after a colon, as in "
             f"{_HIERARCHICAL}:ranks_per_server=4:between=doublering; got {text!r}"
         )
-    return key, as_typed(value)
+    return key, parse_int(value)

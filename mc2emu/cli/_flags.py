@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from mc2emu._arguments import as_typed
+from mc2emu._arguments import parse_int
 from mc2emu._limits import read_small
+from mc2emu._plugins import Reader, load_format
 from mc2emu.files import _atomic
 from mc2emu.files._rankfiles import count_files, path_of
 from mc2emu.fused._call import VENDOR
 from mc2emu.machines._files import machine_file
-from mc2emu.study._plugins import Reader, load_format
 
 
 def parse_op(text: str, known: Collection[str]) -> str:
@@ -35,10 +35,10 @@ def writable(name: str | None, flag: str, *suffixes: str) -> Path | None:
     return path
 
 
-def check_apart(outputs: Iterable[Path | None], machine: str, *inputs: str | None) -> None:
+def check_no_overwrite(outputs: Iterable[Path | None], machine: str, *inputs: str | None) -> None:
     """Raise if an output file is an input too, or another output."""
     files = {path_of(name, r) for name in inputs if name for r in range(count_files(name))}
-    _atomic.check_apart(filter(None, outputs), [machine_file(machine), *files])
+    _atomic.check_no_overwrite(filter(None, outputs), [machine_file(machine), *files])
 
 
 def split_lists(given: Iterable[str] | None) -> list[str]:
@@ -67,7 +67,7 @@ def parse_tile_m(text: str | None) -> int | str | None:
     """Read --tile-m: the number of rows in a turn, or "vendor"."""
     if text is None or text.strip().lower() == VENDOR:
         return text and VENDOR
-    if not isinstance(rows := as_typed(text), int) or rows < 1:
+    if not isinstance(rows := parse_int(text), int) or rows < 1:
         raise ValueError(f"--tile-m must be a number of rows from 1, or {VENDOR}; got {text!r}")
     return rows
 

@@ -48,7 +48,7 @@ def note_lines(prediction: Prediction, machine: Machine) -> dict[str, str]:
         within += f", 9 in 10 within {prediction.p90_error:.0%}"
     return {
         "calibration": f"uncalibrated: {gaps}" if gaps else within,
-        "real operator": f"refuses the call, which is our extension: {refusals}"
+        "real operator": f"would refuse this call; mc2emu runs it anyway: {refusals}"
         if refusals
         else taken,
     }

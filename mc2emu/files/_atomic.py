@@ -27,11 +27,11 @@ def check_writable(path: Path) -> None:
 
 
 def protect(sources: Iterable[Path]) -> None:
-    """Register source files that were run without an import, so that check_apart protects them."""
+    """Keep outputs from overwriting source files that were run without an import."""
     _protected_sources.update(path.resolve() for path in sources)
 
 
-def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def check_no_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Raise if an output would overwrite another output, an input, or source code in use."""
     if not (outputs := list(outputs)):
         return
@@ -47,14 +47,14 @@ def check_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         taken.add(_file_identity(path))
 
 
-def write_whole(path: Path, write: Writer) -> None:
+def write_atomically(path: Path, write: Writer) -> None:
     """Create or replace a file atomically."""
-    with drafted(path, write):
+    with staged_write(path, write):
         pass
 
 
 @contextmanager
-def drafted(path: Path, write: Writer) -> Iterator[None]:
+def staged_write(path: Path, write: Writer) -> Iterator[None]:
     """Write a temporary file now, and rename it to `path` if the `with` body does not raise."""
     check_writable(path)
     target = path.resolve()

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from mc2emu._limits import file_size
 from mc2emu._memory import TooLargeError, require_memory
 from mc2emu.files import _notes, _npy, _safetensors
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import (
     Array,
@@ -96,7 +96,7 @@ def save(path: str | os.PathLike[str], tensors: Tensor | Mapping[str, Tensor]) -
     .safetensors and .npz hold any number of plain and quantized tensors. .npy holds one array, and
     .bin only its bytes.
     """
-    write_whole(Path(path), partial(encode, Path(path), tensors))
+    write_atomically(Path(path), partial(encode, Path(path), tensors))
 
 
 def encode(path: Path, tensors: Tensor | Mapping[str, Tensor], file: BinaryIO) -> None:

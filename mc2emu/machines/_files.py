@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mc2emu._arguments import as_typed
+from mc2emu._arguments import parse_int
 from mc2emu._limits import read_small
 from mc2emu.machines import _toml_scopes as scopes
 from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, Machine
@@ -77,7 +77,7 @@ def _read(path: Path) -> Machine:
         table = {"name": path.stem, **migrated(tomllib.loads(raw.decode("utf-8-sig")))}
         scopes.check_keys(table, [*_KEYS, "base", "version"], "")
         _refuse_booleans(table, "")
-        table |= {key: as_typed(table[key]) for key in COUNTS if key in table}
+        table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
         table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
         if "base" not in table:
             if missing := {"cube_cores", "l2_mib"} - table.keys():

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from mc2emu._arguments import as_typed, number_above, whole_number
+from mc2emu._arguments import number_above, parse_int, whole_number
 from mc2emu._operators import OPERATORS
 from mc2emu.algorithms._builtin import parse_algorithm
 from mc2emu.formats._dtypes import parse_dtype
@@ -118,13 +118,13 @@ def _error(table: Mapping[str, Any], place: str) -> FitError | None:
         0.0 if table.get(key) == 0 else number_above(table.get(key), place + key, 0, 1e12)
         for key in errors
     )
-    return FitError(whole_number(as_typed(table.get(rows)), place + rows, 1), median, p90)
+    return FitError(whole_number(parse_int(table.get(rows)), place + rows, 1), median, p90)
 
 
 def _allowed(name: str, given: Any, place: str) -> Allowed:
     kind = str if name in NAMES else int
     if kind is int and isinstance(given, list):
-        given = list(map(as_typed, given))
+        given = list(map(parse_int, given))
     if isinstance(given, list) and given and all(type(item) is kind for item in given):
         try:
             return tuple(_canonical(name, item) for item in given)
@@ -132,7 +132,7 @@ def _allowed(name: str, given: Any, place: str) -> Allowed:
             raise ValueError(f"{place}: {error}") from None
     if kind is int and isinstance(given, dict):
         check_keys(given, Range._fields, f"{place}.")
-        given = {key: as_typed(value) for key, value in given.items()}
+        given = {key: parse_int(value) for key, value in given.items()}
         least = whole_number(given.get("min", 0), f"{place}.min", 0)
         most = whole_number(given.get("max", _NO_LIMIT), f"{place}.max", least)
         return Range(

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import struct
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, cast
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -40,6 +38,7 @@ from mc2emu.runtime._expert_methods import ExpertMethods
 from mc2emu.runtime._links import Links, Stats, check_settings
 from mc2emu.runtime._methods import on_every_rank
 from mc2emu.runtime._neighbours import find_neighbours
+from mc2emu.runtime._registry import register
 from mc2emu.runtime._sharing import Sharing, wants_shared_memory
 from mc2emu.runtime.transports._mpi import MpiComm
 from mc2emu.runtime.transports._mpi_transport import MpiTransport
@@ -50,9 +49,6 @@ _CHOICE = struct.Struct("<qq")  # a color and a key
 
 _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
 Connect = Callable[[float], Transport[Any]]  # takes the timeout
-
-# The key is the communicator's name, and the rank's thread id if ranks are threads.
-_named: WeakValueDictionary[tuple[str, int | None], Communicator] = WeakValueDictionary()
 
 
 class Communicator(ExpertMethods):
@@ -117,7 +113,7 @@ class Communicator(ExpertMethods):
         agree(links, Signature({"collective": "Communicator", "machine": chip}))
         self._name = "mc2emu_" + share_record(links, os.urandom(8))[0].hex()
         self._executor = Executor(links, find_neighbours(links), Sharing(links, shares))
-        _named[self._name, threading.get_ident() if transport.shares_process else None] = self
+        register(self._name, self, transport.shares_process)
 
     @property
     def rank(self) -> int:
@@ -433,16 +429,3 @@ def links_of(comm: Communicator) -> Links:
 def machine_of(comm: Communicator) -> Machine | None:
     """Return the machine whose choices are a communicator's defaults."""
     return comm._machine
-
-
-def machine_here() -> Machine | None:
-    """Return the machine of the calling rank's open communicators, if they have just one."""
-    here = threading.get_ident(), None
-    own = (comm for (_, thread), comm in list(_named.items()) if thread in here)
-    machines = {comm._machine for comm in own if comm._machine and not comm._links.closed}
-    return machines.pop() if len(machines) == 1 else None
-
-
-def named(name: str) -> Communicator | None:
-    """Return the calling rank's communicator with this name, or None."""
-    return _named.get((name, threading.get_ident()), _named.get((name, None)))

@@ -8,15 +8,13 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from mc2emu._extras import MissingExtraError
+from mc2emu._plugins import USER_MODULE
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._errors import name_ranks
 
 _T = TypeVar("_T")
-
-# The name under which a user's file.py runs.
-USER_MODULE = "mc2emu_user_module"
 
 
 class InputError(Exception):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from mc2emu._operators import AnyCall
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 from mc2emu.files._trace import write_trace
 from mc2emu.machines._auto import with_places
 from mc2emu.machines._files import MachineLike, parse_machine
@@ -44,7 +44,7 @@ class Recording:
         """Write the timeline of `predict` as JSON for Perfetto."""
         parsed = parse_machine(machine)
         clock = f"predicted for {parsed.name}"
-        write_whole(Path(path), partial(write_trace, [self.predict(parsed).timeline], clock))
+        write_atomically(Path(path), partial(write_trace, [self.predict(parsed).timeline], clock))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mc2emu._arguments import as_typed
+from mc2emu._arguments import parse_int
 
 U8, U16, U32, U64 = "B", "H", "I", "Q"
 
@@ -70,7 +70,7 @@ class FieldSet:
                 if not all(type(byte) is int and 0 <= byte < 256 for byte in value):
                     raise ValueError(f"{cls._name(spec)} as an array must hold bytes, got {value}")
                 value = _from_array(spec, bytes(value))
-            values[spec.name] = value if isinstance(spec.default, str) else as_typed(value)
+            values[spec.name] = value if isinstance(spec.default, str) else parse_int(value)
         try:
             return cls(**values)
         except TypeError as error:

@@ -1,1 +1,1 @@
-"""Predicts a call's time on NPUs, plans its tiling and calibrates machines. It runs no ranks."""
+"""Predicts a call's time on NPUs, and plans its tiling. It runs no ranks."""

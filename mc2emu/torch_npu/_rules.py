@@ -12,7 +12,8 @@ from mc2emu._limits import rank_count
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
 from mc2emu.runtime._agreement import refusing_together
-from mc2emu.runtime._communicator import Communicator, links_of, machine_here, machine_of, named
+from mc2emu.runtime._communicator import Communicator, links_of, machine_of
+from mc2emu.runtime._registry import own_communicators
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -52,6 +53,13 @@ def not_emulated(**arguments: object) -> None:
             raise NotEmulatedError(f"{name} is not emulated")
 
 
+def _machine_here() -> Machine | None:
+    """Return the machine of the calling rank's open communicators, if they have just one."""
+    usable = (comm for comm in own_communicators().values() if not links_of(comm).closed)
+    machines = set(filter(None, map(machine_of, usable)))
+    return machines.pop() if len(machines) == 1 else None
+
+
 def require_machine(
     objections: Callable[[Machine], Iterable[str]], own: Machine | None = None
 ) -> Machine | None:
@@ -61,7 +69,7 @@ def require_machine(
     objects, this raises, or returns None under relaxed rules.
     """
     reasons = []
-    for machine in candidate_machines(own or machine_here()):
+    for machine in candidate_machines(own or _machine_here()):
         if not (why := " and ".join(objections(machine))):
             return machine
         reasons.append(why if why.startswith(machine.name) else f"on {machine.name}, {why}")
@@ -106,7 +114,7 @@ def calling_on(
     function: str, hcom: str, world_size: int | EllipsisType = ..., reduce_op: str | None = None
 ) -> Iterator[Group]:
     """Like `calling`, for a collective call: if one rank raises, all ranks raise."""
-    comm = named(hcom) if isinstance(hcom, str) else None
+    comm = own_communicators().get(hcom) if isinstance(hcom, str) else None
     with calling(function), refusing_together(links_of(comm)) if comm else nullcontext():
         if comm and world_size not in (..., comm.size):
             raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 
 from mc2emu import plan, predict_collective, predict_fused
+from mc2emu.calibration._tables import read_timings
 from mc2emu.machines._files import parse_machine
-from mc2emu.timing._tables import read_timings
 
 from strategies import BLOWS, garble
 

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 
 from mc2emu import predict_collective
+from mc2emu.calibration._calibrate import calibrate
+from mc2emu.calibration._tables import read_timings
 from mc2emu.machines._files import parse_machine
 from mc2emu.timing import _traffic
-from mc2emu.timing._calibrate import calibrate
-from mc2emu.timing._tables import read_timings
 
 from strategies import BLOWS, garble
 from support import ROOT, example

@@ -143,7 +143,7 @@ def test_plan_writes_a_message_that_run_takes(cli, report, suffix):
 
 def test_plan_says_when_fusing_loses_and_what_the_npu_would_refuse(cli):
     _, out, _ = cli("plan matmul_reduce_scatter --m 8 --k 8192 --n 8192 --format int8")
-    for words in "so it is slower", "refuses the call", "uncalibrated":
+    for words in "so it is slower", "would refuse this call", "uncalibrated":
         assert words in out
 
 

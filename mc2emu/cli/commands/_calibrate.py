@@ -7,20 +7,20 @@ import numpy as np
 import typer
 
 from mc2emu._limits import read_small
+from mc2emu._plugins import load_algorithm
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.cli._flags import check_apart, writable
+from mc2emu.calibration import _calibrate
+from mc2emu.calibration._calibrate import FOLDS, Calibration
+from mc2emu.calibration._measurement import Measurement
+from mc2emu.calibration._tables import read_timings
+from mc2emu.cli._flags import check_no_overwrite, writable
 from mc2emu.cli._output import as_paragraphs, emit, print_json, print_table, progress
 from mc2emu.cli.commands._options import JSON, MACHINE, flag, panels
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
 from mc2emu.machines._machine import constants_of
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study._plugins import load_algorithm
-from mc2emu.timing import _calibrate
-from mc2emu.timing._calibrate import FOLDS, Calibration
-from mc2emu.timing._measurement import Measurement
-from mc2emu.timing._tables import read_timings
 
 _STAGES = "before", "after", "left_out"
 [_default] = panels("Defaults for rows that lack a column")
@@ -56,7 +56,7 @@ def calibrate(
         target = writable(output, "--output", ".toml")
         start = parse_machine(machine)
         own, usual = _own_algorithms(algorithm or ()), algorithm[0] if algorithm else None
-        check_apart([target], machine, *files)
+        check_no_overwrite([target], machine, *files)
         given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": usual, "tile_m": tile_m}
         defaults = {name: str(value) for name, value in given.items() if value is not None}
         rows = [row for path in paths for row in read_timings(path, start, defaults, own)]
@@ -69,7 +69,7 @@ def calibrate(
             notes |= dict.fromkeys(done.fitted, "fitted")
             notes = {name: f"{note}; was {before[name]:g}" for name, note in notes.items()}
             text = as_toml(done.machine, heading, notes)
-            write_whole(target, lambda file: file.write(text.encode()))
+            write_atomically(target, lambda file: file.write(text.encode()))
 
     errors, after = _errors(rows, done), constants_of(done.machine)
     constants, undetermined = (

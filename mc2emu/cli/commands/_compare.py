@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from mc2emu._arguments import as_typed
+from mc2emu._arguments import parse_int
 from mc2emu._limits import read_small
+from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.cli._comparison_table import as_text
 from mc2emu.cli._flags import (
-    check_apart,
+    check_no_overwrite,
     parse_counts,
     parse_formats,
     parse_op,
@@ -22,10 +23,9 @@ from mc2emu.cli._output import as_csv, emit, print_json, progress
 from mc2emu.cli.commands._options import EXPERT_IDS_HELP, JSON, MACHINE, SKEW_HELP, panels
 from mc2emu.cli.figures._comparison import SWEPT, draw_curves, draw_tradeoff
 from mc2emu.cli.figures._style import drawing, target
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 from mc2emu.fused._call import VENDOR
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study._plugins import load_algorithm, load_format
 from mc2emu.study.compare._compare import COMPARED, comparison
 from mc2emu.study.compare._grid import FORMATS
 from mc2emu.study.compare._schemes import SCHEME_OPTIONS
@@ -122,11 +122,11 @@ def compare(
             given["baseline"] = _scheme_options(baseline, "--baseline")
         over = _swept(given) if curves else ""
         work = comparison(**given)
-        check_apart([table, plot_path, curves_path], machine, input, a, b, expert_ids)
+        check_no_overwrite([table, plot_path, curves_path], machine, input, a, b, expert_ids)
         with progress("Comparing", work.steps) as tick:
             rows = work.rows(tick)
         if table:
-            write_whole(
+            write_atomically(
                 table, lambda file: file.write(as_csv(rows).encode(errors="backslashreplace"))
             )
         if plot_path:
@@ -165,7 +165,7 @@ def _value(name: str, text: str) -> Any:
         return load_algorithm(text, read_small)
     if name.endswith("format"):
         return parse_formats(text)
-    return {"true": True, "false": False}.get(text.lower(), as_typed(text))
+    return {"true": True, "false": False}.get(text.lower(), parse_int(text))
 
 
 def _schemes(texts: Sequence[str]) -> dict[str, dict[str, Any]]:

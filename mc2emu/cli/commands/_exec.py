@@ -15,23 +15,23 @@ import typer
 from _mc2emu_torch import STAND_IN
 from mc2emu._extras import require_extra
 from mc2emu._limits import read_small
+from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.cli import _job_output, _output
 from mc2emu.cli._flags import writable
 from mc2emu.cli.commands._options import flag, panels
 from mc2emu.cli.launch._child import become, wait_for
-from mc2emu.files._atomic import check_apart, write_whole
+from mc2emu.files._atomic import check_no_overwrite, write_atomically
 from mc2emu.files._rankfiles import path_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import parse_encoding
+from mc2emu.job._ledger import read_ledger
+from mc2emu.job._report import summary, timelines
+from mc2emu.job._settings import FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
 from mc2emu.machines._files import BUILTIN_MACHINES, machine_file
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study._job import FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
-from mc2emu.study._job_report import summary, timelines
-from mc2emu.study._ledger import read_ledger
-from mc2emu.study._plugins import load_algorithm, load_format
 
 _sums, _out = panels("Floating-point sums", "Output")
 _MOST_NPUS = 127  # torch's limit
@@ -100,7 +100,9 @@ def exec_(
             writable(None if report == "-" else report, "--report"),
             writable(trace, "--trace"),
         )
-        check_apart(filter(None, targets), [machine_file(variables[VARIABLE]), *_named(command)])
+        check_no_overwrite(
+            filter(None, targets), [machine_file(variables[VARIABLE]), *_named(command)]
+        )
         if as_json:
             _output.print_json({"command": command, "environment": variables | job.variables()})
             return 0
@@ -176,11 +178,11 @@ def _write(
         )
         render = _output.as_json if name.lower().endswith(".json") else _job_output.as_text
         if report:
-            write_whole(report, lambda file: file.write(render(fields).encode()))
+            write_atomically(report, lambda file: file.write(render(fields).encode()))
         else:
             _output.emit(render(fields))
     if trace:
-        write_whole(
+        write_atomically(
             trace, partial(write_trace, timelines(read_ledger(ledger)), f"predicted for {machine}")
         )
 

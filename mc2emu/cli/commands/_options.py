@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from mc2emu._arguments import as_typed, whole_number
+from mc2emu._arguments import parse_int, whole_number
 from mc2emu.machines._files import BUILTIN_MACHINES
 
 
@@ -24,7 +24,7 @@ def panels(*headings: str) -> list[Callable[..., Any]]:
 
 def _count(least: int, text: str) -> int:
     try:
-        return whole_number(as_typed(text), "it", least)
+        return whole_number(parse_int(text), "it", least)
     except (TypeError, ValueError) as error:
         raise typer.BadParameter(str(error)) from None
 

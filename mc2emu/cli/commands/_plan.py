@@ -9,9 +9,10 @@ import typer
 
 from mc2emu._limits import read_small
 from mc2emu._operators import COLLECTIVES, FUSED
+from mc2emu._plugins import load_algorithm
 from mc2emu.algorithms import Send
 from mc2emu.cli._flags import (
-    check_apart,
+    check_no_overwrite,
     parse_formats,
     parse_op,
     parse_shape,
@@ -27,14 +28,13 @@ from mc2emu.cli.figures._steps import StepDrawing
 from mc2emu.cli.figures._style import caption, drawing, target
 from mc2emu.cli.figures._timeline import TIMELINE_INCHES, draw_timeline
 from mc2emu.collectives._collective import Collective
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.study._input_errors import as_input_error
 from mc2emu.study._inputs import MessageFile
-from mc2emu.study._plugins import load_algorithm
 from mc2emu.study._text import counted
 from mc2emu.study.compare._rows import bits_per_element
 from mc2emu.tiling._field_set import FieldSet
@@ -103,16 +103,18 @@ def plan(
                 raise ValueError(f"--{name.replace('_', '-')} does not apply to {op}")
         answer_for = _fused if op in FUSED else _collective
         answer = answer_for(op, npu, context.params, options)
-        check_apart(targets, machine, msg)
+        check_no_overwrite(targets, machine, msg)
 
         msg_path, trace_path, plot_path = targets
         if msg_path and isinstance(answer.subject, Plan):
             own, as_text = answer.subject.msg, msg_path.suffix.lower() == ".json"
             raw = f"{own.to_json()}\n".encode() if as_text else own.to_bytes()
-            write_whole(msg_path, lambda file: file.write(raw))
+            write_atomically(msg_path, lambda file: file.write(raw))
         if trace_path:
             timelines = [answer.prediction.timeline]
-            write_whole(trace_path, partial(write_trace, timelines, f"predicted for {npu.name}"))
+            write_atomically(
+                trace_path, partial(write_trace, timelines, f"predicted for {npu.name}")
+            )
         if plot_path:
             _draw(answer, plot_path)
     if as_json:

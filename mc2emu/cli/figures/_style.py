@@ -17,7 +17,7 @@ from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._columns import wrapped
 from mc2emu.cli._flags import writable
 from mc2emu.cli._output import visible
-from mc2emu.files._atomic import write_whole
+from mc2emu.files._atomic import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.axis import Axis
@@ -86,7 +86,7 @@ def drawing(path: Path) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph")  # a user's name may have letters the font lacks
         yield (figure := Figure(layout="constrained", dpi=150))
         metadata = _METADATA.get(kind)
-        write_whole(path, lambda file: figure.savefig(file, format=kind, metadata=metadata))
+        write_atomically(path, lambda file: figure.savefig(file, format=kind, metadata=metadata))
 
 
 def caption(*lines: str, width: int = 100) -> str:

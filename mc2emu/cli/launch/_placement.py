@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from mc2emu._limits import rank_count, read_small
 from mc2emu._memory import require_memory
+from mc2emu._plugins import Reader
 from mc2emu.cli._process import handle_signals
 from mc2emu.cli.launch._own_job import run_as_job
 from mc2emu.runtime._communicator import Communicator, links_of
@@ -18,7 +19,6 @@ from mc2emu.runtime._links import check_settings
 from mc2emu.runtime._spawn import spawn
 from mc2emu.runtime.transports._mpi import is_rank_of_users_job, unlink_shared_memory
 from mc2emu.study._input_errors import InputError, as_input_error, on_all_ranks
-from mc2emu.study._plugins import Reader
 
 # A command's flags by name; one that was not given is None.
 Flags: TypeAlias = Mapping[str, Any]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mc2emu._arguments import as_typed, number_above
+from mc2emu._arguments import number_above, parse_int
 from mc2emu._operators import COLLECTIVES
+from mc2emu._plugins import Reader, load_algorithm, load_format
 from mc2emu.cli._bench_table import BenchTable
 from mc2emu.cli._flags import parse_op
 from mc2emu.cli._output import emit, print_json
@@ -15,7 +16,6 @@ from mc2emu.cli.launch._placement import Flags, run_on_ranks
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study._plugins import Reader, load_algorithm, load_format
 from mc2emu.study._sweep import Row, Sweep
 
 # The types of nccl-tests and hccl_test whose names differ from ours.
@@ -105,7 +105,7 @@ def _sizes(flags: Flags) -> list[int]:
 
 def _bytes(text: str, flag: str) -> int:
     match = re.fullmatch(
-        r"(\d{1,20}(?:\.\d+)?) ?([kmg]?)(?:i?b)?", str(as_typed(text)).strip().lower()
+        r"(\d{1,20}(?:\.\d+)?) ?([kmg]?)(?:i?b)?", str(parse_int(text)).strip().lower()
     )
     if not match:
         raise ValueError(f"{flag} must be a size such as 8, 64K, 32M or 1G, got {text!r}")

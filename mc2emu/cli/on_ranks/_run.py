@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from mc2emu._operators import FUSED, OPERATORS, ROUTED, SUMS, work_of
+from mc2emu._plugins import Reader, load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_builtin
 from mc2emu.cli._flags import parse_counts, parse_formats, parse_op, parse_shape, parse_tile_m
 from mc2emu.cli._output import print_fields, print_json
@@ -19,7 +20,6 @@ from mc2emu.formats._levels import parse_levels
 from mc2emu.npu._operands import operand_kind
 from mc2emu.study._input_errors import check_scale_rule
 from mc2emu.study._inputs import Files, Generated, Gpt2Sample, MessageFile, RoundingSeeds, Source
-from mc2emu.study._plugins import Reader, load_algorithm, load_format
 from mc2emu.study.goldens._case_folder import open_case
 from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.study.run._collective import USUAL_FORMAT, CollectiveExperiment

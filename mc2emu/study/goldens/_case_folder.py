@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import as_typed, check_bool, whole_number
+from mc2emu._arguments import check_bool, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu._operators import SUMS, bind_collective
 from mc2emu.algorithms._builtin import parse_algorithm
@@ -111,8 +111,8 @@ def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFo
         return CaseFolder(
             folder,
             str(manifest["op"]),
-            rank_count(as_typed(manifest["ranks"])),
-            tuple(whole_number(as_typed(length), "a length of shape", 0) for length in shape),
+            rank_count(parse_int(manifest["ranks"])),
+            tuple(whole_number(parse_int(length), "a length of shape", 0) for length in shape),
             parse_encoding(manifest["format"], "format"),
             parse_scale_rule(manifest.get("scale_rule", "floor")),
             {name: _OPTIONS[name](value, name) for name, value in options.items()},

@@ -16,7 +16,7 @@ import numpy as np
 from mc2emu._memory import require_memory, within_free_memory
 from mc2emu._operators import AnyCall
 from mc2emu.files import _rankfiles
-from mc2emu.files._atomic import Writer, check_apart, check_writable, drafted
+from mc2emu.files._atomic import Writer, check_no_overwrite, check_writable, staged_write
 from mc2emu.files._rankfiles import Shape, path_of
 from mc2emu.files._tensors import suffix_of
 from mc2emu.files._trace import write_trace
@@ -126,7 +126,9 @@ class Experiment(ABC, Generic[Call]):
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
             files = self._writers(call, comm.rank, result, outcomes)
-            on_all_ranks(comm, lambda: [drafts.enter_context(drafted(*file)) for file in files])
+            on_all_ranks(
+                comm, lambda: [drafts.enter_context(staged_write(*file)) for file in files]
+            )
             on_all_ranks(comm, drafts.close)
         on_rank_0(comm, self._remove_obsolete)
         return [report] if report else []
@@ -181,7 +183,7 @@ class Experiment(ABC, Generic[Call]):
             suffix_of(path_of(self.output, rank))
             check_writable(path_of(self.output, rank))
         if rank == 0:
-            check_apart(self._outputs(ranks), self._inputs(ranks))
+            check_no_overwrite(self._outputs(ranks), self._inputs(ranks))
         return bound
 
     def _remove_obsolete(self) -> None:

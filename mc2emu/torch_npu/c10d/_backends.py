@@ -8,7 +8,7 @@ from typing import Any
 from torch import distributed
 from torch.distributed import distributed_c10d
 
-from mc2emu.study._job import JobSettings
+from mc2emu.job._settings import JobSettings
 from mc2emu.torch_npu.c10d._group import ProcessGroupHCCL
 
 

@@ -13,6 +13,7 @@ import torch
 
 from mc2emu._limits import read_small
 from mc2emu._operators import COLLECTIVES
+from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.algorithms._contracts import (
@@ -27,14 +28,13 @@ from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, as_array
 from mc2emu.formats._format import Encoding, parse_encoding
 from mc2emu.formats._noise import derived
+from mc2emu.job._ledger import Entry, Ledger
+from mc2emu.job._settings import JOINED, QUANTIZED, JobSettings
 from mc2emu.machines._auto import collective_algorithm, with_places
 from mc2emu.machines._device import collective_on
 from mc2emu.machines._servers import ranks_in_a_server
 from mc2emu.machines._setting import usual_machine, wants_fixed_order
 from mc2emu.runtime._communicator import Communicator, perform
-from mc2emu.study._job import JOINED, QUANTIZED, JobSettings
-from mc2emu.study._ledger import Entry, Ledger
-from mc2emu.study._plugins import load_algorithm, load_format
 from mc2emu.torch_npu._tensors import Tensor, as_torch
 from mc2emu.torch_npu.c10d._bytes import tensor_of
 

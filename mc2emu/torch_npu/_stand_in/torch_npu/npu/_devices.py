@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import torch
 
+from mc2emu.job._settings import NPUS
 from mc2emu.machines._setting import chosen_machines, usual_machine
-from mc2emu.study._job import NPUS
 
 __all__ = ["current_device", "device", "device_count", "get_device_name", "set_device"]
 

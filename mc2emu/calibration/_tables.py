@@ -10,11 +10,11 @@ from pathlib import Path
 
 from mc2emu._limits import read_small
 from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.calibration._measurement import Measurement
+from mc2emu.calibration._numbers import Numbers
+from mc2emu.calibration._printed_tables import Cells, is_printed, op_in, printed_rows
+from mc2emu.calibration._table_row import COLUMNS, NUMERIC, TableRow
 from mc2emu.machines._machine import Machine
-from mc2emu.timing._measurement import Measurement
-from mc2emu.timing._numbers import Numbers
-from mc2emu.timing._printed_tables import Cells, is_printed, op_in, printed_rows
-from mc2emu.timing._table_row import COLUMNS, NUMERIC, TableRow
 
 _NEEDED = ("op", "dtype", "time_us")
 _TIME_COLUMN = re.compile(r"time[ _]us", re.IGNORECASE)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu._extras import require_extra
+from mc2emu.calibration._measurement import BareMatmul, Measurement
 from mc2emu.formats._dtypes import Array
 from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine, about, constants_of, with_constants
-from mc2emu.timing._measurement import BareMatmul, Measurement
 
 # The scale of the robust loss: larger errors are down-weighted, as real tables have outliers.
 _TYPICAL_ERROR = 0.05

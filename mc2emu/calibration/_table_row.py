@@ -11,6 +11,8 @@ from mc2emu._limits import check_size, rank_count
 from mc2emu._operators import COLLECTIVES, METHODS, ROUTED, AnyCall, bind_fused, work_of
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import AUTO, is_auto
+from mc2emu.calibration._measurement import BareMatmul, Measurement
+from mc2emu.calibration._numbers import Numbers
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import DType, plain_dtype
 from mc2emu.formats._format import Encoding, Format, parse_encoding
@@ -24,8 +26,6 @@ from mc2emu.moe._call import Routed
 from mc2emu.moe._workload import workload
 from mc2emu.npu._operands import operand_kind
 from mc2emu.timing._cube_time import product_of
-from mc2emu.timing._measurement import BareMatmul, Measurement
-from mc2emu.timing._numbers import Numbers
 from mc2emu.timing._plan import check_predictable
 from mc2emu.timing._predict import collective_of
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mc2emu._operators import COLLECTIVES
-from mc2emu.timing._launch_line import LAUNCHER, Launch
+from mc2emu.calibration._launch_line import LAUNCHER, Launch
 
 Cells = dict[str, str]
 

@@ -14,8 +14,9 @@ from mc2emu.algorithms import Algorithm
 from mc2emu.files import _atomic
 from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._format import Format
-from mc2emu.study._input_errors import USER_MODULE
 
+# The name under which a user's file.py runs.
+USER_MODULE = "mc2emu_user_module"
 # Reads a file that a flag names. In an MPI job, rank 0 reads it for all ranks.
 Reader: TypeAlias = Callable[[Path], bytes]
 _T = TypeVar("_T")

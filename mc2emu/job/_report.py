@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mc2emu.files._trace import Slice
-from mc2emu.study._ledger import CallCost, Energies
+from mc2emu.job._ledger import CallCost, Energies
 
 Calls = Iterable[tuple[CallCost, Energies | None]]
 

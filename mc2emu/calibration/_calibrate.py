@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mc2emu.calibration._fit import Fit
+from mc2emu.calibration._measurement import Measurement
 from mc2emu.formats._dtypes import Array
 from mc2emu.machines._backing import scopes_around
 from mc2emu.machines._machine import Machine, about, constants_of, with_constants
-from mc2emu.timing._fit import Fit
-from mc2emu.timing._measurement import Measurement
 
 FOLDS = 5
 # If host overhead is more than this share of a row's time, the row does not count as calibration.
