@@ -83,7 +83,7 @@ def test_each_scheme_sends_the_bits_of_its_source(rows):
         # Of the 7 blocks that a rank sends, SDP4Bit's last goes between servers as int4.
         bits = 7 * (scatter + gather) - 4 * (name == "SDP4Bit")
         scales = 8 * 7 * 4 * (name == "NVFP4")  # each rank's tensor scale, to each peer
-        assert row["wire_bytes"] == row["m"] * row["n"] * bits / 8 + scales
+        assert row["wire_bytes"] == round(row["m"] * row["n"] * bits / 8) + scales
 
 
 def test_sdp4bit_against_its_source_which_also_quantizes_the_sum_that_stays(study, rows):
