@@ -55,7 +55,7 @@ class Calls:
 
     def __init__(self, comm: Communicator, places: Sequence[int]) -> None:
         self._comm, self._job = comm, JobSettings.from_environment()
-        self._places = places
+        self._placed = cache(lambda machine: with_places(machine, places))
         self._sums = count()  # gives each sum a new seed for stochastic rounding
         self.ledger = Ledger(self._job.ledgers, comm.rank, places)
         self._job.mark(JOINED)
@@ -80,10 +80,8 @@ class Calls:
         name = getattr(op, "op", op).name
         if name == "PREMUL_SUM":
             x = x * torch.as_tensor(op.__getstate__()[1]).cpu().reshape(()).item()
-        adds, contract = (
-            name in ("SUM", "AVG", "PREMUL_SUM"),
-            REDUCE_SCATTER if scatters else ALL_REDUCE,
-        )
+        adds = name in ("SUM", "AVG", "PREMUL_SUM")
+        contract = REDUCE_SCATTER if scatters else ALL_REDUCE
         # Nothing leaves a group of one rank, so nothing is quantized.
         asked = adds and self._job.has_format and x.is_floating_point() and self._comm.size > 1
         too_small = asked and self._job.stays_plain(x.numel(), x.nbytes)
@@ -137,11 +135,7 @@ class Calls:
         self, contract: Contract, shape: tuple[int, ...], payload: Encoding, options: dict[str, Any]
     ) -> Collective:
         """Bind a call with the machine's defaults, and the job's algorithm if it has the op."""
-        op, ranks, machine = (
-            contract.name,
-            self._comm.size,
-            with_places(usual_machine(), self._places),
-        )
+        op, ranks, machine = contract.name, self._comm.size, self._placed(usual_machine())
         options = {name: x for name, x in options.items() if name in COLLECTIVES[op].options}
         algorithm = _algorithm(self._job.algorithm)
         if is_auto(self._job.algorithm):
