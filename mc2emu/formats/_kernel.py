@@ -166,6 +166,6 @@ def largest_magnitude(x: Array) -> Array:
 
 def largest_by_row(rows: Array) -> Array:
     """Return the largest finite magnitude in each row, or 0, as float32."""
-    largest = np.empty(len(rows), np.float32)
-    _native.largest(_native.Encoding.plain(rows.dtype.name), rows.view(np.uint8), largest)
+    largest = np.empty(len(rows), FLOAT32)
+    _native.largest(_native_encoding(rows.dtype, "floor"), rows.view(np.uint8), largest)
     return largest

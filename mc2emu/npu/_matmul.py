@@ -88,7 +88,7 @@ class Matmul:
 
         def band(part: Tensor, own: slice | Array) -> Array:
             accumulator = self.cube.multiply(part)
-            if observe and self.cube.accumulation.name == "float32":
+            if observe and self.cube.accumulation.has_undefined_bits:
                 observe(own, accumulator)
             return self._finish(accumulator, own, dtype)
 

@@ -82,6 +82,11 @@ class Accumulation(NamedTuple):
     name: str
     block: int  # the products that the Cube adds between two roundings
 
+    @property
+    def has_undefined_bits(self) -> bool:
+        """Whether the sums are BLAS's in float32, whose order depends on the host."""
+        return self.name == "float32"
+
 
 def accumulation_of(a: Encoding, b: Encoding, options: Mapping[str, Any]) -> Accumulation:
     """Return how operands of these dtypes or formats are multiplied."""

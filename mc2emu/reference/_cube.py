@@ -53,10 +53,8 @@ def in_blocks(rows: Array, weights: Array, start: Array | float, block: int) -> 
     for left in range(0, sums.shape[1], 512):  # in pieces that stay in the cache
         b = weights[:, left : left + 512].astype(np.float64, order="C")
         for top in range(0, len(sums), 32):
-            a, own = (
-                rows[top : top + 32].astype(np.float64),
-                sums[top : top + 32, left : left + 512],
-            )
+            a = rows[top : top + 32].astype(np.float64)
+            own = sums[top : top + 32, left : left + 512]
             for first in range(0, len(b), block):
                 total = own.astype(np.float64)
                 for k in range(first, min(first + block, len(b))):
@@ -71,7 +69,7 @@ def accumulate(rows: Array, weights: Array, own: Mapping[str, Any], block: int) 
     BLAS's order is unspecified. So for it this is the ideal result: float64 sums, rounded once.
     That is also exact for int8.
     """
-    if rows.dtype.kind != "i" and str(own.get("accumulate", "cube")) == "cube":
+    if rows.dtype.kind != "i" and str(own.get("accumulate") or "cube") == "cube":
         return in_blocks(rows, weights, np.ravel(own.get("bias", 0)).astype(np.float32), block)
     total = rows.astype(np.float64) @ weights.astype(np.float64)
     if "bias" not in own:

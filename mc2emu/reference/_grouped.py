@@ -70,8 +70,7 @@ def _product(rows: Array, b: Array, options: Mapping[str, Any], *others: Array) 
     b = as_array(b).T if options.get("transpose_b") else as_array(b)
     if rows.dtype == np.float64:
         return np.asarray(rows @ b.astype(np.float64))
-    own = {"accumulate": options.get("accumulate") or "cube"}
-    return accumulate(rows, b, own, block_of(b, *others))
+    return accumulate(rows, b, options, block_of(b, *others))
 
 
 def _extra_matmul(options: Mapping[str, Any], rank: int) -> Array | None:

@@ -67,7 +67,7 @@ class FusedExperiment(Experiment[Fused]):
         # BLAS's float32 sums have no fixed bits. So the products must be near the ideal ones, and
         # all that follows must be bit for bit what the reference makes of those very products.
         products, near = statement.accumulators(), None
-        by_blas = operands.matmul.cube.accumulation.name == "float32"
+        by_blas = operands.matmul.cube.accumulation.has_undefined_bits
         if by_blas and call.debug_mode != COMMUNICATION_ONLY:
             within = [
                 _take_accumulators(products[r], o, statement, r) for r, o in enumerate(outcomes)
