@@ -31,11 +31,11 @@ from .tiling._structs import (
     TileL2Tiling as TileL2Tiling,
 )
 from .timing._plan import Plan as Plan, plan as plan
-from .timing._predict import (
+from .timing._prediction import Prediction as Prediction
+from .timing._ways_in import (
     predict_collective as predict_collective,
     predict_fused as predict_fused,
     predict_moe as predict_moe,
 )
-from .timing._prediction import Prediction as Prediction
 
 __version__: str

@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -45,3 +46,17 @@ def number_above(value: object, argument: str, bound: float, most: float = math.
         limit = f" and at most {most:g}" if most < math.inf else ""
         raise ValueError(f"{argument} must be above {bound:g}{limit}, got {value!r}")
     return float(value)
+
+
+def one_of(value: object, argument: str, names: Collection[str]) -> str:
+    """Check that `value` is one of some names, in either case, and return it in lower case."""
+    if str(value).lower() not in names:
+        choices = either_of([*map(repr, names)]) if len(names) < 3 else f"one of {', '.join(names)}"
+        raise ValueError(f"{argument} must be {choices}, got {value!r}")
+    return str(value).lower()
+
+
+def either_of(values: Sequence[object]) -> str:
+    """Join values as "a, b or c"."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -19,12 +19,11 @@ import tomlkit
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
+from mc2emu._operators import COLLECTIVES
 from mc2emu.calibration._calibrate import Calibration, calibrate
-from mc2emu.calibration._measurement import BareMatmul, Measurement
+from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._tables import read_timings
 from mc2emu.cli.figures._style import drawing, log_ticks
-from mc2emu.collectives._collective import Collective
-from mc2emu.formats._layout import byte_count, whole
 from mc2emu.machines._files import BUILTIN_MACHINES, _builtin, parse_machine
 from mc2emu.machines._machine import Machine, constants_of
 from mc2emu.machines._toml_scopes import measured_table
@@ -35,7 +34,7 @@ FITS = [
     ("atlas-a2", "a2_all_gather_matmul"),
     ("ascend-910b2", "910b2_fused"),
     ("ascend-910b2", "matmul_bf16"),
-    ("atlas-a3", "a3_hccl_sweep", "a3_hccl"),
+    ("atlas-a3-aiv", "a3_hccl_sweep", "a3_hccl"),
     ("atlas-a3", "a3_all_gather_matmul"),
     ("atlas-a3", "matmul_bf16"),
     ("ascend-950dt", "950dt_fused"),
@@ -132,9 +131,9 @@ def percentiles(errors: list[float]) -> str:
 
 def size_class(row: Measurement) -> str | None:
     """Name the range that a collective's size is in."""
-    if not isinstance(call := row.call, Collective) or row.host_clock:
+    if row.op not in COLLECTIVES or row.host_clock:
         return None
-    size = byte_count(call.payload, whole(call.size_shape))
+    size = int(row.call.facts.facts["bytes"])
     return next((name for name, most in SIZES.items() if size <= most), "larger")
 
 
@@ -142,7 +141,7 @@ def report(results: list[Result]) -> None:
     """Print the tables, and draw the figure."""
     sets = {label: [x for x in results if x.label == label] for label, *_ in results}
     print("\n| Machine and table | Rows | Left out of the fit | In the fit |\n|---|--:|--:|--:|")
-    operators = [x for x in results if not isinstance(x.row.call, BareMatmul)]
+    operators = [x for x in results if x.row.graph.collectives]
     for label, own in (sets | {"All but the matmuls alone": operators}).items():
         errors = (percentiles([getattr(x, kind) for x in own]) for kind in ("left_out", "fitted"))
         print(f"| {label} | {len(own)} | {' | '.join(errors)} |")
@@ -169,7 +168,7 @@ def draw(figure: Figure, sets: dict[str, list[Result]]) -> None:
     axes.fill_between(ends, ends / 1.25, ends * 1.25, color="0.9", label="within a factor of 1.25")
     for label, own in sets.items():
         measured, errors = np.array([(x.row.time_us, x.left_out) for x in own]).T
-        alone = isinstance(own[0].row.call, BareMatmul)
+        alone = not own[0].row.graph.collectives
         style = {"color": "0.55", "ms": 2, "zorder": 1} if alone else {"ms": 4}
         axes.loglog(measured, measured * (1 + errors), ".", label=None if alone else label, **style)
     axes.plot([], [], ".", color="0.55", ms=2, label="matmuls alone")
@@ -194,8 +193,14 @@ def main(folder: Path) -> None:
         for path, text in saved.items():
             path.write_text(text)
         raise
+    # A machine in AIV mode has the measurements of its base.
     for name, path in BUILTIN_MACHINES.items():
-        if scopes := [s for own, each, _ in done if own == name for s in each.machine.measured]:
+        if scopes := [
+            s
+            for own, each, _ in done
+            if own.removesuffix("-aiv") == name
+            for s in each.machine.measured
+        ]:
             table = tomlkit.dumps({"measured": measured_table(scopes)})
             path.write_text(path.read_text() + MEASURED + table)
     report([result for *_, results in done for result in results])

@@ -15,8 +15,13 @@ import numpy as np
 import pytest
 
 from mc2emu import Machine, QuantizedTensor, reference
+from mc2emu._operators import OPERATORS
+from mc2emu.calls._call import bind
 from mc2emu.cli.launch._mpiexec import find_mpiexec, launch_environment
+from mc2emu.formats._format import parse_encoding
+from mc2emu.formats._tensor import Spec
 from mc2emu.machines._machine import CONSTANTS
+from mc2emu.machines._target import target_of
 
 ROOT = Path(__file__).parent.parent
 MC2EMU = Path(sys.executable).with_name("mc2emu")
@@ -187,6 +192,12 @@ def assert_gone(pids):
 def python(*arguments, **settings):
     """Run this interpreter."""
     return run(sys.executable, *arguments, **settings)
+
+
+def bound(op, ranks, shape, format, machine=None, **options):
+    """Bind a collective on a tensor that is already in `format`."""
+    x = Spec(shape, parse_encoding(format, "format"))
+    return bind(OPERATORS[op], ranks, {"x": x, **options}, target_of(machine))
 
 
 def with_turns(unit, main, tail):

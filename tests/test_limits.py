@@ -149,7 +149,7 @@ def test_every_rank_refuses_what_the_host_cannot_hold_and_goes_on(free, call):
         ),
         ("all_gather --ranks 256 --transport threads", "all_gather of (48, 768) on 256 ranks"),
         ("matmul_all_reduce --ranks 2 --m 9000 --k 1 --n 9000", "(9000, 1) and (1, 9000) on 2"),
-        (f"all_reduce --ranks 2 --shape {'9' * 400}", "more than 2^70 bytes"),
+        (f"all_reduce --ranks 2 --shape {'9' * 400}", "beyond the limit of 2^40"),
         ("all_reduce --ranks 9 --shape 1", "9 MPI processes would take 288 MiB"),
         ("all_reduce --ranks 1025 --transport threads", "ranks must be at most 1024"),
     ],

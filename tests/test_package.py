@@ -41,8 +41,9 @@ PUBLIC = {
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_public_names(name):
     module = importlib.import_module(name)
-    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
-    assert all(hasattr(module, public) for public in module.__all__)
+    names = getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"])
+    assert sorted(names) == sorted(PUBLIC[name].split())
+    assert all(hasattr(module, public) for public in names)
 
 
 MEMBERS = {

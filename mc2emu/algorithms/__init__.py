@@ -1,19 +1,13 @@
 """Algorithms as data: write one, check it, and pass it to a collective as `algorithm`."""
 
-from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.algorithms._builtin import BUILTIN, hierarchical
-from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, SumTree
-from mc2emu.algorithms._symmetric import symmetric
-
-__all__ = [
-    "BUILTIN",
-    "Algorithm",
-    "Receive",
-    "ScheduleError",
-    "Send",
-    "Step",
-    "Sum",
-    "SumTree",
-    "hierarchical",
-    "symmetric",
-]
+from ._algorithm import Algorithm as Algorithm
+from ._builtin import BUILTIN as BUILTIN, hierarchical as hierarchical
+from ._schedule import (
+    Receive as Receive,
+    ScheduleError as ScheduleError,
+    Send as Send,
+    Step as Step,
+    Sum as Sum,
+    SumTree as SumTree,
+)
+from ._symmetric import symmetric as symmetric

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
 from mc2emu.algorithms._checker import Trace, trace
-from mc2emu.algorithms._contracts import CONTRACTS, Contract
+from mc2emu.algorithms._contracts import CONTRACTS, SCHEDULED, Contract
 from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
+from mc2emu.algorithms._rooted import rooted_steps
 from mc2emu.algorithms._schedule import (
     ScheduleError,
     ScheduleFunction,
@@ -55,11 +57,11 @@ class Algorithm:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise ValueError(f"name must be a non-empty string, got {self.name!r}")
-        for op in CONTRACTS:
+        for op in SCHEDULED:
             if not callable(function := getattr(self, op)) and function is not None:
                 raise TypeError(f"{op} must be a function of (rank, size), got {function!r}")
         if not self.ops:
-            raise ValueError(f"{self.name} needs a schedule for one of {', '.join(CONTRACTS)}")
+            raise ValueError(f"{self.name} needs a schedule for one of {', '.join(SCHEDULED)}")
         whole_number(self.lanes, "lanes", 1, PIECES)
         if self.blocks is not None:
             whole_number(self.blocks, "blocks", 1, PIECES)
@@ -72,12 +74,11 @@ class Algorithm:
     @property
     def ops(self) -> tuple[str, ...]:
         """The collectives that this algorithm implements."""
-        return tuple(op for op in CONTRACTS if self._phases(op))
+        return tuple(op for op, contract in SCHEDULED.items() if self._phases(contract))
 
     def schedule(self, op: str, rank: int, size: int) -> Iterator[Step]:
         """Yield the steps of one rank out of `size`."""
-        require_offered(self, op)
-        return (step for phase in self._phases(op) for step in checked_steps(phase(rank, size)))
+        return self._steps(require_offered(self, op), rank, size)
 
     def check(self, op: str, size: int) -> list[dict[tuple[int, int], int | SumTree]]:
         """Run the schedules of `size` ranks symbolically, and return how each result is computed.
@@ -91,24 +92,36 @@ class Algorithm:
             results = _traced(self, contract, size, None, None).results
         return [{(v.piece.block, v.piece.lane): v.origin for v in values} for values in results]
 
-    def _phases(self, op: str) -> tuple[ScheduleFunction, ...]:
-        """Return the schedule functions that make up `op`; none if it is not implemented."""
-        if own := getattr(self, op):
-            return (own,)
-        phases = tuple(getattr(self, phase.name) for phase in CONTRACTS[op].phases)
-        return phases if all(phases) else ()
+    def _steps(self, contract: Contract, rank: int, size: int) -> Iterator[Step]:
+        return (x for phase in self._phases(contract) for x in checked_steps(phase(rank, size)))
+
+    def _phases(self, contract: Contract) -> tuple[ScheduleFunction, ...]:
+        """Return the schedule functions that make up a collective; none if it lacks one."""
+        phases: list[Any] = [getattr(self, phase.name) for phase in contract.phases]
+        if contract.root is not None:
+            rooted = partial(rooted_steps, contract, self.lanes)
+            phases = [self.reduce_scatter, rooted] if contract.reduces else [rooted]
+        elif whole := getattr(self, contract.name):
+            phases = [whole]
+        return tuple(phases) if all(phases) else ()
+
+
+def offers(algorithm: Algorithm, contract: Contract) -> bool:
+    """Tell whether an algorithm implements a collective."""
+    return bool(algorithm._phases(contract))
 
 
 def require_offered(algorithm: Algorithm, op: str) -> Contract:
     """Return the contract of `op`, or raise if the algorithm does not implement it."""
-    if op not in algorithm.ops:
+    if op not in CONTRACTS or not offers(algorithm, CONTRACTS[op]):
         raise ValueError(f"algorithm {algorithm.name} offers {', '.join(algorithm.ops)}, not {op}")
     return CONTRACTS[op]
 
 
 def block_count(algorithm: Algorithm, contract: Contract, size: int) -> int:
     """Count the blocks of a collective. Only in an all-reduce may the algorithm choose them."""
-    return (contract.regathers and algorithm.blocks) or contract.block_count(size)
+    chosen = contract.regathers and contract.root is None and algorithm.blocks
+    return chosen or int(size**contract.block_axes)
 
 
 # Thread ranks all ask for the same trace at once, and only one should compute it.
@@ -123,7 +136,7 @@ def traced(
     A symmetric trace numbers ranks relative to the rank that runs it, while a fixed order names
     absolute ranks. With both, the trace is valid only for `rank`.
     """
-    blocks, phases = block_count(algorithm, contract, size), algorithm._phases(contract.name)
+    blocks, phases = block_count(algorithm, contract, size), algorithm._phases(contract)
     rotation = rotation_of(phases, size, blocks, owned=not contract.regathers)
     if rotation and order and rank:
         return _trace(algorithm, contract, size, order, rotation, rank)
@@ -140,13 +153,14 @@ def _trace(
     rank: int = 0,
 ) -> Trace:
     op, blocks = contract.name, block_count(algorithm, contract, size)
-    held = max(map(len, contract.holdings(0, size, blocks)))
+    require_offered(algorithm, op)
+    held = max(map(len, contract.holdings(contract.root or 0, size, blocks)))
     if held * algorithm.lanes > (most := min(PIECES, PIECES_OF_ALL_RANKS // size)):
         raise ValueError(
             f"{algorithm.name} has {held:,} blocks of {algorithm.lanes:,} lanes, and on {size} "
             f"ranks the limit is {most:,} pieces; use fewer blocks or lanes"
         )
-    schedules = [algorithm.schedule(op, each, size) for each in range(1 if rotation else size)]
+    schedules = [algorithm._steps(contract, each, size) for each in range(1 if rotation else size)]
     if order:
         terms = FIXED_ORDERS[order](size)
         terms = rotation.terms(terms, -rank) if rotation else terms

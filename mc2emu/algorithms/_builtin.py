@@ -89,10 +89,7 @@ def parse_algorithm(spec: str | Algorithm | None) -> Algorithm:
     if not isinstance(spec, str):
         raise TypeError(f"algorithm must be a name or an Algorithm, got {spec!r}")
     if is_auto(spec):
-        raise ValueError(
-            "algorithm 'auto' is for predictions only; to run a call, pass the algorithm that "
-            "its prediction reports"
-        )
+        raise ValueError("algorithm 'auto' is a machine's choice, so it needs a machine")
     name, *parameters = spec.lower().split(":")
     if name == _HIERARCHICAL:
         return hierarchical(**dict(map(_parameter, parameters)))

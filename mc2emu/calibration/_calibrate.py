@@ -12,8 +12,8 @@ import numpy as np
 from mc2emu.calibration._fit import Fit
 from mc2emu.calibration._measurement import Measurement
 from mc2emu.formats._dtypes import Array
-from mc2emu.machines._backing import scopes_around
 from mc2emu.machines._machine import Machine, about, constants_of, with_constants
+from mc2emu.machines._measured import scopes_around
 
 FOLDS = 5
 # If host overhead is more than this share of a row's time, the row does not count as calibration.
@@ -56,12 +56,12 @@ def calibrate(
             )
             tick()
 
-    backing = []
+    covered = []
     for row, error in zip(rows, after if left_out is None else left_out, strict=True):
         share = host_us.get(row.host_clock or "", 0) / row.time_us
-        if share <= _MOSTLY_HOST and (facts := row.facts(machine)):
-            backing.append((facts, error / (1 - share)))
-    machine = replace(machine, measured=scopes_around(backing))
+        if share <= _MOSTLY_HOST:
+            covered.append((row.call.measured_facts(), error / (1 - share)))
+    machine = replace(machine, measured=scopes_around(covered))
     moved = [name for name, value in constants_of(machine).items() if value != origin[name]]
     undetermined = [name for name in dict.fromkeys([*fit.names, *moved]) if name not in fitted]
     before = _errors(rows, start, host_us)

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu._extras import require_extra
-from mc2emu.calibration._measurement import BareMatmul, Measurement
+from mc2emu.calibration._measurement import Measurement
 from mc2emu.formats._dtypes import Array
-from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine, about, constants_of, with_constants
 
 # The scale of the robust loss: larger errors are down-weighted, as real tables have outliers.
@@ -77,8 +76,8 @@ class Fit:
         self._files = list(dict.fromkeys(row.host_clock for row in rows if row.host_clock))
         clocks = np.array([[row.host_clock == f for f in self._files] for row in rows], bool)
         self._hosts = clocks * [self._measured[own].min() / 2 for own in clocks.T]
-        matmul = _MATMUL_WEIGHT if any(isinstance(row.call, Fused) for row in rows) else 1
-        self._weights = np.array([matmul if isinstance(r.call, BareMatmul) else 1 for r in rows])
+        matmul = _MATMUL_WEIGHT if any(row.graph.overlaps for row in rows) else 1
+        self._weights = np.array([1 if r.graph.collectives else matmul for r in rows])
         corrects = [only is None and name.rpartition(".")[2] in _CORRECTIONS for name in self.names]
         self._prior_weights = np.append(
             np.where(corrects, _CORRECTION_PRIOR_WEIGHT, 1), [_HOST_PRIOR_WEIGHT] * len(self._files)

@@ -12,6 +12,7 @@ from mc2emu.study._text import as_share
 from mc2emu.study.compare._rows import MARGIN_DB, Row, baseline_of, problem_of
 
 _PARETO, _DEVICE = "", " "  # the headings of the marks
+_SPARE = ">bits", ">pays from m", ">worst dB", ">wire MB", "bound", "turns"
 
 
 def as_text(rows: Sequence[Row]) -> str:
@@ -21,26 +22,22 @@ def as_text(rows: Sequence[Row]) -> str:
         problem_rows = list(group)
         cells = [_cells(row, notes.marks(row)) for row in problem_rows]
         headings = [heading for heading in cells[0] if any(own[heading] for own in cells)]
-        named = all(row["scheme"] for row in problem_rows)
-        keys = ["scheme"] if named else ["scheme", "algorithm", "format"]
         lines = [[own[heading] for heading in headings] for own in cells]
         fits = as_paragraphs(problem).count("\n") == 1
         title = [problem] if fits else problem.rsplit(": ", 1)
         text += as_paragraphs(*title, _baseline(problem_rows[0]))
-        text += f"\n{as_table(headings, lines, *keys, 'tiling')}\n"
+        text += f"\n{as_table(headings, lines, *_SPARE)}\n"
 
     legend = [
         f"* Pareto front: over {MARGIN_DB} dB above every faster row with a star, and finite."
     ]
     if any(row["runs_on_device"] for row in rows):
-        legend += [
-            f"D The device runs it today: the operators of {first['machine']} accept the call."
-        ]
+        legend += [f"D The device runs it: the operators of {first['machine']} accept the call."]
     legend += [
         "Times are predicted for the NPU. The dB are measured: the SQNR of the sample's median "
         "and worst rows. Bits are per element, the mean of all that is sent, scales included."
     ]
-    if "pays_from_m" in first:
+    if "pays" in text:
         legend += ["Pays from m: from this many rows on, the scheme is faster than the baseline."]
     if "hccl_buffsize_mib" in first:
         legend += [
@@ -69,7 +66,7 @@ def _cells(row: Row, notes: str) -> dict[str, str]:
         _PARETO: "*" if row["pareto"] else "",
         _DEVICE: "D" if row["runs_on_device"] else "",
         "scheme": row["scheme"] or "",
-        "algorithm": f"auto: {row['algorithm']}" if row.get("auto") else row["algorithm"],
+        "algorithm": "auto: " * bool(row["auto"] and row["algorithm"]) + (row["algorithm"] or ""),
         "format": row["format"],
         "tiling": row.get("tiling") or "",
         "gather": "same" if gather == row["format"] else gather or "",
@@ -81,7 +78,7 @@ def _cells(row: Row, notes: str) -> dict[str, str]:
         ">wire MB": f"{row['wire_bytes'] / 1e6:,.2f}",
         ">worst dB": _decibels(row["worst_row_sqnr_db"]),
         "bound": row["bound"],
-        ">pays from m": _count(row, "pays_from_m"),
+        ">pays from m": _count(row, "pays_from_m") if "m" in row else "",
         ">HCCL_BUFFSIZE": _count(row, "hccl_buffsize_mib"),
         "notes": notes,
         "turns": (row.get("turns") or "").removesuffix(" rows"),

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Any
 
 from mc2emu._arguments import parse_int
 from mc2emu._limits import read_small
-from mc2emu._plugins import Reader, load_format
+from mc2emu._plugins import Reader, load_algorithm, load_format
+from mc2emu.calls._workload import VENDOR
 from mc2emu.files import _atomic
 from mc2emu.files._rankfiles import count_files, path_of
-from mc2emu.fused._call import VENDOR
-from mc2emu.machines._files import machine_file
+from mc2emu.machines._files import machine_files
 
 
 def parse_op(text: str, known: Collection[str]) -> str:
@@ -35,10 +35,12 @@ def writable(name: str | None, flag: str, *suffixes: str) -> Path | None:
     return path
 
 
-def check_no_overwrite(outputs: Iterable[Path | None], machine: str, *inputs: str | None) -> None:
+def check_no_overwrite(
+    outputs: Iterable[Path | None], machine: str | None, *inputs: str | None
+) -> None:
     """Raise if an output file is an input too, or another output."""
     files = {path_of(name, r) for name in inputs if name for r in range(count_files(name))}
-    _atomic.check_no_overwrite(filter(None, outputs), [machine_file(machine), *files])
+    _atomic.check_no_overwrite(filter(None, outputs), [*machine_files(machine), *files])
 
 
 def split_lists(given: Iterable[str] | None) -> list[str]:
@@ -53,13 +55,40 @@ def parse_formats(text: str | None, read: Reader = read_small) -> Any:
     return formats if len(formats) > 1 else formats[0] if formats else text
 
 
+def parse_options(flags: Mapping[str, Any], offered: Set[str], read: Reader) -> dict[str, Any]:
+    """Read the flags that were given and are an operator's options. --format is its comm_format."""
+    options = {name: flags[name] for name in flags.keys() & {*offered, "scale_rule"} - {"msg"}}
+    if "format" in flags:
+        options["comm_format"] = flags["format"]
+    # All ranks of a job must read the files in the same order.
+    for name in sorted(options.keys() & {"comm_format", "partial_format", "gather_format"}):
+        options[name] = parse_formats(options[name], read)
+    if "algorithm" in options:
+        options["algorithm"] = load_algorithm(options["algorithm"], read)
+    if "send_counts" in options:
+        options["send_counts"] = parse_counts(options["send_counts"], "send_counts", least=0)
+    return options | ({"tile_m": parse_tile_m(options["tile_m"])} if "tile_m" in options else {})
+
+
+def check_applicable(flags: Set[str], applicable: Set[str], op: str) -> None:
+    """Raise if a flag was given that an operator has no use for."""
+    if stray := flags - applicable:
+        raise ValueError(f"{flag_name(min(stray))} does not apply to {op}")
+
+
+def flag_name(name: str) -> str:
+    """Write a parameter's name as its flag."""
+    return f"--{name.replace('_', '-')}"
+
+
 def parse_counts(text: str | None, name: str, least: int = 1) -> list[int] | None:
     """Read a list of whole numbers, such as 1,32,8192."""
     if text is None:
         return None
     if not (counts := _numbers(re.split(r"\s*,\s*|\s+", text.strip(" ,")))) or min(counts) < least:
-        flag = name.replace("_", "-")
-        raise ValueError(f"--{flag} must be numbers from {least} such as 1,32,8192, got {text!r}")
+        raise ValueError(
+            f"{flag_name(name)} must be numbers from {least} such as 1,32,8192, got {text!r}"
+        )
     return counts
 
 

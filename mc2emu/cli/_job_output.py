@@ -11,19 +11,12 @@ from mc2emu.cli._output import as_paragraphs, as_table
 _HEADINGS = "call", ">ranks", "format", "algorithm", ">count", ">bytes", ">wire MB", ">predicted us"
 
 
-def as_text(report: Mapping[str, Any]) -> str:
+def as_text(report: Mapping[str, Any], whole: bool = False) -> str:
     """Return a table with a row for each kind of call, and one for the whole job."""
     notes = Footnotes()
     rows = [
-        [
-            row["op"],
-            str(row["ranks"]),
-            row["format"],
-            row["algorithm"],
-            *_figures(row),
-            notes.marks(row),
-        ]
-        for row in report["calls"]
+        [x["op"], str(x["ranks"]), x["format"], x["algorithm"], *_figures(x), notes.marks(x)]
+        for x in report["calls"]
     ]
     rows.append(["whole job", str(report["ranks"]), "", "", *_figures(report), ""])
     lines = [
@@ -32,7 +25,8 @@ def as_text(report: Mapping[str, Any]) -> str:
         *report["notes"],
         *notes.lines(),
     ]
-    return as_table([*_HEADINGS, ">dB", "notes"], rows) + as_paragraphs(*lines)
+    table = as_table([*_HEADINGS, ">dB", "notes"], rows, "algorithm", ">bytes", whole=whole)
+    return table + as_paragraphs(*lines)
 
 
 def _figures(row: Mapping[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._scope import Refusal
 from mc2emu.timing._prediction import Prediction
 
 _KINDS = {"refusals": ("R", "refused"), "uncalibrated": ("U", "uncalibrated")}
@@ -22,7 +23,7 @@ class Footnotes:
         """Return a row's marks, such as "R1 U2", or "~5%" for its typical error."""
         marks = []
         for key, numbers in self._numbers.items():
-            for reason in dict.fromkeys(map(_without_value, row[key])):
+            for reason in dict.fromkeys(map(_rule_of, row[key])):
                 marks.append(f"{_KINDS[key][0]}{numbers.setdefault(reason, len(numbers) + 1)}")
         if (error := row["typical_error"]) is not None:
             self._errors = True
@@ -66,7 +67,6 @@ def by_level(prediction: Prediction) -> str:
     return f": {parts}" if used.keys() - {"server"} else ""
 
 
-def _without_value(reason: str) -> str:
-    """Drop the row's own value, so that rows share a note."""
-    rule, found, _ = reason.rpartition(", not ")
-    return f"{rule} only" if found else reason
+def _rule_of(reason: Refusal) -> str:
+    """Leave out the row's own value, so that rows share a note."""
+    return reason if reason.value is None else f"{reason.subject} {reason.rule} only"

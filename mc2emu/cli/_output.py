@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from mc2emu.cli._columns import hanging, table
+from mc2emu.cli._columns import hanging, table, terminal_width
 from mc2emu.study._input_errors import InputError
 
 _LONGEST_ERROR = 1000
@@ -40,14 +40,12 @@ def print_fields(fields: Mapping[str, str]) -> None:
     emit("".join(hanging(label.ljust(width), visible(text)) for label, text in fields.items()))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *keys: str) -> None:
-    """Print a table; see `as_table`."""
-    emit(as_table(headings, rows, *keys))
-
-
-def as_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *keys: str) -> str:
-    """Format a table to fit the terminal. `keys` are the headings that identify a row."""
-    return table(headings, [list(map(visible, row)) for row in rows], keys)
+def as_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *spare: str, whole: bool = False
+) -> str:
+    """Format a table. Unless it must be `whole`, `spare` columns give way to a narrow terminal."""
+    room = sys.maxsize if whole else terminal_width()
+    return table(headings, [list(map(visible, row)) for row in rows], spare, room)
 
 
 def as_paragraphs(*paragraphs: str, lead: str = "") -> str:

@@ -1,29 +1,28 @@
-"""A run's report, as text and as JSON."""
+"""The reports of one call, from `run` and `plan`, as text and as JSON."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from mc2emu.cli._notes import by_engine, note_lines
 from mc2emu.formats._kernel import kernel_path
 from mc2emu.study._text import as_share, counted
-from mc2emu.study.run._report import Report
 from mc2emu.tiling._turns import COMMUNICATION_ONLY, CUBE_ONLY
 from mc2emu.timing._prediction import Prediction
 
+Report = Mapping[str, Any]
 _DEBUG_MODES = {CUBE_ONLY: "; cube only", COMMUNICATION_ONLY: "; communication only"}
 
 
 def as_fields(report: Report, transport: str) -> dict[str, Any]:
-    """Return the JSON object."""
-    fields = vars(report) | {"error": report.error._asdict(), "machine": report.machine.name}
-    fields["predicted"] = prediction_fields(report.predicted)
-    if report.matmul:
-        fields["matmul"] = vars(report.matmul) | {"turns": report.matmul.turns._asdict()}
-    fields["routing"] = report.routing and vars(report.routing)
-    fields["alternative"] = report.alternative and report.alternative._asdict()
-    if comparison := report.expect:
+    """Return the JSON object of a run."""
+    fields = {**report, "error": report["error"]._asdict(), "machine": report["machine"].name}
+    fields["predicted"] = prediction_fields(report["predicted"])
+    if (matmul := report["matmul"]) and "turns" in matmul:
+        fields["matmul"] = matmul | {"turns": matmul["turns"]._asdict()}
+    if comparison := report["expect"]:
         fields["expect"] = vars(comparison) | {
             "first": comparison.first and comparison.first._asdict(),
             "causes": [cause._asdict() for cause in comparison.causes],
@@ -39,68 +38,78 @@ def prediction_fields(prediction: Prediction) -> dict[str, Any]:
 
 
 def as_lines(report: Report, transport: str) -> dict[str, str]:
-    """Return the lines of text, by their labels."""
-    ranks = counted(report.ranks, "MPI rank" if transport == "mpi" else "thread rank")
-    how = f"{report.algorithm}, deterministic" if report.deterministic else report.algorithm
-    how += f", as {report.machine.name}" if report.as_device else ""
-    lines = {
-        "operator": f"{report.op}, {how}, on {ranks}",
-        "input": f"{report.input}, {report.shape} per rank",
-    }
-    if matmul := report.matmul:
-        lines["matmul"] = f"{matmul.operands}, m {matmul.m}, k {matmul.k}, n {matmul.n}"
-        lines["turns"] = f"{matmul.turns}{_DEBUG_MODES.get(matmul.debug_mode, '')}"
-    if routing := report.routing:
-        rows = routing.rows_by_rank
-        lines["routing"] = (
-            f"top-{routing.top_k} of {routing.experts} experts; "
-            f"a rank's experts have {min(rows):,} to {max(rows):,} rows"
-        )
-    whole, median, worst, largest, lost = report.error
-    wire, baseline = report.wire_bytes, report.wire_bytes_bfloat16
+    """Return a run's lines of text, by their labels."""
+    machine, prediction = report["machine"], report["predicted"]
+    ranks = counted(report["ranks"], "MPI rank" if transport == "mpi" else "thread rank")
+    how = [report["op"], report["algorithm"], "deterministic" * report["deterministic"]]
+    how += [f"as {machine.name}" * report["as_device"], f"on {ranks}"]
+    whole, median, worst, largest, lost = report["error"]
+    wire, baseline = report["wire_bytes"], report["wire_bytes_bfloat16"]
     share = f", {wire / baseline:.3f} of bfloat16's {baseline:,}" if baseline else ""
-    lines |= {
+    lines = {
+        "operator": ", ".join(filter(None, how)),
+        "input": f"{report['input']}, {report['shape']} per rank",
+        **size_lines(report),
         "formats": _formats(report),
-        "reference": _reference_line(report) + _disagreement(report.ranks_differ),
+        "reference": _reference_line(report) + _disagreement(report["ranks_differ"]),
         "SQNR": f"whole {_db(whole)}, median row {_db(median)}, worst row {_db(worst)}"
         + (f"; {as_share(lost)} of the rows are not finite" if lost else ""),
         "largest error": f"{largest:.4g}, against float64 arithmetic on the unquantized inputs",
         "wire bytes": f"{wire:,} from all ranks{share}",
-        "host time": f"{report.host_time_ms:.1f} ms on this CPU; not a prediction for an NPU",
-        "predicted time": f"{report.predicted.time_us:,.1f} us on {report.machine.name}"
-        + by_engine(report.predicted),
-        **note_lines(report.predicted, report.machine),
+        "host time": f"{report['host_time_ms']:.1f} ms on this CPU; not a prediction for an NPU",
+        "predicted time": f"{prediction.time_us:,.1f} us on {machine.name}{by_engine(prediction)}",
+        **note_lines(prediction, machine),
     }
-    if other := report.alternative:
-        viewed = "" if other.shape == report.shape else f", viewed as {other.shape},"
+    if other := report["alternative"]:
+        viewed = "" if other["shape"] == report["shape"] else f", viewed as {other['shape']},"
         lines["instead"] = (
-            f"{report.machine.name} sums this tensor{viewed} in {other.format} with "
-            f"{other.algorithm}: {other.time_us:,.1f} us predicted, {other.wire_bytes:,} wire bytes"
-        )
-    written = {"output": report.output, "saved case": report.saved_case}
+            "{name} sums this tensor{viewed} in {format} with {algorithm}: {time_us:,.1f} us "
+            "predicted, {wire_bytes:,} wire bytes"
+        ).format(name=machine.name, viewed=viewed, **other)
+    written = {"output": report["output"], "saved case": report["saved_case"]}
     lines |= {label: name for label, name in written.items() if name}
-    return lines | (report.expect.lines() if report.expect else {})
+    return lines | (report["expect"].lines() if report["expect"] else {})
+
+
+def size_lines(summary: Report) -> dict[str, str]:
+    """Describe a call's matmul, turns and routing, where it has them."""
+    lines = {}
+    if matmul := summary.get("matmul"):
+        lines["matmul"] = "{operands}, m {m}, k {k}, n {n}".format(**matmul)
+        if "turns" in matmul:
+            lines["turns"] = f"{matmul['turns']}{_DEBUG_MODES.get(matmul['debug_mode'], '')}"
+    if routing := summary.get("routing"):
+        rows = routing["rows_by_rank"]
+        lines["routing"] = (
+            f"top-{routing['top_k']} of {routing['experts']} experts; "
+            f"a rank's experts have {min(rows):,} to {max(rows):,} rows"
+        )
+    return lines
 
 
 def _formats(report: Report) -> str:
-    partial = report.partial_format if report.rounds_partial_sums else None
-    roles = {"payload": report.format, "partial sums": partial, "gather": report.gather_format}
-    parts = [f"{role} {name}" for role, name in roles.items() if name]
-    if report.partial_format and not partial:
+    partial = report["partial_format"] if report["rounds_partial_sums"] else None
+    roles = {
+        "payload": report["format"],
+        "partial sums": partial,
+        "gather": report["gather_format"],
+    }
+    parts = [
+        f"{role} {name}" for role, name in (roles | {"result": report["out_dtype"]}).items() if name
+    ]
+    if report["partial_format"] and not partial:
         parts.insert(1, "no partial sum travels")
-    if report.out_dtype:
-        parts.append(f"result {report.out_dtype}")
-    if report.scale_rule == "ceil":
+    if report["scale_rule"] == "ceil":
         parts.append("scales round up (ceil)")
     return ", ".join(parts)
 
 
 def _reference_line(report: Report) -> str:
-    near = report.matmul and report.matmul.products_within_float32_error
+    near = report["matmul"] and report["matmul"]["products_within_float32_error"]
     if near is False:
         return "MISMATCH: a product is beyond float32 accumulation error"
-    if report.mismatches:
-        return f"MISMATCH in {report.mismatches:,} elements"
+    if mismatches := report["mismatches"]:
+        return f"MISMATCH in {mismatches:,} elements"
     if near:
         return "matches bit for bit, from products within float32 accumulation error"
     return "matches bit for bit"

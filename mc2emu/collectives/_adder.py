@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._program import Addition
@@ -44,13 +42,12 @@ class Adder:
             sourced = zip(terms, addition.sources, strict=True)
             terms = [scales.applied(term, span, source) for term, source in sourced]
             out = scales.applied(out, span)
-        summing: dict[str, Any] = {"from_zero": addition.from_zero, "rounding": self._rounding}
         noise = derived(self._seed, *addition.sum_id) if is_stochastic(out.encoding) else 0
-        encode = partial(_kernel.add, scale_rule=self._scale_rule, noise=noise, copies=copies)
+        from_zero, rounding, rule = addition.from_zero, self._rounding, self._scale_rule
         if self._feedback is None or not isinstance(out.encoding, Format):
-            encode(terms, out, span, **summing)
+            _kernel.add(terms, out, span, from_zero, rounding, rule, noise, copies)
             return
         place = addition.sum_id, str(out.encoding)
-        total = with_residual(self._feedback, place, terms, span, **summing)
-        encode([_kernel.flat(total)], out, span)
+        total = with_residual(self._feedback, place, terms, span, from_zero, rounding)
+        _kernel.add([_kernel.flat(total)], out, span, False, None, rule, noise, copies)
         keep_residual(self._feedback, place, total, out, span)

@@ -6,8 +6,9 @@ A large tensor passes through HCCL's window in several loops, and each loop is s
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mc2emu.formats._layout import ceil_div, round_up
 
@@ -24,9 +25,9 @@ class ByteCut(ABC):
     window: int
     itemsize: int
 
-    @abstractmethod
     def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
         """Return the elements in a loop: of the tensor, or in a reduce-scatter of each block."""
+        return elements
 
     @abstractmethod
     def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
@@ -83,4 +84,25 @@ class RingCut(ByteCut):
         return round_up(ceil_div(len(elements) * self.itemsize, parts), _RING_STEP) // self.itemsize
 
 
-BYTE_CUTS: dict[str, type[MeshCut | RingCut]] = {"mesh": MeshCut, "ring": RingCut}
+class AlignedCut(ByteCut):
+    """The vector cores' rule within a server: one pass, in slices rounded up to 32 bytes."""
+
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        length = round_up(ceil_div(len(loop), ranks) * self.itemsize, 32) // self.itemsize
+        return [loop[rank * length : (rank + 1) * length] for rank in range(ranks)]
+
+
+class FloorCut(ByteCut):
+    """The vector cores' rule across servers: equal slices, and the rest to the last rank."""
+
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        starts = [rank * (len(loop) // ranks) for rank in range(ranks)]
+        return [loop[start:stop] for start, stop in pairwise([*starts, len(loop)])]
+
+
+BYTE_CUTS: dict[str, Callable[[int, int], ByteCut]] = {
+    "mesh": MeshCut,
+    "ring": RingCut,
+    "aligned": AlignedCut,
+    "floor": FloorCut,
+}

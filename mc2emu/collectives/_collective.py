@@ -1,11 +1,11 @@
-"""One call of a collective, after defaults and aliases."""
+"""What a collective moves and adds, after defaults and aliases."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from mc2emu._arguments import check_bool, whole_number
@@ -35,7 +35,7 @@ class Collective:
 
     contract: Contract
     ranks: int
-    shape: tuple[int, ...]  # of each rank's input; without axis 0 if the op does not reduce
+    shape: tuple[int, ...]  # of each rank's input; without axis 0 if the contract moves rows
     payload: Encoding
     scale_rule: str
     algorithm: Algorithm
@@ -43,20 +43,22 @@ class Collective:
     partial: Encoding  # at level 0
     gather: Encoding  # what finished pieces travel in
     deterministic: bool = False
-    lengths: tuple[int, ...] = ()  # of each block along axis 0; empty if the op reduces
+    lengths: tuple[int, ...] = ()  # of each block along axis 0; empty unless it moves rows
     lanes_by_rows: bool = False  # if False, a lane boundary may fall inside a row
     chip_sum: ChipSum = field(default_factory=ChipSum)
     upper_partials: tuple[Encoding, ...] = ()  # from level 1 on, if any differs from `partial`
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.contract, self.ranks, self.shape, self.lengths, self.payload))
 
     @property
     def op(self) -> str:
         """The collective's name."""
         return self.contract.name
-
-    @property
-    def turn(self) -> Collective:
-        """This call. For a fused or MoE call, `turn` is the collective that each turn runs."""
-        return self
 
     @property
     def blocks(self) -> int:
@@ -73,7 +75,7 @@ class Collective:
         named = self.payload, *self.partials, self.gather
         return math.lcm(*(encoding.group for encoding in named if isinstance(encoding, Format)))
 
-    @property
+    @cached_property
     def codecs(self) -> list[Codec]:
         """The user-defined codecs among the call's formats."""
         return [x for x in (self.payload, *self.partials, self.gather) if isinstance(x, Codec)]
@@ -118,7 +120,7 @@ class Collective:
     @property
     def whole_shape(self) -> tuple[int, ...]:
         """The shape of all blocks together."""
-        if not self.contract.reduces:
+        if self.contract.moves_rows:
             return (sum(self.lengths), *self.shape)
         if self.contract.scatters and len(self.shape) > 2:
             return math.prod(self.shape[:-1]), self.shape[-1]
@@ -127,7 +129,7 @@ class Collective:
     @cached_property
     def largest_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of the largest input and result. For a sum, both are the input's shape."""
-        if self.contract.reduces:
+        if not self.contract.moves_rows:
             return self.shape, self.shape
         held = map(self.holdings, range(self.ranks))
         rows = ([sum(self.lengths[b.start : b.stop : b.step]) for b in sides] for sides in held)
@@ -142,7 +144,7 @@ class Collective:
     @cached_property
     def result_bytes(self) -> int:
         """The size of a rank's result, on average."""
-        share = len(self.holdings(0)[1])
+        share = len(self.holdings(self.contract.root or 0)[1])
         return byte_count(self.out, whole(self.whole_shape)) * share // self.blocks
 
     @property
@@ -177,9 +179,15 @@ class Collective:
             "deterministic": self.deterministic,
         }
 
-
-# Applications repeat their calls, and reusing the instance keeps its cached properties.
-_cached_collective = lru_cache(maxsize=64)(Collective)
+    def agreed(self) -> dict[str, Any]:
+        """Return what must be the same on all ranks, except the shape. It checks the schedule."""
+        return {
+            "collective": self.op,
+            "root": self.contract.root,
+            **self.describe(),
+            "schedule": f"{self.algorithm.name} #{self.trace().fingerprint:08x}",
+            "machine's order and rounding of a sum": self.chip_sum,
+        }
 
 
 def collective(
@@ -191,25 +199,26 @@ def collective(
     options: Mapping[str, Any],
 ) -> Collective:
     """Validate one rank's arguments and build the call, assuming all ranks pass the same."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if not shape and not contract.regathers:
+    options = {name: value for name, value in options.items() if value is not None}
+    if not shape and not contract.keeps_shape:
         raise ValueError(f"{contract.name} needs an axis to cut or join, but x is a scalar")
-    algorithm = parse_algorithm(given.get("algorithm"))
+    algorithm = parse_algorithm(options.get("algorithm"))
     if contract.reduces:
-        sum_fields = _sum_fields(payload, algorithm, given)
-        return _cached_collective(
-            contract, ranks, shape, payload, scale_rule, algorithm, **sum_fields
-        )
+        sum_fields = _sum_fields(payload, algorithm, options)
+        return Collective(contract, ranks, shape, payload, scale_rule, algorithm, **sum_fields)
     if not isinstance(payload, Format) and payload.hasobject:
         raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
-    own = _lengths(shape[0], len(contract.holdings(0, ranks)[0]), given.get("send_counts"))
-    unchanged, lengths = (payload, payload, payload, False), own * ranks
-    return _cached_collective(
-        contract, ranks, shape[1:], payload, scale_rule, algorithm, *unchanged, lengths
+    call = Collective(
+        contract, ranks, shape, payload, scale_rule, algorithm, payload, payload, payload
     )
+    if not contract.moves_rows:
+        return call
+    own = block_lengths(shape[0], len(call.holdings(contract.root or 0)[0]), None)
+    lengths = options.get("lengths") or own * (call.blocks // len(own))
+    return replace(call, shape=shape[1:], lengths=lengths)
 
 
-def _lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:
+def block_lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:
     """Return the rows in each of a rank's blocks: `counts`, or else as np.array_split cuts."""
     if counts is None:
         return tuple(rows // blocks + (block < rows % blocks) for block in range(blocks))
@@ -226,7 +235,7 @@ def _lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:
 
 
 def _sum_fields(
-    payload: Encoding, algorithm: Algorithm, given: Mapping[str, Any]
+    payload: Encoding, algorithm: Algorithm, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return the fields that a sum's options decide."""
     if not isinstance(payload, Format) and payload not in PLAIN_DTYPES:
@@ -234,22 +243,22 @@ def _sum_fields(
             f"x must be a QuantizedTensor or a float32, float16 or bfloat16 array, got {payload}; "
             "quantize it or convert it"
         )
-    deterministic = check_bool(given.get("deterministic", False), "deterministic")
+    deterministic = check_bool(options.get("deterministic", False), "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(
             f"deterministic=True cannot choose the order of addition in {algorithm.name}; "
             f"use {choices}"
         )
-    if "gather_format" in given and not algorithm.gathers:
+    if "gather_format" in options and not algorithm.gathers:
         raise ValueError(f"gather_format does not apply: {algorithm.name} has no all-gather phase")
     natural = BFLOAT16 if isinstance(payload, Format) else payload
-    out = plain_dtype(given.get("out_dtype", natural), "out_dtype")
-    partials = parse_levels(given.get("partial_format", payload), "partial_format")
+    out = plain_dtype(options.get("out_dtype", natural), "out_dtype")
+    partials = parse_levels(options.get("partial_format", payload), "partial_format")
     return {
         "out": out,
         "partial": partials[0],
         "upper_partials": partials[1:],
-        "gather": parse_encoding(given.get("gather_format", out), "gather_format"),
+        "gather": parse_encoding(options.get("gather_format", out), "gather_format"),
         "deterministic": deterministic,
     }

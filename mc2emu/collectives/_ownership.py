@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -30,12 +30,16 @@ class Ownership:
         self._unit = call.unit
         self._row_units = ceil_div(self._width, self._unit)
         self._units = range(count // self._width * self._row_units)
-        self._bounds = self._even_bounds() if call.contract.reduces else self._given_bounds()
+        self._bounds = self._row_bounds() if call.contract.moves_rows else self._even_bounds()
         self._pieces: dict[tuple[Piece, int, int, int], Span] = {}
         self._shifts: dict[tuple[range, Encoding], dict[int, list[int]]] = {}
         # With a byte cut, the tensor passes through HCCL's window in loops of `_loop` elements.
         self._loop, self.loops = 0, 1
         if call.byte_cut and count:
+            cut, units, ranks = call.byte_cut, self._units, call.ranks
+            self._slices = cache(
+                lambda loop: cut.slices(units[self._part(loop)], len(units), ranks)
+            )
             looped = len(self._block(0)) if call.contract.scatters else count
             self._loop = call.byte_cut.loop_length(looped, call.ranks, call.contract.scatters)
             self.loops = ceil_div(looped, self._loop)
@@ -49,6 +53,14 @@ class Ownership:
         if (span := self._pieces.get(key := (piece, loop, window, windows))) is None:
             span = self._pieces[key] = self._span(share(self._lane(piece, loop), windows, window))
         return span
+
+    def repeats(self, piece: Piece) -> list[tuple[int, Span]]:
+        """Return a piece's size in all loops, as spans with the number of loops like each."""
+        if not self._loop:
+            return [(1, self.piece(piece))]
+        looped = self._block(piece.block) if self._call.contract.scatters else self._units
+        full = len(looped) // self._loop
+        return [(full, self.piece(piece)), (1, self.piece(piece, full))]
 
     def largest_piece(self) -> int:
         """Return an upper bound on the elements of any piece in one loop."""
@@ -72,10 +84,10 @@ class Ownership:
     def result_shape(self, rank: int) -> tuple[int, ...]:
         """Return the shape of a rank's result."""
         call, shape, ends = self._call, self._call.whole_shape, self._call.holdings(rank)[1]
-        if not call.contract.reduces:
+        if call.contract.moves_rows:
             return (sum(call.lengths[ends.start : ends.stop : ends.step]), *call.shape)
-        if not call.contract.scatters:
-            return shape
+        if call.contract.keeps_shape:
+            return shape if ends else (0, *shape[1:])
         if len(shape) == 2:
             return len(share(range(shape[0]), call.ranks, rank)), shape[1]
         start, stop, _ = self.block(rank)
@@ -99,26 +111,28 @@ class Ownership:
     def _block(self, block: int) -> range:
         return self._units[self._bounds[block] : self._bounds[block + 1]]
 
+    def _part(self, loop: int) -> slice:
+        return slice(loop * self._loop, (loop + 1) * self._loop)
+
     def _lane(self, piece: Piece, loop: int = 0) -> range:
         call, block = self._call, self._block(piece.block)
         if cut := call.byte_cut:
-            part = slice(loop * self._loop, (loop + 1) * self._loop)
-            block = block[part]
-            if call.contract.regathers:
-                block = cut.slices(self._units[part], len(self._units), call.ranks)[piece.block]
+            block = block[self._part(loop)]
+            if call.contract.regathers and self._loop:
+                block = self._slices(loop)[piece.block]
             return cut.lanes(block, call.ranks)[piece.lane]
         step = self._row_units if call.lanes_by_rows else 1
         starts = share(block[::step], call.algorithm.lanes, piece.lane)
         return range(starts.start, starts.stop)
 
     def _even_bounds(self) -> Array:
-        """Return the units at which the blocks of a sum begin and end."""
+        """Return the units at which near-equal blocks begin and end."""
         shape, blocks = self._call.whole_shape, self._call.blocks
         step = self._row_units if self._call.contract.scatters and len(shape) == 2 else 1
         items = self._units[::step]
         return np.cumsum([0, *(step * len(share(items, blocks, b)) for b in range(blocks))])
 
-    def _given_bounds(self) -> Array:
+    def _row_bounds(self) -> Array:
         """Return the units at which blocks of the call's `lengths` begin and end."""
         call = self._call
         ends = np.cumsum(np.array((0, *call.lengths), np.int64))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from mc2emu.algorithms._checker import Piece, TracedStep, Value
@@ -18,7 +18,7 @@ from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import Encoding, Format
 
 
-class Home(Enum):
+class Home(IntEnum):
     """Where a slot's bytes are."""
 
     INPUT = auto()
@@ -170,11 +170,8 @@ class Program:
 
     def _convert(self, value: Value, encoding: Encoding, home: Home) -> int:
         slot = len(self.slots)
-        self.steps[-1].additions.append(
-            Addition(
-                (self._placed[value],), slot, False, self._sum_id(value), (self._source(value),)
-            )
-        )
+        terms, sources = (self._placed[value],), (self._source(value),)
+        self.steps[-1].additions.append(Addition(terms, slot, False, self._sum_id(value), sources))
         self.slots.append(Slot(self._piece(value), encoding, home))
         return slot
 

@@ -54,9 +54,14 @@ class TensorScales:
     def joined(self, rank: int) -> Array:
         """Return the tensor scales of a rank's result, where blocks only move."""
         call, parts = self._call, []
-        step, each = 1 if call.shape else call.unit, call.blocks // call.ranks
+        source = call.contract.root if call.contract.from_root else None
+        if source is not None and call.contract.keeps_shape:
+            return self._announcements[source]
+        step = 1 if call.shape else call.unit
+        each = call.blocks // (call.ranks if source is None else 1)
         for block in call.holdings(rank)[1]:
-            own, count = self._announcements[block // each], ceil_div(call.lengths[block], step)
+            own = self._announcements[source or block // each]
+            count = ceil_div(call.lengths[block], step)
             if own.ndim:
                 start = sum(call.lengths[block - block % each : block]) // step
                 own = own[start : start + count]

@@ -88,11 +88,8 @@ def _check_header(file: IO[bytes], size: int) -> None:
     _check_length("its header", length, NPY_HEADER_BYTES)
     file.seek(start)
     # Version 3 is version 2 with field names in UTF-8, which do not affect the size.
-    reader = (
-        np.lib.format.read_array_header_1_0
-        if first_version
-        else np.lib.format.read_array_header_2_0
-    )
+    npy = np.lib.format
+    reader = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
     shape, _, dtype = reader(file)
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded")

@@ -81,12 +81,8 @@ def load(
     if isinstance(found, dict):
         # Apply the dtype to the arrays that match it best, and leave the others unchanged.
         best = max((_match_score(x, wanted) for x in found.values()), default=0)
-        return {
-            name: _view_as(
-                x, wanted if _match_score(x, wanted) == best else None, f"{name!r} in {path}"
-            )
-            for name, x in found.items()
-        }
+        dtypes = {name: wanted for name, x in found.items() if _match_score(x, wanted) == best}
+        return {n: _view_as(x, dtypes.get(n), f"{n!r} in {path}") for n, x in found.items()}
     return _view_as(found, wanted, str(path))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 _ENGINES = "call", "launch", "cube", "vector", "norm", "comm", "links"
 
@@ -18,6 +18,10 @@ class Slice(NamedTuple):
     start_us: float
     stop_us: float
     bytes: int | None = None
+
+    def later(self, us: float) -> Self:
+        """Return the same slice, `us` later."""
+        return self._replace(start_us=us + self.start_us, stop_us=us + self.stop_us)
 
 
 def write_trace(ranks: Sequence[Sequence[Slice]], clock: str, file: BinaryIO) -> None:
@@ -40,13 +44,8 @@ def _events(
     tids = {track: (pid + 1) * len(tracks) + index for index, track in enumerate(tracks)}
     yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"rank {rank}"}}
     for track in sorted({piece.track for piece in slices}, key=tracks.index):
-        yield {
-            "ph": "M",
-            "name": "thread_name",
-            "pid": pid,
-            "tid": tids[track],
-            "args": {"name": track},
-        }
+        thread = {"pid": pid, "tid": tids[track]}
+        yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": track}}
     for track, name, turn, start, stop, size in slices:
         details = {"turn": turn, "bytes": size}
         yield {

@@ -61,11 +61,11 @@ def check_feedback(feedback: object, role: str, use: str) -> None:
 
 
 def with_residual(
-    feedback: ErrorFeedback, place: Hashable, terms: Sequence[Stored], span: Span, **summing: Any
+    feedback: ErrorFeedback, place: Hashable, terms: Sequence[Stored], span: Span, *summing: Any
 ) -> Array:
     """Return the float32 sum of the terms, and of the residual that is stored under `place`."""
     total = new_array((span.stop - span.start,), FLOAT32)
-    _kernel.add(terms, _kernel.flat(total), span, **summing)
+    _kernel.add(terms, _kernel.flat(total), span, *summing)
     with np.errstate(all="ignore"):
         for part, residual in _chunks(feedback, place, span):
             np.subtract(total[part], residual, out=total[part])

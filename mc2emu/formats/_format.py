@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mc2emu._arguments import number_above, whole_number
+from mc2emu._arguments import number_above, one_of, whole_number
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, PLAIN_DTYPES, DType, parse_dtype
 
 
@@ -165,8 +165,8 @@ class Format:
             if tensor_scale not in (None, 1):
                 raise ValueError(f"tensor_scale is for e4m3 scales, not {scale}")
             tensor_scale = 1.0
-        limit = float(np.float32(limit))
-        self._fill(element, scale, int(group), limit, tensor_scale, _parse_rounding(rounding))
+        limit, rounding = float(np.float32(limit)), one_of(rounding, "rounding", _ROUNDINGS)
+        self._fill(element, scale, int(group), limit, tensor_scale, rounding)
 
     @property
     def name(self) -> str:
@@ -229,7 +229,7 @@ def parse_format(spec: str | Format, rounding: str | None = None) -> Format:
     encoding = parse_encoding(spec, "format")
     if not isinstance(encoding, Format):
         raise ValueError(f"format {spec!r} is plain; use one of {', '.join(FORMAT_NAMES)}")
-    if rounding is None or _parse_rounding(rounding) == encoding.rounding:
+    if rounding is None or one_of(rounding, "rounding", _ROUNDINGS) == encoding.rounding:
         return encoding
     if encoding.element not in ELEMENTS:
         raise ValueError(f"rounding does not apply to {encoding}, whose encode function decides it")
@@ -255,11 +255,7 @@ def element_dtype_name(encoding: Encoding) -> str:
 
 def parse_scale_rule(rule: str | None) -> str:
     """Return the scale rule that `rule` names."""
-    if rule is None:
-        return _SCALE_RULES[0]
-    if not isinstance(rule, str) or rule.lower() not in _SCALE_RULES:
-        raise ValueError(f"scale_rule must be 'floor' or 'ceil', got {rule!r}")
-    return rule.lower()
+    return _SCALE_RULES[0] if rule is None else one_of(rule, "scale_rule", _SCALE_RULES)
 
 
 @lru_cache(maxsize=256)
@@ -281,12 +277,6 @@ def _parse_name(name: str) -> Format:
     )
 
 
-def _parse_rounding(rounding: str) -> str:
-    if not isinstance(rounding, str) or rounding.lower() not in _ROUNDINGS:
-        raise ValueError(f"rounding must be 'nearest' or 'stochastic', got {rounding!r}")
-    return rounding.lower()
-
-
 def _format_number(number: float) -> str:
     return np.format_float_positional(np.float32(number), trim="-")
 
@@ -297,3 +287,9 @@ def _canonical(spec: DTypeLike, names: dict[str, str], argument: str) -> str:
         choices = ", ".join(dict.fromkeys(names.values()))
         raise ValueError(f"{argument} must be one of {choices}, got {spec!r}")
     return names[name]
+
+
+# MoE's formats that no Format describes: one scale for a row, and one for 8 elements.
+TOKEN_FORMATS = {f"token_{element}": element for element in ("int8", "fp8_e4m3", "fp8_e5m2")}
+COMBINE_INT8 = "combine_int8"
+ROW_FORMATS = (*TOKEN_FORMATS, COMBINE_INT8)

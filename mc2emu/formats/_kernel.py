@@ -50,7 +50,6 @@ def add(
     terms: Sequence[Stored],
     out: Stored,
     span: Span,
-    *,
     from_zero: bool = False,
     rounding: DType | None = None,
     scale_rule: str = "floor",
@@ -115,11 +114,13 @@ def kernel_path() -> str:
 
 
 def _native_term(term: Stored, span: Span) -> tuple[_native.Encoding, Sequence[Array]]:
-    if isinstance(codec := term.encoding, Codec):
-        groups = decode_groups(codec, term.planes[0].reshape(-1, codec.nbytes))
-        term = flat(groups.ravel()[_padding(codec, span)[1]])
-    elif isinstance(format := term.encoding, Format) and isinstance(term.tensor_scale, np.ndarray):
-        term = _with_float32_scales(format, term.planes[0], term.planes[1], term.tensor_scale)
+    if not isinstance(format := term.encoding, Format):
+        return _native_encoding(format, "floor"), term.planes
+    if isinstance(format, Codec):
+        groups = decode_groups(format, term.planes[0].reshape(-1, format.nbytes))
+        term = flat(groups.ravel()[_padding(format, span)[1]])
+    elif isinstance(scales := term.tensor_scale, np.ndarray):
+        term = _with_float32_scales(format, term.planes[0], term.planes[1], scales)
     return _scaled(term, "floor"), term.planes
 
 

@@ -128,9 +128,8 @@ def pack_nibbles(codes: Array) -> Bytes:
 
 def unpack_nibbles(packed: Bytes) -> Bytes:
     """Unpack 4-bit codes to one per byte. Any padding nibble is kept."""
-    return np.stack([packed & 0xF, packed >> 4], -1).reshape(
-        *packed.shape[:-1], 2 * packed.shape[-1]
-    )
+    nibbles = np.stack([packed & 0xF, packed >> 4], -1)
+    return nibbles.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
 
 
 def paired_scales(scales: Array) -> Bytes:
@@ -139,3 +138,8 @@ def paired_scales(scales: Array) -> Bytes:
     pairs = np.zeros((*rows, round_up(groups, 2)), np.uint8)
     pairs[..., :groups] = scales.view(np.uint8)
     return pairs.reshape(*rows, ceil_div(groups, 2), 2)
+
+
+def bits_per_element(encoding: Encoding, width: int) -> float:
+    """Return the bits per element of a row of `width` elements, including its scales."""
+    return 8 * byte_count(encoding, whole((1, width or 1))) / (width or 1)

@@ -19,10 +19,8 @@ def checked_out(out: object, shape: tuple[int, ...], encoding: Encoding, scale_r
     wanted = _describe_tensor(shape, encoding, scale_rule)
     if isinstance(out, QuantizedTensor):
         view: Tensor = out
-        found, arrays = (
-            _describe_tensor(out.shape, out.format, out.scale_rule),
-            [out.data, out.scales],
-        )
+        found = _describe_tensor(out.shape, out.format, out.scale_rule)
+        arrays = [out.data, out.scales]
     elif isinstance(out, np.ndarray) or getattr(out, "is_cpu", False):  # or a torch tensor
         view = array = as_array(out)
         found, arrays = _describe_tensor(array.shape, array.dtype, scale_rule), [array]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -167,12 +167,22 @@ def seed_of(x: Tensor) -> int:
     return x.seed if isinstance(x, QuantizedTensor) else 0
 
 
-def payload_of(x: Tensor) -> tuple[Tensor, Encoding, str]:
-    """Return an argument as a contiguous tensor, with its encoding and scale rule."""
+class Spec(NamedTuple):
+    """A tensor without its data."""
+
+    shape: tuple[int, ...]
+    encoding: Encoding
+    scale_rule: str = "floor"
+
+
+def spec_of(x: object) -> Spec:
+    """Describe a tensor. A Spec is returned as it is."""
     if isinstance(x, QuantizedTensor):
-        return x, x.format, x.scale_rule
-    array = contiguous(x)
-    return array, array.dtype, "floor"
+        return Spec(x.shape, x.format, x.scale_rule)
+    if isinstance(x, Spec):
+        return x
+    dtype = (array := as_array(x)).dtype
+    return Spec(array.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
 
 
 def empty(
@@ -228,9 +238,8 @@ def _checked_scales(scales: Array, format: Format, shape: tuple[int, ...]) -> Ar
         if _has_shape_or_is_flat(typed, wanted):
             return typed.reshape(wanted)
         *rows, groups = wanted
-        if format.scale == "e8m0" and _has_shape_or_is_flat(
-            typed, paired := (*rows, ceil_div(groups, 2), 2)
-        ):
+        paired = *rows, ceil_div(groups, 2), 2
+        if format.scale == "e8m0" and _has_shape_or_is_flat(typed, paired):
             return contiguous(typed.reshape(*rows, 2 * paired[-2])[..., :groups])
     raise ValueError(
         f"scales for {format} {shape} must be {dtype} of shape {wanted}, "

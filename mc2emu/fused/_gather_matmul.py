@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from mc2emu.calls._call import Arguments, Device, Rule, Work
+from mc2emu.calls._jobs import Job, Rows, behind, in_slices, index_of
 from mc2emu.collectives._collective import collective
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._rows import put_rows, take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, zeros
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, zeros
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import Job, Rows, in_slices, index_of
-from mc2emu.fused._work import Device, Operands, Work
-from mc2emu.npu._matmul import Matmul
+from mc2emu.fused._work import FusedWork
+from mc2emu.machines._chips import chip_of
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 
 # How many turns the gathers may run ahead of the cube, which starts with the rank's own rows.
@@ -30,24 +32,34 @@ class GatherMatmul(Fused):
         problem, kept = self.problem, self.problem.k if self.keeps_gathered else 0
         return problem.m * (problem.ranks * (problem.n * self.out.itemsize + kept) + 4 * problem.n)
 
-    def start(self, operands: Operands, device: Device) -> Work:
-        return _GatherWork(self, operands.matmul, device)
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        problem, a = self.problem, self.request.arguments["a"]
+        gathered = (a._replace(shape=(problem.multiplied_rows, problem.k)),) * self.keeps_gathered
+        return Spec((problem.multiplied_rows, problem.n), self.out), *gathered
+
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _GatherWork(self, arguments, device)
+
+    def _rules(self) -> Iterator[Rule]:
+        yield from super()._rules()
+        has_aiv = (chip := chip_of(self.machine)) and self.comm_mode in chip.comm_modes
+        if has_aiv and self.comm_mode == "aiv" and not self.keeps_gathered:
+            yield "return_gathered", "always returns the gathered rows under comm_mode 'aiv'"
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         ranks, m = self.problem.ranks, self.problem.m
         own, others = (range(m),), [other for other in range(ranks) if other != rank]
-        jobs = [Job("multiply", None, in_slices(own, [rank], m))]
-        if self.per_token:
+        jobs = [self._multiply(None, in_slices(own, [rank], m))]
+        if "pertoken_scale" in self.request.arguments:
             options = {"algorithm": self.turn.algorithm}
             scales = collective(self.turn.contract, ranks, (m,), FLOAT32, "floor", options)
-            jobs.append(Job("scales", None, own, (), scales))
+            jobs.append(self._transfer("scales", None, own, (), scales))
         for turn, rows in enumerate(turns):
             gather = replace(self.turn, lengths=(sum(map(len, rows)),) * ranks)
-            jobs.append(
-                Job("gather", turn, rows, (("multiply", turn - GATHERS_IN_FLIGHT),), gather)
-            )
+            after = behind("multiply", turn, GATHERS_IN_FLIGHT) if others else ()
+            jobs.append(self._transfer("gather", turn, rows, after, gather))
             if others:
-                jobs.append(Job("multiply", turn, in_slices(rows, others, m), (("gather", turn),)))
+                jobs.append(self._multiply(turn, in_slices(rows, others, m), (("gather", turn),)))
         return jobs
 
     def _msg_fields(self) -> dict[str, int]:
@@ -56,10 +68,10 @@ class GatherMatmul(Fused):
         return {"fun_id": 3, "use_buffer_type": 1}
 
 
-class _GatherWork(Work):
-    def __init__(self, call: Fused, matmul: Matmul, device: Device) -> None:
-        self._call, problem = call, call.problem
-        super().__init__(matmul, device, (problem.multiplied_rows, problem.n), call.out)
+class _GatherWork(FusedWork):
+    def __init__(self, call: Fused, arguments: Arguments, device: Device) -> None:
+        super().__init__(call, arguments, device)
+        problem, matmul = call.problem, self._matmul
         self._own = matmul.a
         if isinstance(matmul.a, np.ndarray):
             self._own = self._payload(matmul.a, call.turn, None)
@@ -86,12 +98,12 @@ class _GatherWork(Work):
 
     def do(self, job: Job) -> None:
         rows, scales = index_of(job.rows), self._matmul.per_token
-        if job.call is None:
+        if job.collective is None:
             self._result[rows] = self._product(self._operand(job), rows, self._call.out)
         elif job.kind == "scales" and scales is not None:
-            scales[:] = self._device.communicate(job.call, scales[self._own_rows])
+            scales[:] = self._device.communicate(job.collective, scales[self._own_rows])
         else:
-            self._gather(job, self._device.communicate(job.call, take_rows(self._own, rows)))
+            self._gather(job, self._device.communicate(job.collective, take_rows(self._own, rows)))
 
     def _operand(self, job: Job) -> Tensor:
         if job.turn is None:

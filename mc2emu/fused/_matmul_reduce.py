@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mc2emu.algorithms._contracts import ALL_GATHER, REDUCE_SCATTER
+from mc2emu.calls._call import Arguments, Device, Work
+from mc2emu.calls._jobs import Job, Rows, behind, in_slices, index_of
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._rows import take_rows
-from mc2emu.formats._tensor import zeros
+from mc2emu.formats._tensor import Spec, zeros
 from mc2emu.fused._call import Fused
-from mc2emu.fused._jobs import Job, Rows, in_slices, index_of
-from mc2emu.fused._work import Device, Operands, Work
+from mc2emu.fused._work import FusedWork
 from mc2emu.npu._static_int8 import StaticInt8
 from mc2emu.tiling._turns import CUBE_ONLY, Problem, element_bytes
 
@@ -35,11 +35,16 @@ class MatmulReduce(Fused):
 
     def footprint(self) -> int:
         problem, turn = self.problem, max(self.cut.tile_m, self.cut.tail_m)
-        results = self.results * problem.slice_rows * self.out.itemsize
+        results = len(self.outputs(0)) * problem.slice_rows * self.out.itemsize
         return problem.n * (results + 4 * turn * problem.slices)
 
-    def start(self, operands: Operands, device: Device) -> Work:
-        return ReduceWork(self, operands, device)
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        problem = self.problem
+        leading = (problem.slice_rows,) if problem.contract.scatters else self.matmul.leading
+        return (Spec((*leading, problem.n), self.out),)
+
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return ReduceWork(self, arguments, device)
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         problem, jobs, slices = self.problem, [], range(self.problem.slices)
@@ -47,15 +52,15 @@ class MatmulReduce(Fused):
         for turn, rows in enumerate(turns):
             height = sum(map(len, rows)) * len(slices)
             product = in_slices(rows, slices, problem.slice_rows)
-            jobs.append(Job("multiply", turn, product, ((last, turn - PRODUCTS_IN_FLIGHT),)))
+            jobs.append(self._multiply(turn, product, behind(last, turn, PRODUCTS_IN_FLIGHT)))
             share = ceil_div(height, problem.ranks)
             shape = share * problem.ranks if self.static_int8 else height, problem.n
             reduce = replace(self.turn, shape=shape)
-            jobs.append(Job("reduce", turn, rows, (("multiply", turn),), reduce))
+            jobs.append(self._transfer("reduce", turn, rows, (("multiply", turn),), reduce))
             if self.static_int8:
                 options, shape = {"algorithm": self.turn.algorithm}, (share, problem.n)
                 gather = collective(ALL_GATHER, problem.ranks, shape, _INT8, "floor", options)
-                jobs.append(Job("gather", turn, rows, (("reduce", turn),), gather))
+                jobs.append(self._transfer("gather", turn, rows, (("reduce", turn),), gather))
         return jobs
 
     def _msg_fields(self) -> dict[str, int]:
@@ -70,48 +75,42 @@ class MatmulReduce(Fused):
         return {"fun_id": 2, "use_buffer_type": buffer, "notify_begin_cnt": 1, "recv_arg_index": 10}
 
     @classmethod
-    def _turn(cls, problem: Problem, given: dict[str, Any]) -> Collective:
-        if not (scales := given.keys() & _SCALES):
-            return super()._turn(problem, given)
+    def _turn(cls, problem: Problem, options: Arguments) -> Collective:
+        if not (scales := options.keys() & _SCALES):
+            return super()._turn(problem, options)
         if len(scales) == 1:
             raise ValueError("comm_quant_scale_1 and comm_quant_scale_2 must be given together")
-        if formats := given.keys() & {"comm_format", "partial_format", "gather_format"}:
+        if formats := options.keys() & {"comm_format", "partial_format", "gather_format"}:
             raise ValueError(
                 f"the comm_quant scales send int8, so they cannot be combined with {min(formats)}"
             )
-        if not ((algorithm := given["algorithm"]).reduce_scatter and algorithm.all_gather):
+        if not ((algorithm := options["algorithm"]).reduce_scatter and algorithm.all_gather):
             raise ValueError(
                 f"the comm_quant scales need both phases of an all-reduce; "
                 f"{algorithm.name} lacks them"
             )
         # The sums are whole numbers, so they are exact under any algorithm.
-        turn = replace(super()._turn(problem, given), contract=REDUCE_SCATTER, payload=_INT8)
+        turn = replace(super()._turn(problem, options), contract=REDUCE_SCATTER, payload=_INT8)
         return replace(turn, partial=FLOAT32, gather=FLOAT32, out=FLOAT32)
 
 
-class ReduceWork(Work):
+class ReduceWork(FusedWork):
     """Multiplies each turn's rows, reduces the product, and stores the sum in the result."""
 
-    def __init__(self, call: Fused, operands: Operands, device: Device) -> None:
-        problem, self._call, self._static = call.problem, call, None
-        super().__init__(operands.matmul, device, (problem.slice_rows, problem.n), call.out)
-        self.shared["comm_quant scales"] = "None"
+    def __init__(self, call: Fused, arguments: Arguments, device: Device) -> None:
+        super().__init__(call, arguments, device)
+        self._static = self.agreed["comm_quant scales"] = None
         if call.static_int8:
-            first, second = (operands.options[name] for name in _SCALES)
+            first, second = (arguments[name] for name in _SCALES)
             self._static = StaticInt8(first, second, call.problem.n, call.out)
             digest = hashlib.blake2b(np.concatenate(self._static.scales).tobytes(), digest_size=4)
-            self.shared["comm_quant scales"] = f"#{digest.hexdigest()}"
+            self.agreed["comm_quant scales"] = f"#{digest.hexdigest()}"
 
     def do(self, job: Job) -> None:
-        if job.call is None:
+        if job.collective is None:
             self._multiply(job, index_of(job.rows))
         else:
-            self._communicate(job, job.call, index_of(job.rows))
-
-    def result(self) -> Any:
-        if self._call.problem.contract.scatters:
-            return self._result
-        return self._result.reshape(*self._matmul.leading, self._call.problem.n)
+            self._communicate(job, job.collective, index_of(job.rows))
 
     def _multiply(self, job: Job, rows: slice | Array) -> None:
         call = self._call

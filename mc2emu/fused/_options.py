@@ -12,18 +12,11 @@ from mc2emu.formats._levels import LevelsLike
 from mc2emu.tiling._structs import Mc2Msg
 
 
-class MatmulOptions(TypedDict, total=False):
-    """The options of every fused operator."""
+class LocalOptions(TypedDict, total=False):
+    """The options of any matmul."""
 
     bias: ArrayLike | None
     out_dtype: DTypeLike | None
-    algorithm: str | Algorithm | None
-    tile_m: int | Literal["vendor"] | None
-    comm_mode: str | None
-    msg: Mc2Msg | None
-    comm_format: EncodingLike | None
-    scale_rule: str
-    seed: int | None
     accumulate: DTypeLike
     transpose_b: bool
     dequant_scale: ArrayLike | None
@@ -32,6 +25,18 @@ class MatmulOptions(TypedDict, total=False):
     antiquant_scale: ArrayLike | None
     antiquant_offset: ArrayLike | None
     antiquant_group_size: int | None
+
+
+class MatmulOptions(LocalOptions, total=False):
+    """The options of every fused operator."""
+
+    algorithm: str | Algorithm | None
+    tile_m: int | Literal["vendor"] | None
+    comm_mode: str | None
+    msg: Mc2Msg | None
+    comm_format: EncodingLike | None
+    scale_rule: str
+    seed: int | None
 
 
 class ReduceScatterOptions(MatmulOptions, total=False):

@@ -12,34 +12,33 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from mc2emu._operators import AnyCall, bind_collective, vendor_name
-from mc2emu.algorithms._contracts import ALL_GATHER
-from mc2emu.collectives._collective import Collective
+from mc2emu._operators import ROOTED
+from mc2emu.calls._call import Call, bind
 from mc2emu.files._trace import Slice
-from mc2emu.formats._dtypes import DType
-from mc2emu.machines._auto import with_places
-from mc2emu.machines._facts import call_facts
+from mc2emu.formats._tensor import Spec
+from mc2emu.machines._scope import Refusal
 from mc2emu.machines._setting import usual_machine
+from mc2emu.machines._target import target_of
 from mc2emu.timing._predict import predict
 
 # The sums of the squares of a result and of its error, and the largest error.
 Energies = tuple[float, float, float]
+_RAW = "uint8", "uint16", "uint32", "uint64"  # what stands in for a tensor that only moves
+_REASONS = "refusals", "uncalibrated"
 
 
 class Entry(NamedTuple):
     """A call that a rank has made."""
 
-    kind: str
-    call: AnyCall
-    size: int  # in bytes, of the program's own tensor
-    source: DType | None = None  # the dtype that the payload was converted from
+    call: Call
+    kind: str | None = None  # the program's name for it, if that is not the vendor's
+    size: int | None = None  # in bytes, of the program's own tensor, if that is not the payload
     error: Energies | None = None
     dtype: str | None = None  # the program's, if the call only stands in for its bytes
     too_small: bool = False  # whether it stayed plain for its size, though the job has a format
@@ -50,6 +49,7 @@ class CallCost(NamedTuple):
 
     rank: int  # in the whole job
     kind: str
+    machine: str
     ranks: int
     format: str
     algorithm: str
@@ -58,8 +58,8 @@ class CallCost(NamedTuple):
     bytes_sent: int
     predicted_us: float
     typical_error: float | None
-    refusals: Sequence[str]
-    uncalibrated: Sequence[str]
+    refusals: Sequence[Refusal]
+    uncalibrated: Sequence[Refusal]
     too_small: bool
     timeline: Sequence[Slice]
 
@@ -71,25 +71,20 @@ class Ledger:
         self._folders, self._rank, self._places = folders, rank, tuple(places)
         self.is_kept = bool(folders)
 
-    def note(self, entry: Entry) -> None:
-        """Log a collective."""
+    def note(self, call: Call, **details: Any) -> None:
+        """Log a call, with any further fields of an Entry."""
+        entry = Entry(call, **details)
         for folder in self._folders:
             _log_file(folder, os.getpid()).write(entry, self._rank, self._places)
 
-    def note_operator(self, call: AnyCall) -> None:
-        """Log a call of one of the vendor's functions."""
-        if self.is_kept:
-            size = int(call_facts(call, usual_machine()).facts["bytes"])
-            self.note(Entry(vendor_name(call), call, size))
-
     def note_message(self, peer: int, size: int, sends: bool) -> None:
-        """Log a send or a receive. It is timed as a two-rank all-gather with one empty input."""
+        """Log a send or a receive."""
         if self.is_kept and peer != self._rank:
             ends = (self._rank, peer) if sends else (peer, self._rank)
-            call = bind_collective(ALL_GATHER.name, 2, (0,), np.dtype(np.uint8), "floor", {})
-            entry = Entry("send", replace(call, lengths=(size, 0)), size)
             places = tuple(self._places[end] for end in ends)
-            Ledger(self._folders, ends.index(self._rank), places).note(entry)
+            x, target = Spec((size,), np.dtype(np.uint8)), target_of(usual_machine(), places)
+            call = bind(ROOTED["send"], 2, {"x": x}, target)
+            Ledger(self._folders, ends.index(self._rank), places).note(call)
 
 
 class _LogFile:
@@ -104,7 +99,8 @@ class _LogFile:
         with self._lock:
             cost = None if key in self._numbers else _cost_of(entry, rank, places)
             number = self._numbers.setdefault(key, len(self._numbers))
-            print(json.dumps([number, entry.error, cost]), file=self._file, flush=True)
+            line = json.dumps([number, entry.error, cost and _stored(cost)])
+            print(line, file=self._file, flush=True)
 
 
 @cache
@@ -113,17 +109,16 @@ def _log_file(folder: str, process: int) -> _LogFile:
 
 
 def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
-    call = entry.call
-    got = predict(call, with_places(usual_machine(), places), entry.source)
-    how = call.describe()
-    moves_bytes = how["format"] == "uint8" and not call.turn.contract.reduces
+    call, got, (op, facts) = entry.call, predict(entry.call), entry.call.facts
+    how, kind = call.describe(), entry.kind or op
     cost = CallCost(
         rank=places[rank],
-        kind=entry.kind,
+        kind=kind,
+        machine=call.machine.name,
         ranks=len(places),
-        format=entry.dtype or ("bytes" if moves_bytes else how["format"]),
+        format=entry.dtype or ("bytes" if how["format"] in _RAW else how["format"]),
         algorithm=how["algorithm"],
-        size=entry.size,
+        size=int(facts["bytes"]) if entry.size is None else entry.size,
         counts=rank == 0,
         bytes_sent=got.bytes_sent[rank],
         predicted_us=got.time_us,
@@ -133,15 +128,24 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
         too_small=entry.too_small,
         timeline=got.timeline,
     )
-    if isinstance(call, Collective) and call.ranks == 1:
-        return cost._replace(
-            predicted_us=0.0, typical_error=None, refusals=(), uncalibrated=(), timeline=()
-        )
-    if entry.dtype or entry.kind not in (call.op, vendor_name(call)):
-        what = f"{entry.kind} of {entry.dtype}" if entry.dtype else entry.kind
-        reason = f"no such {what} was measured, so it is timed as {call.op}"
+    if not got.time_us:
+        return cost._replace(typical_error=None, refusals=(), uncalibrated=())
+    if entry.dtype or kind not in (call.op, op):
+        what = f"{kind} of {entry.dtype}" if entry.dtype else kind
+        reason = Refusal(f"no such {what}", "op", f"was measured, so it is timed as {call.op}")
         return cost._replace(typical_error=None, uncalibrated=(reason,))
     return cost
+
+
+def _stored(cost: CallCost) -> CallCost:
+    """Keep the fields of each reason, which JSON would write as its sentence."""
+    reasons: Any = {key: [x.__getnewargs__() for x in getattr(cost, key)] for key in _REASONS}
+    return cost._replace(**reasons)
+
+
+def _loaded(cost: CallCost) -> CallCost:
+    reasons: Any = {key: [Refusal(*x) for x in getattr(cost, key)] for key in _REASONS}
+    return cost._replace(timeline=[Slice(*x) for x in cost.timeline], **reasons)
 
 
 def read_ledger(folder: Path) -> Iterator[tuple[CallCost, Energies | None]]:
@@ -152,7 +156,5 @@ def read_ledger(folder: Path) -> Iterator[tuple[CallCost, Energies | None]]:
             # A process may have been killed in the middle of its last line.
             for number, error, fields in (json.loads(x) for x in file if x.endswith("\n")):
                 if fields:
-                    costs.append(
-                        CallCost(*fields)._replace(timeline=[Slice(*x) for x in fields[-1]])
-                    )
+                    costs.append(_loaded(CallCost(*fields)))
                 yield costs[number], error

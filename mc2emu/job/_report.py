@@ -60,11 +60,11 @@ class _Total:
 
 def summary(calls: Calls) -> dict[str, Any]:
     """Return the figures of the whole job, and under "calls" of each kind, slowest first."""
-    whole, kinds = _Total(), defaultdict[tuple[str, int, str, str], _Total](_Total)
+    whole, kinds = _Total(), defaultdict[tuple[object, ...], _Total](_Total)
     for cost, error in calls:
-        for total in whole, kinds[cost.kind, cost.ranks, cost.format, cost.algorithm]:
+        for total in whole, kinds[cost.kind, cost.ranks, cost.format, cost.algorithm, cost.machine]:
             total.add(cost, error)
-    names = "op", "ranks", "format", "algorithm"
+    names = "op", "ranks", "format", "algorithm", "machine"
     rows: list[dict[str, Any]] = [
         dict(zip(names, kind, strict=True)) | x.fields() for kind, x in kinds.items()
     ]
@@ -79,10 +79,7 @@ def timelines(calls: Calls) -> list[list[Slice]]:
         start = clocks[cost.rank]
         clocks[cost.rank] = stop = start + cost.predicted_us
         slices[cost.rank].append(Slice("call", cost.kind, None, start, stop, cost.size))
-        slices[cost.rank] += (
-            x._replace(start_us=start + x.start_us, stop_us=start + x.stop_us)
-            for x in cost.timeline
-        )
+        slices[cost.rank] += (piece.later(start) for piece in cost.timeline)
     return [slices[rank] for rank in range(max(slices, default=-1) + 1)]
 
 

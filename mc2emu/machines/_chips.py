@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 
 
@@ -79,19 +78,3 @@ def chip_of(machine: Machine | None) -> Chip | None:
     """Return the chip that a machine's `soc` names, or None if it is unknown."""
     soc = machine.soc.lower() if machine else ""
     return next((chip for chip in CHIPS if soc.startswith(chip.soc.lower())), None)
-
-
-def parse_device(spec: MachineLike | None) -> Machine | None:
-    """Parse the machine whose defaults a call should use, and check that its chip is known."""
-    machine = None if spec is None else parse_machine(spec)
-    return machine if machine and known_chip(machine) else None
-
-
-def known_chip(machine: Machine) -> Chip:
-    """Return a machine's chip, or raise if it is unknown."""
-    if (chip := chip_of(machine)) is None:
-        raise ValueError(
-            f"the chip of {machine.name} is not known: its soc is {machine.soc!r}, and must "
-            f"begin with one of {', '.join(chip.soc for chip in CHIPS)}; set its soc or base"
-        )
-    return chip

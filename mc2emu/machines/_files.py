@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mc2emu._arguments import parse_int
+from mc2emu._arguments import one_of, parse_int
 from mc2emu._limits import read_small
 from mc2emu.machines import _toml_scopes as scopes
 from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, Machine
@@ -38,9 +38,11 @@ def parse_machine(spec: MachineLike) -> Machine:
     return _read(Path(spec).expanduser())
 
 
-def machine_file(spec: str) -> Path:
-    """Return the file that parse_machine reads."""
-    return BUILTIN_MACHINES.get(spec.lower()) or Path(os.path.expanduser(spec))  # noqa: PTH111
+def machine_files(spec: MachineLike | None) -> list[Path]:
+    """List the file that parse_machine reads, if it reads one."""
+    if spec is None or isinstance(spec, Machine):
+        return []
+    return [BUILTIN_MACHINES.get(str(spec).lower()) or Path(os.path.expanduser(spec))]  # noqa: PTH111
 
 
 def as_toml(machine: Machine, heading: str, notes: Mapping[str, str]) -> str:
@@ -71,21 +73,24 @@ def _builtin(name: str) -> Machine:
     return _read(BUILTIN_MACHINES[name])
 
 
+def machine_from(text: str, name: str) -> Machine:
+    """Read a machine's TOML. `name` is its name unless it gives one."""
+    table = {"name": name, **migrated(tomllib.loads(text))}
+    scopes.check_keys(table, [*_KEYS, "base", "version"], "")
+    _refuse_booleans(table, "")
+    table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
+    table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
+    if "base" not in table:
+        if missing := {"cube_cores", "l2_mib"} - table.keys():
+            raise ValueError(f"missing key {min(missing)!r}; give it, or a base machine")
+        return Machine(**table)
+    return _applied_to_base(_builtin(one_of(table.pop("base"), "base", BUILTIN_MACHINES)), table)
+
+
 def _read(path: Path) -> Machine:
     raw = read_small(path)
     try:
-        table = {"name": path.stem, **migrated(tomllib.loads(raw.decode("utf-8-sig")))}
-        scopes.check_keys(table, [*_KEYS, "base", "version"], "")
-        _refuse_booleans(table, "")
-        table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
-        table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
-        if "base" not in table:
-            if missing := {"cube_cores", "l2_mib"} - table.keys():
-                raise ValueError(f"missing key {min(missing)!r}; give it, or a base machine")
-            return Machine(**table)
-        if (base := str(table.pop("base")).lower()) not in BUILTIN_MACHINES:
-            raise ValueError(f"base must be one of {', '.join(BUILTIN_MACHINES)}, got {base!r}")
-        return _applied_to_base(_builtin(base), table)
+        return machine_from(raw.decode("utf-8-sig"), path.stem)
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8, as TOML must be: {error}") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -98,8 +103,9 @@ def _applied_to_base(base: Machine, table: Mapping[str, Any]) -> Machine:
     for name, own in table.get("engines", ()):
         engines.setdefault(name, {}).update(own)
     merged = tuple(Engine(name, tuple(own.items())) for name, own in engines.items())
-    # The base's measurements do not apply to a machine that differs from it.
-    return replace(base, **{"measured": (), **table, "engines": merged})
+    # Measurements name their engine, so they hold in either mode, but not for other constants.
+    measured = base.measured if "mode" in table and table.keys() <= {"name", "mode"} else ()
+    return replace(base, **{"measured": measured, **table, "engines": merged})
 
 
 def _engines(table: Any) -> tuple[Engine, ...]:

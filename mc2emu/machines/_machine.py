@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
-from mc2emu._arguments import number_above, whole_number
-from mc2emu.machines._scope import Scope
+from mc2emu._arguments import number_above, one_of, whole_number
+from mc2emu.machines._scope import CallFacts, Scope
 
-TOPOLOGIES = ("mesh", "switch")
+AIV = "aiv"
+CHOICES = {"topology": ("mesh", "switch"), "mode": ("default", AIV)}
 COUNTS = "cube_cores", "dies_per_package", "ranks_per_server"
 # Far beyond any hardware, and far enough within a float's range that no time overflows.
 _LEAST, _MOST = 1e-9, 1e12
@@ -34,6 +35,8 @@ class AutoRule(NamedTuple):
     scopes: tuple[Scope, ...]  # one for each operator, all with the same limits
     engine: str | None = None
     algorithm: str | None = None
+    slices: str | None = None  # how that algorithm divides a sum among the ranks: see BYTE_CUTS
+    mode: str | None = None  # the rule applies only in this mode
 
 
 def _rate(default: float, fitted_by: str = "", cause: str = "", most: float = _MOST) -> Any:
@@ -109,6 +112,7 @@ class Machine:
     row_us: float = _cost(0.01, "routed", "vector")
     route_us: float = _cost(0.02, "routed", "vector")
 
+    mode: str = "default"  # HCCL's, as HCCL_OP_EXPANSION_MODE sets it
     engines: tuple[Engine, ...] = ()  # the other engines
     auto: tuple[AutoRule, ...] = ()  # the first matching rule applies
     # None if nothing is known of the machine's operators.
@@ -124,9 +128,8 @@ class Machine:
         for key in COUNTS:
             whole_number(getattr(self, key), key, 1, 2**30)
         number_above(self.l2_mib, "l2_mib", 0, most=2**30)
-        if str(self.topology).lower() not in TOPOLOGIES:
-            raise ValueError(f"topology must be 'mesh' or 'switch', got {self.topology!r}")
-        object.__setattr__(self, "topology", self.topology.lower())
+        for key, choices in CHOICES.items():
+            object.__setattr__(self, key, one_of(getattr(self, key), key, choices))
         object.__setattr__(self, "engine", self.engine and self.engine.lower())
         for name, value in constants_of(self).items():
             _check_constant(name, value)
@@ -135,6 +138,10 @@ class Machine:
             if rule.engine not in (None, *known):
                 names = ", ".join(known) or "none"
                 raise ValueError(f"there is no engine {rule.engine!r}; the machine names {names}")
+
+    def __hash__(self) -> int:
+        # Every cache of calls hashes its machine, and the tables are slow to hash.
+        return hash((self.name, self.places))
 
     def _with(self, values: Mapping[str, Any]) -> Self:
         """Like dataclasses.replace, but skip the checks, which take longer than a prediction."""
@@ -145,6 +152,21 @@ class Machine:
 
 CONSTANTS: tuple[Field[Any], ...] = tuple(key for key in fields(Machine) if key.metadata)
 _ABOUT = {key.name: key.metadata for key in CONSTANTS}
+
+
+def matching_rules(machine: Machine, call: CallFacts, op: str) -> list[AutoRule]:
+    """List the rules that match a call, under the vendor's name for it or under `op`."""
+    return [
+        rule
+        for rule in machine.auto
+        if rule.mode in (None, machine.mode)
+        and any(s.op in (call.op, op) and not any(s.misses(call)) for s in rule.scopes)
+    ]
+
+
+def accepted(machine: Machine, op: str) -> Scope | None:
+    """Return the calls that a machine's own operator takes, if it is known to have one."""
+    return next((scope for scope in machine.accepts or () if scope.op == op), None)
 
 
 def about(name: str) -> Mapping[str, Any]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from mc2emu._arguments import whole_number
-from mc2emu.machines._machine import CONSTANTS, Unbounded
+from mc2emu.machines._machine import AIV, CONSTANTS, Unbounded
+from mc2emu.machines._scope import ROOTED_OPS
 
 VERSION = 2
 # The first `calibrate` wrote exactly these keys beside its tables, and limited no ratio.
@@ -24,6 +25,12 @@ def migrated(table: dict[str, Any]) -> dict[str, Any]:
         return table
     if isinstance(measured := table.get("measured"), dict):  # an operator could have one table
         table["measured"] = {op: x if isinstance(x, list) else [x] for op, x in measured.items()}
+    if isinstance(accepts := table.get("accepts"), dict) and "all_gather" in accepts:
+        table["accepts"] = {op: {"format": ["plain"]} for op in ROOTED_OPS} | accepts
+    # Atlas A3 was timed in AIV mode. A file that tunes the engines of that mode still is.
+    engines = table.get("engines") if str(table.get("base")).lower() == "atlas-a3" else None
+    if isinstance(engines, dict) and engines.keys() & {"aiv", "aiv_all_to_all"}:
+        table.setdefault("mode", AIV)
     if table.keys() - {"name", "accepts", "measured"} == set(_FIRST_FIT.split()):
         fitted = (key.name for key in CONSTANTS if isinstance(table.get(key.name), float))
         table |= {name: Unbounded(table[name]) for name in fitted}

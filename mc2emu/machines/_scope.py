@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
+
+from mc2emu._arguments import either_of
 
 # A format is "plain" if nothing is quantized for the transfer.
 PLAIN, SAME, ADJACENT = "plain", "same", "adjacent"
@@ -14,6 +16,15 @@ NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine",
 # h is the length of a row that travels, and bytes the size of the whole tensor.
 NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
 NUMBERS += ("tokens", "top_k", "experts", "local_experts")
+ROOTED_OPS = "broadcast", "reduce", "gather", "scatter", "send"
+# The operators that a machine file may name.
+OPS = (
+    *("reduce_scatter", "all_reduce", "all_gather", "all_to_all", *ROOTED_OPS),
+    *("quant_all_reduce", "quant_reduce_scatter", "matmul", "matmul_all_reduce"),
+    *("matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce_add_rms_norm"),
+    *("matmul_all_to_all", "all_to_all_matmul", "moe_dispatch", "moe_combine"),
+    *("moe_combine_add_rms_norm", "alltoallv_gmm", "gmm_alltoallv"),
+)
 
 
 class CallFacts(NamedTuple):
@@ -21,6 +32,24 @@ class CallFacts(NamedTuple):
 
     op: str
     facts: Mapping[str, str | int]
+
+
+class Refusal(str):
+    """Why a call is refused, or lies outside the measurements. It reads as its own sentence."""
+
+    subject: str  # the operator or the machine
+    argument: str
+    rule: str  # what is allowed, such as "takes ranks 2, 4 or 8"
+    value: str | None  # the call's, if the rule is a limit
+
+    def __new__(cls, subject: str, argument: str, rule: str, value: object = None) -> Self:
+        text = None if value is None else f"{value:,}" if type(value) is int else str(value)
+        self = super().__new__(cls, f"{subject} {rule}" + (f", not {text}" if text else ""))
+        self.subject, self.argument, self.rule, self.value = subject, argument, rule, text
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.subject, self.argument, self.rule, self.value
 
 
 class Range(NamedTuple):
@@ -69,8 +98,8 @@ class Scope:
             elif str(value).lower() not in (str(item).lower() for item in allowed):
                 yield name, str(value), either_of(allowed)
 
-
-def either_of(values: Sequence[object]) -> str:
-    """Join values as "a, b or c"."""
-    *others, last = map(str, values)
-    return f"{', '.join(others)} or {last}" if others else last
+    def refusals(self, call: CallFacts, verb: str = "takes") -> list[Refusal]:
+        """Return a record of each fact that is outside its limit."""
+        return [
+            Refusal(self.op, x, f"{verb} {x} {inside}", own) for x, own, inside in self.misses(call)
+        ]

@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+from mc2emu._arguments import one_of
 from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._files import BUILTIN_MACHINES, parse_machine
-from mc2emu.machines._machine import Machine
+from mc2emu.machines._machine import AIV, Machine
 
 VARIABLE = "MC2EMU_MACHINE"
 ANY, RELAXED = "any", "relaxed"
+_MODES = AIV, "ai_cpu", "aicpu_ts", "host", "host_ts", "ccu_ms", "ccu_sched"
 
 
 def as_setting(spec: str | os.PathLike[str]) -> str:
@@ -33,7 +35,7 @@ def as_setting(spec: str | os.PathLike[str]) -> str:
 
 def chosen_machines() -> tuple[Machine, ...]:
     """Return the selected machines, one of which must accept a call. "relaxed" selects none."""
-    return tuple(map(_with_window, _machines(os.environ.get(VARIABLE) or ANY)))
+    return tuple(map(_as_hccl_is_set, _machines(os.environ.get(VARIABLE) or ANY)))
 
 
 def usual_machine() -> Machine:
@@ -41,17 +43,17 @@ def usual_machine() -> Machine:
     return candidate_machines(None)[0]
 
 
-def wants_fixed_order(machine: Machine | None) -> bool:
+def wants_fixed_order(machine: Machine | None, in_aiv_mode: bool = False) -> bool:
     """Tell whether HCCL_DETERMINISTIC asks for an order that the chip does not always have."""
     asked = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
-    return asked and not ((chip := chip_of(machine)) and chip.always_deterministic)
+    return asked and (in_aiv_mode or not ((chip := chip_of(machine)) and chip.always_deterministic))
 
 
 def candidate_machines(own: Machine | None) -> tuple[Machine, ...]:
     """Return the machines to try for a call, in order. `own` is its communicator's machine."""
     if (os.environ.get(VARIABLE) or ANY).lower() not in (ANY, RELAXED):
         return chosen_machines()
-    return tuple(map(_with_window, [own] if own else _machines(ANY)))
+    return tuple(map(_as_hccl_is_set, [own] if own else _machines(ANY)))
 
 
 @lru_cache(maxsize=8)
@@ -61,9 +63,20 @@ def _machines(setting: str) -> tuple[Machine, ...]:
     return tuple(map(parse_machine, names))
 
 
-def _with_window(machine: Machine) -> Machine:
-    if not (window_mib := os.environ.get("HCCL_BUFFSIZE")):
-        return machine
-    if not window_mib.isdecimal() or not int(window_mib):
-        raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
-    return replace(machine, window_mib=int(window_mib))
+def _as_hccl_is_set(machine: Machine) -> Machine:
+    return _with_settings(
+        machine, *map(os.environ.get, ("HCCL_BUFFSIZE", "HCCL_OP_EXPANSION_MODE"))
+    )
+
+
+@lru_cache(maxsize=32)
+def _with_settings(machine: Machine, window_mib: str | None, mode: str | None) -> Machine:
+    if window_mib:
+        if not window_mib.isdecimal() or not int(window_mib):
+            raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
+        machine = replace(machine, window_mib=int(window_mib))
+    mode = mode and (AIV if one_of(mode, "HCCL_OP_EXPANSION_MODE", _MODES) == AIV else "default")
+    if mode and mode != machine.mode and any(rule.mode for rule in machine.auto):
+        name = machine.name.removesuffix(f"-{AIV}") + (f"-{AIV}" if mode == AIV else "")
+        machine = replace(machine, mode=mode, name=name)
+    return machine

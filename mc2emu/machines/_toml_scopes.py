@@ -6,15 +6,15 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from mc2emu._arguments import number_above, parse_int, whole_number
-from mc2emu._operators import OPERATORS
+from mc2emu._arguments import number_above, one_of, parse_int, whole_number
 from mc2emu.algorithms._builtin import parse_algorithm
 from mc2emu.formats._dtypes import parse_dtype
-from mc2emu.formats._format import distinct_name, parse_encoding
-from mc2emu.machines._machine import AutoRule
+from mc2emu.formats._format import ROW_FORMATS, distinct_name, parse_encoding
+from mc2emu.machines._machine import CHOICES, AutoRule
 from mc2emu.machines._scope import (
     NAMES,
     NUMBERS,
+    OPS,
     PLAIN,
     SAME,
     USUAL,
@@ -23,7 +23,6 @@ from mc2emu.machines._scope import (
     Range,
     Scope,
 )
-from mc2emu.moe._wire import ROW_FORMATS
 
 _NO_LIMIT = 2**63 - 1
 
@@ -41,14 +40,14 @@ def check_keys(table: object, known: Collection[str], place: str) -> None:
 
 def read_accepts(table: Any) -> tuple[Scope, ...]:
     """Read `accepts`, which has a table for each operator."""
-    check_keys(table, OPERATORS, "accepts.")
+    check_keys(table, OPS, "accepts.")
     facts = [name for name in NAMES + NUMBERS if name not in ("input", "engine")]
     return tuple(Scope(op, _limits(own, facts, f"accepts.{op}.")) for op, own in table.items())
 
 
 def read_measured(table: Any) -> tuple[Scope, ...]:
     """Read `measured`, which has a list of tables for each operator."""
-    check_keys(table, OPERATORS, "measured.")
+    check_keys(table, OPS, "measured.")
     scopes = []
     for op, tables in table.items():
         if not isinstance(tables, list):
@@ -69,13 +68,18 @@ def read_auto(tables: Any) -> tuple[AutoRule, ...]:
     facts = [name for name in NAMES + NUMBERS if name not in ("input", *AutoRule._fields)]
     rules = []
     for own in tables:
-        limits = _limits(own, facts, "auto.", ("ops", "engine", "algorithm"))
+        limits = _limits(own, facts, "auto.", ("ops", *AutoRule._fields[1:]))
         if not isinstance(ops := own.get("ops"), list) or not ops:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
-        check_keys(dict.fromkeys(map(str, ops)), OPERATORS, "auto.ops.")
+        check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")
         algorithm = parse_algorithm(own["algorithm"]).name if "algorithm" in own else None
         engine = str(own["engine"]).lower() if "engine" in own else None
-        rules.append(AutoRule(tuple(Scope(op, limits) for op in ops), engine, algorithm))
+        slices, mode = (
+            one_of(own[key], f"auto.{key}", names) if key in own else None
+            for key, names in (("slices", ("aligned", "floor")), ("mode", CHOICES["mode"]))
+        )
+        scopes = tuple(Scope(op, limits) for op in ops)
+        rules.append(AutoRule(scopes, engine, algorithm, slices, mode))
     return tuple(rules)
 
 
@@ -98,8 +102,8 @@ def auto_tables(rules: Iterable[AutoRule]) -> list[dict[str, Any]]:
     """Return the TOML tables that read_auto reads."""
     return [
         {"ops": [scope.op for scope in scopes], **_limit_table(scopes[0].limits)}
-        | {key: name for key, name in (("engine", engine), ("algorithm", algorithm)) if name}
-        for scopes, engine, algorithm in rules
+        | {key: name for key, name in zip(AutoRule._fields[1:], names, strict=True) if name}
+        for scopes, *names in rules
     ]
 
 

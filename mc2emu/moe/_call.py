@@ -1,132 +1,119 @@
-"""The base classes of the expert-parallel operators: a call, and one rank's work for it."""
+"""The base class of the expert-parallel calls."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from mc2emu.algorithms._contracts import ALL_TO_ALL
+from mc2emu.calls import _hccl
+from mc2emu.calls._call import Call, Request
+from mc2emu.calls._costs import DECODE, ENCODE, NORM, VectorPass
+from mc2emu.calls._jobs import Job
 from mc2emu.collectives._collective import Collective, collective
-from mc2emu.formats._codec import Codec, fingerprints
-from mc2emu.formats._dtypes import Array, DType
-from mc2emu.fused._jobs import Job
-from mc2emu.moe._carrier import Carrier
+from mc2emu.formats._codec import Codec
+from mc2emu.formats._dtypes import Array, plain_dtype
+from mc2emu.formats._tensor import Tensor
+from mc2emu.machines._scope import PLAIN
+from mc2emu.machines._target import Target
 from mc2emu.moe._wire import RowWire
-from mc2emu.moe._workload import Maker, RoutedLoad
-
-Arguments = Mapping[str, Any]
 
 # A router is unbalanced if its busiest rank gets this many times the mean.
 _UNBALANCED = 1.5
-_NAMES_IN_ERRORS = {"row_bytes": "bytes in a row", "extras": "optional tensors"}
 
 
-class ChipTraits(NamedTuple):
-    """The differences between chips that change a result's bits."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Routed(Call):
+    """Its jobs depend on the data, so it has them only once the ranks have shared their tables."""
 
-    own_quantizers: bool = False  # whether dispatch has its own kernels for block and MX formats
-    sums_by_slot: bool = False  # whether a server adds its rows in slot order, not expert order
-
-
-@dataclass(frozen=True, kw_only=True)
-class Routed:
-    """An expert-parallel call: all that determines its traffic and its time, but no tensors."""
-
-    overlaps: ClassVar[bool] = False  # whether communication overlaps computation
-    # The fields that the ranks do not compare. They may differ by rank, or are known only after the
-    # ranks have exchanged their tables.
-    private: ClassVar[tuple[str, ...]] = ("tokens", "balanced", "jobs", "converts")
-
-    op: str
-    turn: Collective  # an all-to-all of bytes; exchange() fills in its shape
     dtype: str
     hidden: int  # the elements in a row that travels
-    format: str
-    codec: Codec | None
+    wire: RowWire
     scale_rule: str
-    row_bytes: int
-    converts: bool  # whether the call quantizes or casts the rows
     experts: int
-    comm_mode: str | None = None
-    tokens: int = 0  # the largest number on any rank
+    comm_mode: str | None
+    tokens: int  # the largest number on any rank
     balanced: bool = True
     jobs: tuple[Job, ...] = ()  # each has the row count of its busiest rank
+    result_rows: tuple[int, ...] = ()  # of each rank
+
+    @property
+    def uneven(self) -> bool:
+        return True
+
+    @property
+    def codecs(self) -> list[Codec]:
+        return [self.wire.codec] if self.wire.codec else []
+
+    @property
+    def payload_bits(self) -> float:
+        return 8 * self.wire.row_bytes / self.hidden
+
+    def footprint(self) -> int:
+        return 2 * sum(job.collective.result_bytes for job in self.jobs if job.collective)
 
     def agreed(self) -> dict[str, Any]:
-        """Return what must be the same on all ranks."""
-        names = (key.name for key in fields(self) if key.name not in (*self.private, "op", "turn"))
-        agreed = {_NAMES_IN_ERRORS.get(name, name): getattr(self, name) for name in names}
-        return agreed | {"codec": fingerprints(self.codec)}
+        names = "dtype", "hidden", "experts", "comm_mode"
+        own = {"collective": self.op, **{name: getattr(self, name) for name in names}}
+        wire = {"format": self.wire.name, "scale_rule": self.scale_rule}
+        return self.turn.agreed() | own | wire | {"bytes in a row": self.wire.row_bytes}
 
     def describe(self) -> dict[str, Any]:
-        """Return the options as text, as Collective.describe does."""
-        return self.turn.describe() | {"format": self.format, "scale_rule": self.scale_rule}
+        return self.turn.describe() | {"format": self.wire.name, "scale_rule": self.scale_rule}
 
-    def sizes(self) -> dict[str, int]:
-        """Return the call's dimensions, under the names that machine files use."""
-        return {"h": self.hidden, "experts": self.experts, "tokens": self.tokens}
+    def main_result(self, result: Any) -> Tensor:
+        return super().main_result(result[0] if isinstance(result, tuple) else result)
 
-    def exchange(self, counts: Array, row_bytes: int | None = None) -> Collective:
+    def unquantized(self, collective: Collective) -> Collective:
+        return replace(super().unquantized(collective), shape=(self.hidden,))
+
+    def on(self, target: Target) -> Call:
+        return replace(self, request=self.request._replace(target=target))
+
+    def settled(self, jobs: list[Job], tokens: int, loads: Array, result_rows: Any) -> Routed:
+        """Return the call with its jobs. `loads` has the rows of each rank with routed experts."""
+        balanced = bool(loads.max() <= _UNBALANCED * loads.mean())
+        rows = tuple(map(int, result_rows))
+        return replace(self, jobs=tuple(jobs), tokens=tokens, balanced=balanced, result_rows=rows)
+
+    def exchange(self, counts: Array, wire: RowWire | None = None) -> Collective:
         """Return the all-to-all in which rank s sends counts[s, d] rows to rank d."""
-        width = self.row_bytes if row_bytes is None else row_bytes
+        width = (wire or self.wire).row_bytes
         return replace(self.turn, shape=(width,), lengths=tuple(counts.ravel().tolist()))
 
+    def row_pass(self, kind: str, rows: int) -> VectorPass:
+        """Return the cost of a pass of the vector cores, which take the rows one by one."""
+        wire, converts = self.wire.row_bytes / max(self.hidden, 1), self.wire.converts
+        own = plain_dtype(self.dtype, "dtype").itemsize if converts else wire
+        encode, decode = (ENCODE, DECODE) if converts else (0, 1)
+        size, instructions = {
+            "route": (own + wire, encode),
+            "encode": (own + wire, encode),
+            "copy": (2 * wire, 0),
+            "relay": (2 * wire, 0),
+            "decode": (wire + own, decode),
+            "weigh": (wire, decode + 2),
+            "norm": (4 * own, NORM),
+        }[kind]
+        routes, track = kind in ("route", "relay"), "norm" if kind == "norm" else "vector"
+        return VectorPass(kind, size, instructions, rows * self.hidden, rows, routes, track)
 
-class RoutedWork(ABC):
-    """One rank's checked arguments. The ranks exchange `table`, which says where rows go."""
-
-    call: Routed
-    table: Any
-    keeps_format: ClassVar[bool] = False  # whether the result stays in the comm_format
-    npu_int8: ClassVar[str] = "int8"  # the format in which the NPU sends int8
-    multiplies: ClassVar[bool] = False  # whether it has a matmul, and so uses a workload's `n`
-    x_axes: ClassVar[dict[str, int]] = {"hidden": 1}  # the axis of x for each workload size
-
-    @abstractmethod
-    def __init__(
-        self, op: str, rank: int, ranks: int, given: Arguments, traits: ChipTraits
-    ) -> None: ...
-
-    @classmethod
-    @abstractmethod
-    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
-        """Generate a rank's arguments for a workload."""
-
-    @abstractmethod
-    def route(self, tables: Sequence[Any]) -> Routed:
-        """Return the call with its jobs, given all ranks' tables. Errors raise on every rank."""
-
-    @abstractmethod
-    def do(self, job: Job, carrier: Carrier) -> None:
-        """Run one job."""
-
-    @abstractmethod
-    def result(self) -> Any:
-        """Return what the operator returns, once all jobs are done."""
+    def _facts(self) -> dict[str, str | int]:
+        return {
+            "algorithm": self.describe()["algorithm"],
+            "dtype": self.dtype,
+            "h": self.hidden,
+            "experts": self.experts,
+            "tokens": self.tokens,
+            "format": self.wire.name if self.wire.converts else PLAIN,
+            "comm_mode": self.comm_mode or "default",
+            "router": "balanced" if self.balanced else "unbalanced",
+        }
 
 
-def wire_fields(
-    op: str, ranks: int, dtype: DType | str, hidden: int, wire: RowWire, rule: str, given: Arguments
-) -> dict[str, Any]:
-    """Return the fields of a call that say how its rows travel."""
-    options = {"algorithm": given.get("algorithm")}
-    return {
-        "op": op,
-        "turn": collective(ALL_TO_ALL, ranks, (0, 0), np.dtype(np.uint8), "floor", options),
-        "dtype": str(dtype),
-        "hidden": hidden,
-        "format": wire.name,
-        "codec": wire.codec,
-        "scale_rule": rule,
-        "row_bytes": wire.row_bytes,
-        "converts": wire.converts,
-    }
-
-
-def is_balanced(received: Array) -> bool:
-    """Tell whether ranks with these numbers of rows have about the same work."""
-    return bool(received.max() <= _UNBALANCED * received.mean())
+def all_to_all_of(request: Request) -> Collective:
+    """Return the all-to-all of bytes that a request's rows travel in, without its shape."""
+    options = {"algorithm": _hccl.given_algorithm(request)}
+    contract = request.operator.contract
+    return collective(contract, request.ranks, (0, 0), np.dtype(np.uint8), "floor", options)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu.calls._call import Arguments, Call, Device, Request, Work
+from mc2emu.calls._jobs import Job
 from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, DType, as_array, new_array
+from mc2emu.formats._format import COMBINE_INT8, Format
 from mc2emu.formats._kernel import EncodedRows, add_rows, plain_rows
-from mc2emu.fused._jobs import Job
-from mc2emu.moe._call import Arguments, Routed
-from mc2emu.moe._carrier import Carrier
-from mc2emu.moe._routing import Hop, Pairs, expert_layer, numbered_within
+from mc2emu.formats._tensor import Spec
+from mc2emu.moe._routing import ExpertLayer, Hop, Pairs, numbered_within
 from mc2emu.moe._row_layout import layout_of, rows_of
-from mc2emu.moe._tokens import TokenWork
-from mc2emu.moe._wire import COMBINE_INT8, RowWire, wire_for
-from mc2emu.moe._workload import Maker, RoutedLoad
+from mc2emu.moe._tokens import TokenCall, TokenWork
+from mc2emu.moe._wire import RowWire, wire_for
 from mc2emu.npu._operands import floats
 from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm
 
@@ -38,50 +39,91 @@ class _Addends(NamedTuple):
         return _Addends([*self.sources, plain_rows(rows)], np.hstack([self.picks, picks]), weights)
 
 
-class CombineWork(TokenWork):
-    """One rank's combine. With the hierarchy, a relay on each server first adds its rows."""
+class Combine(TokenCall):
+    """With the hierarchy, a relay on each server first adds its rows."""
 
-    returns, extras = True, ("row_weights", "shared_output")
-    npu_int8 = COMBINE_INT8
+    returns, matched = True, ("row_weights", "shared_output")
+    tensors = frozenset({*matched, "mask", "weights", "original"})
+    data = frozenset({"counts", "ordinals", "sources", "residual", "gamma", "epsilon"})
 
     @classmethod
-    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
-        layer, ids = expert_layer(load.ranks, {"experts": load.experts}), load.ids[rank]
-        chosen = np.concatenate(load.ids, axis=None) // layer.local
-        # The slots are sorted by the router's score, so the weights decrease.
-        weights = 1 / np.arange(1.0, ids.shape[1] + 1)
-        return {
-            "x": make((int(np.count_nonzero(chosen == rank)), load.hidden)),
-            "expert_ids": ids,
-            "weights": np.tile(weights / weights.sum(), (len(ids), 1)).astype(FLOAT32),
-            "experts": load.experts,
-        }
+    def _wire(cls, request: Request, layer: ExpertLayer, rule: str) -> tuple[str, RowWire]:
+        arguments, relayed = request.arguments, bool(layer.server_ranks)
+        shape, dtype, _ = arguments["x"]
+        if len(shape) != 2 or isinstance(dtype, Format) or dtype not in PLAIN_DTYPES:
+            raise ValueError(f"x must be 2-D float32, float16 or bfloat16, got {dtype} {shape}")
+        if layer.copy_experts and "original" not in arguments:
+            raise ValueError(
+                "copy_experts return the token itself, so they need `original`, the x of dispatch"
+            )
+        if "row_weights" in arguments and not relayed:
+            raise ValueError("row_weights are for the hierarchy; give server_ranks too")
+        wire = wire_for(arguments.get("comm_format"), rule, dtype, shape[1], relayed=relayed)
+        return str(dtype), wire
 
-    def route(self, tables: Sequence[Any]) -> Routed:
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _CombineWork(self, arguments, device)
+
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        return (self.request.arguments["x"]._replace(shape=(self.result_rows[rank], self.hidden)),)
+
+
+class CombineNorm(Combine):
+    """Combine with AddRmsNorm. The residual is added before the sum is rounded."""
+
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _CombineNormWork(self, arguments, device)
+
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        return *super().outputs(rank) * 2, Spec((self.result_rows[rank], 1), FLOAT32)
+
+
+class _CombineWork(TokenWork):
+    def __init__(self, call: TokenCall, arguments: Arguments, device: Device) -> None:
+        super().__init__(call, arguments, device)
+        self._x, (tokens, top_k) = as_array(arguments["x"]), self._ids.shape
+        self._sum_dtype, present = self._x.dtype, call.request.arguments
+        self._weights = np.ones(self._places.shape, FLOAT32)
+        if "weights" in present:
+            self._weights[:, :top_k] = floats(arguments["weights"], "weights", (tokens, top_k))
+        self._original, self._shared = (
+            floats(arguments[name], name, (tokens, call.hidden)) if name in present else None
+            for name in ("original", "shared_output")
+        )
+        self._wires, rows, shared = [call.wire], len(self._x), None
+        if call.layer.server_ranks:
+            self._wires.insert(0, wire_for(None, call.scale_rule, self._x.dtype, call.hidden))
+            shared = self._weights
+        if "row_weights" in present:
+            count = math.prod(present["row_weights"].shape)
+            shared = floats(arguments["row_weights"], "row_weights", (count,))
+            rows = min(rows, count)
+        self.table = self._places, layout_of(arguments, rows, self._places, top_k), shared
+
+    def settle(self, call: Call, tables: Sequence[Any]) -> Call:
         places, layouts, weights = zip(*tables, strict=True)
         self._pairs = pairs = Pairs(self._layer, places)
-        self._rows, ranks = rows_of(pairs, layouts), self._layer.ranks
+        self._rows = rows_of(pairs, layouts)
         if not self._layer.server_ranks:
-            self._hops = [Hop(ranks, pairs.target, pairs.source)]
+            self._hops = [Hop(call.ranks, pairs.target, pairs.source)]
         else:
             self._hops = [
-                Hop(ranks, pairs.target, pairs.relay),
-                Hop(ranks, pairs.relay, pairs.source, pairs.token),
+                Hop(call.ranks, pairs.target, pairs.relay),
+                Hop(call.ranks, pairs.relay, pairs.source, pairs.token),
             ]
             self._relayed_weights = self._pair_weights(weights)
-        jobs = [Job("encode", 0, self._hops[0].busiest()[0])]
-        for turn, (hop, wire) in enumerate(zip(self._hops, self._wires, strict=True)):
-            exchange = Job("exchange", turn, (), (), self.call.exchange(hop.counts, wire.row_bytes))
-            jobs += exchange, Job("weigh", turn, hop.busiest()[1])
-        return self._routed(pairs, places, jobs + self._last_jobs(max(map(len, places))))
+        jobs = self._call.hop_jobs(
+            ["encode", *["weigh"] * len(self._hops)], self._hops, self._wires
+        )
+        return self._settled(jobs + self._last_jobs(max(map(len, places))), places, pairs.received)
 
     @np.errstate(all="ignore")
-    def do(self, job: Job, carrier: Carrier) -> None:
-        if job.call:
-            self._arrived = carrier.send_rows(job.call, self._held)
+    def do(self, job: Job) -> None:
+        if job.collective:
+            self._arrived = self._exchange.send_rows(job.collective, self._held)
         elif job.kind == "encode":
             rows = self._rows[self._hops[0].sent_by(self._rank)]
-            self._held = self._wires[0].encode(self._x, rows, carrier.allocate)
+            self._held = self._wires[0].encode(self._x, rows, self._exchange.allocate)
         elif job.turn == len(self._hops) - 1:
             self._total = self._sums()
         else:
@@ -90,52 +132,21 @@ class CombineWork(TokenWork):
     def result(self) -> Any:
         return self._total
 
-    def _check_arguments(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
-        x, layer = as_array(given.get("x")), self._layer
-        if x.ndim != 2 or x.dtype not in PLAIN_DTYPES:
-            raise ValueError(f"x must be 2-D float32, float16 or bfloat16, got {x.dtype} {x.shape}")
-        self._x, (tokens, top_k), hidden = x, self._ids.shape, x.shape[1]
-        self._weights = np.ones(self._places.shape, FLOAT32)
-        if "weights" in given:
-            self._weights[:, :top_k] = floats(given["weights"], "weights", (tokens, top_k))
-        self._original, self._shared = (
-            floats(given[name], name, (tokens, hidden)) if name in given else None
-            for name in ("original", "shared_output")
-        )
-        if layer.copy_experts and self._original is None:
-            raise ValueError(
-                "copy_experts return the token itself, so they need `original`, the x of dispatch"
-            )
-        relayed, rows = bool(layer.server_ranks), len(x)
-        shared = self._weights if relayed else None
-        if "row_weights" in given:
-            if not relayed:
-                raise ValueError("row_weights are for the hierarchy; give server_ranks too")
-            shared = floats(given["row_weights"], "row_weights", (np.size(given["row_weights"]),))
-            rows = min(rows, len(shared))
-        self.table = self._places, layout_of(given, rows, self._places, top_k), shared
-        wire = wire_for(given.get("comm_format"), rule, x.dtype, hidden, relayed=relayed)
-        self._wires = [wire_for(None, rule, x.dtype, hidden), wire] if relayed else [wire]
-        return str(x.dtype), hidden, wire
-
     def _last_jobs(self, tokens: int) -> list[Job]:
         return []
 
     def _pair_weights(self, weights: Sequence[Array]) -> Array:
-        if "row_weights" not in self.call.extras:
+        if "row_weights" not in self._call.extras:
             return self._pairs.column(weights)
         starts = np.cumsum([0, *map(len, weights)])
         return np.asarray(np.concatenate(weights)[starts[self._pairs.target] + self._rows])
-
-    def _sum_dtype(self) -> DType:
-        return self._x.dtype
 
     def _sums(self) -> Array:
         """Add each token's terms: its slots' or its servers', and then the shared output."""
         terms = self._from_servers() if self._layer.server_ranks else self._from_experts()
         if self._shared is not None:
             terms = terms.with_last_term(self._shared, self._ids.max(axis=1, keepdims=True) >= 0)
-        total = new_array((len(self._ids), self.call.hidden), self._sum_dtype())
+        total = new_array((len(self._ids), self._call.hidden), self._sum_dtype)
         add_rows(terms.sources, plain_rows(total), total.shape[1], terms.picks, terms.weights)
         return total
 
@@ -157,11 +168,9 @@ class CombineWork(TokenWork):
         """
         pairs, (first, second) = self._pairs, self._hops
         own = np.flatnonzero(pairs.relay == self._rank)
-        sums, order = (
-            second.departure(own),
-            pairs.slot if self._traits.sums_by_slot else pairs.place,
-        )
-        terms = np.full((second.counts[self._rank].sum(), self.call.top_k), -1)
+        sums, chip = second.departure(own), self._call.request.target.chip
+        order = pairs.slot if chip and chip.sums_by_slot else pairs.place
+        terms = np.full((second.counts[self._rank].sum(), self._call.top_k), -1)
         terms[sums, numbered_within(sums, order[own])] = own
 
         def products(rows: Array, column: int) -> Array:
@@ -169,7 +178,7 @@ class CombineWork(TokenWork):
             weights = self._relayed_weights[picked, None].astype(np.float64)  # for exact products
             return np.asarray(self._wires[0].decode(self._arrived, first.arrival(picked)) * weights)
 
-        return _fused_sums(terms >= 0, products, self.call.hidden, FLOAT32, -0.0)
+        return _fused_sums(terms >= 0, products, self._call.hidden, FLOAT32, -0.0)
 
     def _from_servers(self) -> _Addends:
         pairs, own, size = self._pairs, self._pairs.source == self._rank, self._layer.server_ranks
@@ -183,39 +192,30 @@ class CombineWork(TokenWork):
         def parts(tokens: Array, server: int) -> Array:
             return self._wire.decode(self._arrived, picks[tokens, server])
 
-        total = _fused_sums(picks >= 0, parts, self.call.hidden, self._x.dtype, 0.0)
+        total = _fused_sums(picks >= 0, parts, self._call.hidden, self._x.dtype, 0.0)
         each = np.arange(len(total))[:, None]
         return _Addends([plain_rows(total)], each, np.ones(each.shape, FLOAT32))
 
 
-class CombineNormWork(CombineWork):
-    """Combine with AddRmsNorm. The residual is added before the sum is rounded."""
+class _CombineNormWork(_CombineWork):
+    def __init__(self, call: TokenCall, arguments: Arguments, device: Device) -> None:
+        super().__init__(call, arguments, device)
+        epsilon = EPSILON if arguments.get("epsilon") is None else arguments["epsilon"]
+        tensors: tuple[Any, Any] = arguments.get("residual"), arguments.get("gamma")
+        self._norm = AddRmsNorm(*tensors, epsilon, len(self._ids), call.hidden)
+        self._sum_dtype = FLOAT32
 
-    @classmethod
-    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
-        norm = {"residual": make((len(load.ids[rank]), load.hidden)), "gamma": make((load.hidden,))}
-        return super().sample(load, rank, make) | norm
-
-    def do(self, job: Job, carrier: Carrier) -> None:
+    def do(self, job: Job) -> None:
         if job.kind == "norm":
             self._normed = self._norm.normalize(self._total, slice(None), self._x.dtype)
         else:
-            super().do(job, carrier)
+            super().do(job)
 
     def result(self) -> tuple[Array, Array, Array]:
         return self._normed
 
-    def _check_arguments(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
-        dtype, hidden, wire = super()._check_arguments(given, rule)
-        tensors: tuple[Any, Any] = given.get("residual"), given.get("gamma")
-        self._norm = AddRmsNorm(*tensors, given.get("epsilon", EPSILON), len(self._ids), hidden)
-        return dtype, hidden, wire
-
-    def _sum_dtype(self) -> DType:
-        return FLOAT32
-
     def _last_jobs(self, tokens: int) -> list[Job]:
-        return [Job("norm", None, (range(tokens),))]
+        return [self._call.pass_job("norm", None, tokens)]
 
 
 def _count(sources: Sequence[EncodedRows]) -> int:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu.calls._call import Arguments, Call, Device, Request, Work
+from mc2emu.calls._jobs import Job
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, as_array, contiguous, describe
-from mc2emu.formats._format import distinct_name
-from mc2emu.formats._rows import take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
-from mc2emu.fused._jobs import Job
-from mc2emu.moe._call import Arguments, Routed
-from mc2emu.moe._carrier import Carrier
-from mc2emu.moe._routing import Hop, Pairs, numbered_within, ordinals_of
-from mc2emu.moe._tokens import TokenWork
-from mc2emu.moe._wire import COMBINE_INT8, Payload, RowWire, wire_for
-from mc2emu.moe._workload import Maker, RoutedLoad
+from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, as_array, contiguous
+from mc2emu.formats._format import COMBINE_INT8, Format, distinct_name
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, as_tensor, empty, spec_of
+from mc2emu.moe._routing import ExpertLayer, Hop, Pairs, numbered_within, ordinals_of
+from mc2emu.moe._tokens import TokenCall, TokenWork
+from mc2emu.moe._wire import Payload, RowWire, wire_for
 from mc2emu.npu._operands import floats
 
 
@@ -47,41 +44,74 @@ class Dispatched(NamedTuple):
         return Payload(self.x, self.scales).values()
 
 
-class DispatchWork(TokenWork):
-    """One rank's dispatch. A token is encoded once, or once per expert with smooth_scales."""
+class Dispatch(TokenCall):
+    """A token is encoded once, or once per expert with smooth_scales."""
 
-    returns, extras = False, ("weights", "smooth_scales", "scales")
-    keeps_format, npu_int8 = True, "token_int8"
-    x_axes: ClassVar[dict[str, int]] = {"tokens": 0, "hidden": 1}
+    returns, matched = False, ("weights", "smooth_scales", "scales")
+    tensors = frozenset({*matched, "mask"})
 
     @classmethod
-    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
-        ids = load.ids[rank]
-        return {"x": make((len(ids), load.hidden)), "expert_ids": ids, "experts": load.experts}
+    def _wire(cls, request: Request, layer: ExpertLayer, rule: str) -> tuple[str, RowWire]:
+        arguments, chip = request.arguments, request.target.chip
+        (shape, held, _), tokens = arguments["x"], arguments["expert_ids"].shape[0]
+        if len(shape) != 2 or shape[0] != tokens:
+            raise ValueError(
+                f"x must be ({tokens}, hidden), as expert_ids has {tokens} tokens; got {shape}"
+            )
+        if isinstance(held, Format) or held not in PLAIN_DTYPES or "scales" in arguments:
+            return distinct_name(held), _forwarding(arguments)
+        as_npu = chip is not None and chip.has_mx
+        wire = wire_for(arguments.get("comm_format"), rule, held, shape[1], as_npu=as_npu)
+        if wire.name == COMBINE_INT8:
+            raise ValueError(f"comm_format {COMBINE_INT8} is only for combine; use token_int8")
+        if "smooth_scales" in arguments and not wire.converts:
+            raise ValueError("smooth_scales apply before quantizing, so they need a comm_format")
+        return distinct_name(held), wire
 
-    def route(self, tables: Sequence[Any]) -> Routed:
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _DispatchWork(self, arguments, device)
+
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        return (spec_of(self.wire.like.x)._replace(shape=(self.result_rows[rank], self.hidden)),)
+
+    def main_result(self, result: Any) -> Tensor:
+        """Rows with a scale each are decoded."""
+        payload = Payload(*result[:2])
+        return payload.x if payload.scales is None else payload.values()
+
+
+class _DispatchWork(TokenWork):
+    def __init__(self, call: TokenCall, arguments: Arguments, device: Device) -> None:
+        super().__init__(call, arguments, device)
+        x, layer, weights, self._smooth = as_tensor(arguments["x"]), call.layer, None, None
+        if "weights" in call.extras:
+            weights = np.full(self._places.shape, np.nan, FLOAT32)
+            weights[:, : call.top_k] = floats(arguments["weights"], "weights", self._ids.shape)
+        if "smooth_scales" in call.extras:
+            shape = layer.shared_experts + layer.experts, x.shape[1]
+            self._smooth = floats(arguments["smooth_scales"], "smooth_scales", shape)
+        scales = as_array(arguments["scales"]) if "scales" in call.extras else None
+        self.table, self._own = (self._places, weights), Payload(x, scales)
+
+    def settle(self, call: Call, tables: Sequence[Any]) -> Call:
         places, self._weights = zip(*tables, strict=True)
         self._pairs = pairs = Pairs(self._layer, places)
         # For each pair, its row among those that its source encodes.
         self._row = pairs.token if self._smooth is None else numbered_within(pairs.source)
-        ranks = self._layer.ranks
         if not self._layer.server_ranks:
-            self._hops = [Hop(ranks, pairs.source, pairs.target)]
+            self._hops = [Hop(call.ranks, pairs.source, pairs.target)]
         else:
             self._hops = [
-                Hop(ranks, pairs.source, pairs.relay, self._row),
-                Hop(ranks, pairs.relay, pairs.target),
+                Hop(call.ranks, pairs.source, pairs.relay, self._row),
+                Hop(call.ranks, pairs.relay, pairs.target),
             ]
-        jobs = [Job("route", 0, self._hops[0].busiest()[0])]
-        passes = [Job("relay", 0, hop.busiest()[0]) for hop in self._hops[1:]]
-        passes.append(Job("copy", len(passes), self._hops[-1].busiest()[1]))
-        for hop, then in zip(self._hops, passes, strict=True):
-            jobs += Job("exchange", then.turn, (), (), self.call.exchange(hop.counts)), then
-        return self._routed(pairs, places, jobs)
+        kinds = "route", *["relay"] * (len(self._hops) - 1), "copy"
+        jobs = self._call.hop_jobs(kinds, self._hops, [self._wire] * len(self._hops))
+        return self._settled(jobs, places, pairs.received)
 
-    def do(self, job: Job, carrier: Carrier) -> None:
-        if job.call:
-            self._arrived = carrier.send_rows(job.call, self._held, self._picks)
+    def do(self, job: Job) -> None:
+        if job.collective:
+            self._arrived = self._exchange.send_rows(job.collective, self._held, self._picks)
         elif job.kind == "route":
             self._held = self._encoded()
             self._picks: Array | None = self._row[self._hops[0].sent_by(self._rank)]
@@ -94,51 +124,11 @@ class DispatchWork(TokenWork):
 
     def result(self) -> Dispatched:
         pairs, own = self._pairs, self._pairs.on(self._rank)
-        weights = pairs.column(self._weights)[own] if "weights" in self.call.extras else None
-        ordinals = ordinals_of(self._places[:, : self.call.top_k])
+        weights = pairs.column(self._weights)[own] if "weights" in self._call.extras else None
+        ordinals = ordinals_of(self._places[:, : self._call.top_k])
         return Dispatched(
             *self._got, pairs.counts(self._rank), pairs.sources(own), weights, ordinals
         )
-
-    def _check_arguments(self, given: Arguments, rule: str) -> tuple[str, int, RowWire]:
-        x, (tokens, top_k), layer = as_tensor(given.get("x", ())), self._ids.shape, self._layer
-        if len(x.shape) != 2 or x.shape[0] != tokens:
-            raise ValueError(
-                f"x must be ({tokens}, hidden), as expert_ids has {tokens} tokens; got {x.shape}"
-            )
-        weights, self._smooth = None, None
-        if "weights" in given:
-            weights = np.full(self._places.shape, np.nan, FLOAT32)
-            weights[:, :top_k] = floats(given["weights"], "weights", (tokens, top_k))
-        self.table, self._own = (self._places, weights), Payload(x, _scales(given, x))
-        dtype = distinct_name(x.format if isinstance(x, QuantizedTensor) else x.dtype)
-        if isinstance(x, QuantizedTensor) or x.dtype not in PLAIN_DTYPES or "scales" in given:
-            return dtype, x.shape[1], self._forwarding(dtype, given)
-        as_npu = self._traits.own_quantizers
-        wire = wire_for(given.get("comm_format"), rule, x.dtype, x.shape[1], as_npu=as_npu)
-        if wire.name == COMBINE_INT8:
-            raise ValueError(f"comm_format {COMBINE_INT8} is only for combine; use token_int8")
-        if "smooth_scales" in given:
-            if not wire.converts:
-                raise ValueError(
-                    "smooth_scales apply before quantizing, so they need a comm_format"
-                )
-            shape = layer.shared_experts + layer.experts, x.shape[1]
-            self._smooth = floats(given["smooth_scales"], "smooth_scales", shape)
-        return dtype, x.shape[1], wire
-
-    def _forwarding(self, dtype: str, given: Arguments) -> RowWire:
-        """Return the wire for rows that are quantized already."""
-        x, scales = self._own
-        if isinstance(x, np.ndarray) and x.dtype.hasobject:
-            raise TypeError(f"x must hold its values, not Python objects; got {describe(x)}")
-        if stray := given.keys() & {"comm_format", "smooth_scales"}:
-            raise ValueError(
-                f"{min(stray)} is for float32, float16 or bfloat16 tokens with no scales; "
-                f"x is {dtype}"
-            )
-        like = Payload(take_rows(x, slice(0)), None if scales is None else scales[:0])
-        return RowWire(dtype if scales is None else f"{dtype} with {scales.dtype} scales", like)
 
     @np.errstate(all="ignore")
     def _encoded(self) -> Array:
@@ -153,11 +143,21 @@ class DispatchWork(TokenWork):
         return self._wire.encode(convert(contiguous(x), FLOAT32)[token] * self._smooth[rows])
 
 
-def _scales(given: Arguments, x: Tensor) -> Array | None:
-    if "scales" not in given:
-        return None
-    if isinstance(x, QuantizedTensor):
+def _forwarding(arguments: Arguments) -> RowWire:
+    """Return the wire for rows that are quantized already."""
+    ((tokens, hidden), held, rule), scales = arguments["x"], arguments.get("scales")
+    name, like = distinct_name(held), Payload(empty((0, hidden), held, rule))
+    if scales and isinstance(held, Format):
         raise ValueError("x is a QuantizedTensor and has its scales, so leave `scales` out")
-    if (scales := as_array(given["scales"])).shape[:1] != x.shape[:1] or scales.dtype.hasobject:
-        raise ValueError(f"scales must have {len(x)} rows of numbers, got shape {scales.shape}")
-    return scales
+    if scales and (scales.shape[:1] != (tokens,) or scales.encoding.hasobject):
+        raise ValueError(f"scales must have {tokens} rows of numbers, got shape {scales.shape}")
+    if not isinstance(held, Format) and held.hasobject:
+        raise TypeError(f"x must hold its values, not Python objects; got an array of {held}")
+    if stray := arguments.keys() & {"comm_format", "smooth_scales"}:
+        raise ValueError(
+            f"{min(stray)} is for float32, float16 or bfloat16 tokens with no scales; x is {name}"
+        )
+    if not scales:
+        return RowWire(name, like)
+    like = like._replace(scales=np.empty((0, *scales.shape[1:]), scales.encoding))
+    return RowWire(f"{name} with {scales.encoding} scales", like)

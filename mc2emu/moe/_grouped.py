@@ -7,36 +7,31 @@ expert side, they are sorted by (local expert, peer).
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from mc2emu._arguments import check_bool, whole_number
-from mc2emu.collectives._collective import Collective
+from mc2emu.calls._call import Arguments, Call, Device, Request, Rule, Work
+from mc2emu.calls._costs import HANDSHAKE, LAUNCH, Cost, InKernel, Issue, Multiply, product_of
+from mc2emu.calls._jobs import COMM, CUBE, Job, JobGraph
+from mc2emu.calls._row_exchange import Arrivals
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array, DType, as_array
-from mc2emu.formats._format import parse_scale_rule
+from mc2emu.formats._format import Format, parse_scale_rule
+from mc2emu.formats._tensor import Spec
 from mc2emu.fused._call import parse_comm_mode
-from mc2emu.fused._jobs import Job, Rows
-from mc2emu.moe._call import (
-    Arguments,
-    ChipTraits,
-    Routed,
-    RoutedWork,
-    is_balanced,
-    wire_fields,
-)
-from mc2emu.moe._carrier import Arrivals, Carrier
-from mc2emu.moe._routing import expert_layer
+from mc2emu.moe._call import Routed, all_to_all_of
 from mc2emu.moe._wire import wire_for
-from mc2emu.moe._workload import Maker, RoutedLoad
 from mc2emu.npu._cube import Cube
-from mc2emu.npu._matmul import Matmul
-from mc2emu.npu._operands import accumulation_of
+from mc2emu.npu._matmul import Matmul, MatmulSpec, matmul_spec
+from mc2emu.npu._operands import Accumulation, accumulation_of
 from mc2emu.npu._weights import Weights
+
+_MOST_MM_COLUMNS = 12288
 
 
 class GroupedResult(NamedTuple):
@@ -56,91 +51,152 @@ class GroupedResult(NamedTuple):
     permuted: Array | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class GroupedCall(Routed):
     """A grouped matmul, in which each expert's weights are (k, n)."""
 
-    overlaps: ClassVar[bool] = True
-    private: ClassVar[tuple[str, ...]] = (*Routed.private, "mm", "transposed")
+    operands = "x", "weights"
+    tensors = frozenset({"mm_a", "mm_b"})
+    data = frozenset({"send_counts", "recv_counts"})
+    sends_first: ClassVar[bool]
 
     k: int
     n: int
+    out: DType
     transposed: bool
+    accumulation: Accumulation
     experts_per_turn: int | None
-    mm: tuple[int, int, int] | None  # the (m, k, n) of mm_a @ mm_b
+    keeps_permuted: bool
+    mm: MatmulSpec | None  # of mm_a @ mm_b
 
-    def sizes(self) -> dict[str, int]:
-        own = {"k": self.k, "n": self.n, "local_experts": self.experts // self.turn.ranks}
-        return super().sizes() | own | {"bytes": self.tokens * self.row_bytes}
-
-
-class _GroupedWork(RoutedWork):
-    call: GroupedCall
-    multiplies = True
-    sends_first: ClassVar[bool]
-
-    def __init__(
-        self, op: str, rank: int, ranks: int, given: Arguments, traits: ChipTraits
-    ) -> None:
-        x, weights = as_array(given.get("x")), as_array(given.get("weights"))
-        if (x.ndim, weights.ndim) != (2, 3) or not len(weights):
+    @classmethod
+    def bind(cls, request: Request) -> Self:
+        arguments = request.arguments
+        (shape, dtype, _), weights = arguments["x"], arguments["weights"]
+        if (len(shape), len(weights.shape)) != (2, 3) or not weights.shape[0]:
             raise ValueError(
-                f"x must be (rows, k) and weights (experts, k, n), got {x.shape}, {weights.shape}"
+                f"x must be (rows, k) and weights (experts, k, n), got {shape}, {weights.shape}"
             )
-        if x.dtype not in PLAIN_DTYPES or weights.dtype != x.dtype:
+        if isinstance(dtype, Format) or dtype not in PLAIN_DTYPES or weights.encoding != dtype:
             raise TypeError(
-                f"x and weights must both be float32, float16 or bfloat16, got {x.dtype} and "
-                f"{weights.dtype}"
+                f"x and weights must both be float32, float16 or bfloat16, got {dtype} and "
+                f"{weights.encoding}"
             )
-        transposed = check_bool(given.get("transpose_b", False), "transpose_b")
-        self._rank, self._x = rank, x
-        self._weights = weights.swapaxes(1, 2) if transposed else weights
-        local, k, n = self._weights.shape
-        if k != x.shape[1]:
+        transposed = check_bool(arguments.get("transpose_b", False), "transpose_b")
+        k, n = weights.shape[:0:-1] if transposed else weights.shape[1:]
+        if k != shape[1]:
             raise ValueError(
-                f"x has k = {x.shape[1]}, but weights of shape {weights.shape} have k = {k}"
+                f"x has k = {shape[1]}, but weights of shape {weights.shape} have k = {k}"
             )
-        self._accumulation = accumulation_of(x.dtype, x.dtype, given)
-        options = {"accumulate": given.get("accumulate")}
-        if ("mm_a" in given) != ("mm_b" in given):
+        if ("mm_a" in arguments) != ("mm_b" in arguments):
             raise ValueError("mm_a and mm_b must be given together")
-        self._side_matmul = (
-            Matmul(given["mm_a"], given["mm_b"], options) if "mm_a" in given else None
-        )
-        self._returns_permuted = check_bool(given.get("return_permuted", False), "return_permuted")
-        sends, receives = (_counts(given, x, ranks, local) for x in ("send_counts", "recv_counts"))
-        if sends is None or sends.sum() != len(x):
-            raise ValueError(
-                f"send_counts must add up to the {len(x)} rows of x, got {given.get('send_counts')}"
-            )
-        self.table = sends, receives
-        rule, hidden = parse_scale_rule(given.get("scale_rule")), k if self.sends_first else n
-        self._wire = wire_for(given.get("comm_format"), rule, x.dtype, hidden)
-        per_turn = given.get("experts_per_turn")
-        self.call = GroupedCall(
-            **wire_fields(op, ranks, x.dtype, hidden, self._wire, rule, given),
-            experts=ranks * local,
-            comm_mode=parse_comm_mode(given.get("comm_mode")),
-            tokens=len(x) if self.sends_first else 0 if receives is None else int(receives.sum()),
+        side, options = arguments.get("mm_a"), {"accumulate": arguments.get("accumulate")}
+        rule, hidden = parse_scale_rule(arguments.get("scale_rule")), k if cls.sends_first else n
+        per_turn = arguments.get("experts_per_turn")
+        return cls(
+            request=request,
+            turn=all_to_all_of(request),
+            dtype=str(dtype),
+            hidden=hidden,
+            wire=wire_for(arguments.get("comm_format"), rule, dtype, hidden),
+            scale_rule=rule,
+            experts=request.ranks * weights.shape[0],
+            comm_mode=parse_comm_mode(arguments.get("comm_mode")),
+            tokens=shape[0] if cls.sends_first else arguments.get("tokens", 0),
             k=k,
             n=n,
+            out=dtype,
             transposed=transposed,
+            accumulation=accumulation_of(dtype, dtype, options),
             experts_per_turn=None
             if per_turn is None
             else whole_number(per_turn, "experts_per_turn", 1),
-            mm=self._side_matmul.shape if self._side_matmul else None,
+            keeps_permuted=check_bool(arguments.get("return_permuted", False), "return_permuted"),
+            mm=side and matmul_spec(side, arguments["mm_b"], options),
         )
 
-    @classmethod
-    def sample(cls, load: RoutedLoad, rank: int, make: Maker) -> dict[str, Any]:
-        local = expert_layer(load.ranks, {"experts": load.experts}).local
-        counts = np.array([np.bincount(x.ravel(), minlength=load.experts) for x in load.ids])
-        own = counts[rank] if cls.sends_first else counts[:, rank * local : (rank + 1) * local]
-        k, n = (load.hidden, load.n) if cls.sends_first else (load.n, load.hidden)
-        tensors = {"x": make((int(own.sum()), k)), "weights": make((local, k, n))}
-        return tensors | {"send_counts": own}
+    def outputs(self, rank: int) -> tuple[Spec, ...]:
+        rows, mm = self.result_rows[rank], [(self.mm.m, self.mm.n)] if self.mm else []
+        shapes = (rows, self.n), *mm, *[(rows, self.k)] * self.keeps_permuted
+        return tuple(Spec(shape, self.out) for shape in shapes)
 
-    def route(self, tables: Sequence[Any]) -> Routed:
+    def agreed(self) -> dict[str, Any]:
+        sizes = {"k": self.k, "n": self.n, "experts_per_turn": self.experts_per_turn}
+        return super().agreed() | sizes
+
+    def turn_jobs(self, turn: int, heights: Sequence[int], counts: Array) -> list[Job]:
+        """Return the jobs of a turn, in which the busiest rank's experts have these many rows."""
+        moved, sides = self.exchange(counts), {"encode": counts.sum(1), "decode": counts.sum(0)}
+        costs: list[Cost] = [HANDSHAKE, InKernel(moved, moved.payload, by_rows=False)]
+        if self.wire.converts:
+            encode, decode = (self.row_pass(kind, int(rows.max())) for kind, rows in sides.items())
+            costs = [HANDSHAKE, encode, costs[1], decode]
+        jobs = [
+            Job(COMM, "exchange", turn, tuple(costs), collective=moved),
+            self.multiply_job("multiply", turn, heights, self.k, self.n),
+        ]
+        first, second = jobs if self.sends_first else jobs[::-1]
+        return [first, second._replace(after=(first.key,))]
+
+    def multiply_job(
+        self, kind: str, turn: int | None, heights: Sequence[int], k: int, n: int
+    ) -> Job:
+        """Return the job of one matmul for each height."""
+        product = product_of(k, n, self.out, self.out, self.out, self.transposed)
+        return Job(CUBE, kind, turn, (Multiply(product, tuple((x,) for x in heights), kind),))
+
+    def _graph(self, rank: int) -> JobGraph:
+        exchanges = [job for job in self.jobs if job.collective]
+        costs = tuple(cost for job in exchanges for cost in job.costs)
+        issue = [Issue(job.collective, costs) for job in exchanges[-1:] if job.collective]
+        return JobGraph(self.jobs, True, (LAUNCH, *issue), engine=self.engine)
+
+    def _facts(self) -> dict[str, str | int]:
+        sizes = {"k": self.k, "n": self.n, "local_experts": self.experts // self.ranks}
+        return super()._facts() | sizes | {"bytes": self.tokens * self.wire.row_bytes}
+
+    def _rules(self) -> Iterator[Rule]:
+        if self.mm and self.mm.k > _MOST_MM_COLUMNS:
+            yield "mm_a", f"takes an mm_x of at most {_MOST_MM_COLUMNS:,} columns", self.mm.k
+
+
+class ExchangeThenMultiply(GroupedCall):
+    """alltoallv_gmm."""
+
+    sends_first = True
+
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _ExchangeFirst(self, arguments, device)
+
+
+class MultiplyThenExchange(GroupedCall):
+    """gmm_alltoallv. The vendor's function gives it the `tokens` that return to the rank."""
+
+    sends_first = False
+
+    def start(self, arguments: Arguments, device: Device) -> Work:
+        return _MultiplyFirst(self, arguments, device)
+
+
+class _GroupedWork(Work):
+    def __init__(self, call: GroupedCall, arguments: Arguments, device: Device) -> None:
+        self._call, self._device, self._wire = call, device, call.wire
+        self._x, weights = as_array(arguments["x"]), as_array(arguments["weights"])
+        self._weights = weights.swapaxes(1, 2) if call.transposed else weights
+        self._side_matmul = call.mm and Matmul(arguments["mm_a"], arguments["mm_b"], {}, call.mm)
+        self.table = sends, _ = [
+            _counts(arguments.get(name), name, call.ranks, len(weights))
+            for name in ("send_counts", "recv_counts")
+        ]
+        if sends is None or sends.sum() != len(self._x):
+            raise ValueError(
+                f"send_counts must add up to the {len(self._x)} rows of x, got "
+                f"{arguments.get('send_counts')}"
+            )
+        self._in_flight: dict[int | None, Array] = {}
+        self._mm: Array | None = None
+
+    def settle(self, call: Call, tables: Sequence[Any]) -> Call:
         sent = np.array([sends for sends, _ in tables])  # by source, destination and local expert
         for rank, (_, claimed) in enumerate(tables):
             if claimed is not None and len(wrong := np.argwhere(claimed != sent[:, rank])):
@@ -149,33 +205,32 @@ class _GroupedWork(RoutedWork):
                     f"rank {peer} sends {sent[peer, rank, expert]} rows of local expert {expert} "
                     f"to rank {rank}, whose recv_counts has {claimed[peer, expert]}"
                 )
-        self._sends, self._receives = sent[self._rank], sent[:, self._rank]
-        held = sent.sum(0 if self.sends_first else 1)  # rows by rank and local expert
-        tokens, local = int(sent.sum((1, 2) if self.sends_first else (0, 2)).max()), held.shape[1]
-        step = self.call.experts_per_turn or self._default_experts_per_turn(tokens)
+        call, rank = self._call, self._device.rank
+        self._sends, self._receives = sent[rank], sent[:, rank]
+        held = sent.sum(0 if call.sends_first else 1)  # rows by rank and local expert
+        tokens, local = int(sent.sum((1, 2) if call.sends_first else (0, 2)).max()), held.shape[1]
+        step = call.experts_per_turn or self._default_experts_per_turn(tokens)
         self._turns = [slice(first, first + step) for first in range(0, local, step)]
-        self._in_flight: dict[int | None, Array] = {}
-        self._mm: Array | None = None
-        rows, dtype = self._receives.sum(), self._x.dtype
-        self._y = np.empty((rows, self.call.n), dtype)
-        self._permuted = np.empty((rows, self.call.k), dtype) if self._returns_permuted else None
         jobs = []
         for turn, experts in enumerate(self._turns):
             busiest = held[held[:, experts].sum(1).argmax(), experts]
-            ranges = tuple(map(range, busiest.tolist()))
-            jobs += self._jobs(turn, ranges, self.call.exchange(sent[..., experts].sum(2)))
+            jobs += call.turn_jobs(turn, busiest.tolist(), sent[..., experts].sum(2))
         # mm_a @ mm_b overlaps the first transfer, or the last.
-        side = [Job("mm", None, (range(self.call.mm[0]),))] if self.call.mm else []
-        jobs = side + jobs if self.sends_first else jobs + side
-        return replace(
-            self.call, tokens=tokens, balanced=is_balanced(held.sum(1)), jobs=tuple(jobs)
-        )
+        side = [call.multiply_job("mm", None, call.mm[:1], call.mm.k, call.mm.n)] if call.mm else []
+        jobs = side + jobs if call.sends_first else jobs + side
+        return call.settled(jobs, tokens, held.sum(1), sent.sum((0, 2)))
 
-    def do(self, job: Job, carrier: Carrier) -> None:
+    def prepare(self) -> None:
+        call, rows = self._call, self._receives.sum()
+        self._y = np.empty((rows, call.n), call.out)
+        self._permuted = np.empty((rows, call.k), call.out) if call.keeps_permuted else None
+
+    def do(self, job: Job) -> None:
         if job.turn is None and self._side_matmul:
             self._mm = self._side_matmul.whole(self._x.dtype)
-        elif job.call:
-            self._exchange(job, self._turns[job.turn or 0], partial(carrier.communicate, job.call))
+        elif job.collective:
+            send = partial(self._device.communicate, job.collective)
+            self._exchange(job, self._turns[job.turn or 0], send)
         else:
             self._multiply(job, self._turns[job.turn or 0])
 
@@ -183,10 +238,7 @@ class _GroupedWork(RoutedWork):
         return GroupedResult(self._y, self._receives, self._mm, self._permuted)
 
     @abstractmethod
-    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]: ...
-
-    @abstractmethod
-    def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Array]) -> None: ...
+    def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Any]) -> None: ...
 
     @abstractmethod
     def _multiply(self, job: Job, experts: slice) -> None: ...
@@ -198,28 +250,20 @@ class _GroupedWork(RoutedWork):
         """Multiply the rows of some experts, which are in expert-side order."""
         parts = np.split(rows, np.cumsum(counts[:, experts].sum(0))[:-1])
         made = [
-            convert(Cube(Weights(weights), None, self._accumulation).multiply(part), dtype)
+            convert(Cube(Weights(weights), None, self._call.accumulation).multiply(part), dtype)
             for part, weights in zip(parts, self._weights[experts], strict=True)
             if len(part)
         ]
-        return np.concatenate([np.empty((0, self.call.n), dtype), *made])
+        return np.concatenate([np.empty((0, self._call.n), dtype), *made])
 
 
-class ExchangeThenMultiply(_GroupedWork):
-    """One rank's alltoallv_gmm."""
-
-    sends_first = True
-
+class _ExchangeFirst(_GroupedWork):
     def _default_experts_per_turn(self, tokens: int) -> int:
         """The vendor's rule."""
         ranks, local = self._sends.shape
-        if local > 16 and tokens // ranks * self.call.n < 20 << 20:
+        if local > 16 and tokens // ranks * self._call.n < 20 << 20:
             return max(1, min(128 // ranks, local // 2))
         return 1 if local <= 4 else 4
-
-    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]:
-        after = (("exchange", turn),)
-        return [Job("exchange", turn, (), (), exchange), Job("multiply", turn, rows, after)]
 
     def _exchange(self, job: Job, experts: slice, send: Callable[[Array], Array]) -> None:
         self._in_flight[job.turn] = send(
@@ -235,16 +279,7 @@ class ExchangeThenMultiply(_GroupedWork):
             self._permuted[band] = convert(rows, self._permuted.dtype)
 
 
-class MultiplyThenExchange(_GroupedWork):
-    """One rank's gmm_alltoallv."""
-
-    sends_first = False
-    x_axes: ClassVar[dict[str, int]] = {"n": 1}
-
-    def _jobs(self, turn: int, rows: Rows, exchange: Collective) -> list[Job]:
-        after = (("multiply", turn),)
-        return [Job("multiply", turn, rows), Job("exchange", turn, (), after, exchange)]
-
+class _MultiplyFirst(_GroupedWork):
     def _multiply(self, job: Job, experts: slice) -> None:
         rows = self._x[_expert_side(self._sends, experts)]
         data = self._wire.encode(self._products(rows, self._sends, experts, FLOAT32))
@@ -256,18 +291,15 @@ class MultiplyThenExchange(_GroupedWork):
         self._y[_token_side(self._receives, experts)] = convert(values, self._y.dtype)
 
 
-def _counts(given: Arguments, name: str, ranks: int, local: int) -> Array | None:
-    if name not in given:
+def _counts(table: Any, name: str, ranks: int, local: int) -> Array | None:
+    if table is None:
         return None
-    counts = as_array(given[name])
-    if (
-        counts.dtype.kind not in "iu"
-        or counts.shape not in ((ranks, local), (ranks * local,))
-        or counts.min() < 0
-    ):
+    counts = as_array(table)
+    fits = counts.shape in ((ranks, local), (ranks * local,))
+    if counts.dtype.kind not in "iu" or not fits or counts.min() < 0:
         raise ValueError(
             f"{name} must have an integer >= 0 for each of {ranks} ranks and {local} local "
-            f"experts, got {given[name]}"
+            f"experts, got {table}"
         )
     return counts.reshape(ranks, local).astype(np.int64)
 

@@ -11,9 +11,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mc2emu._arguments import check_bool, whole_number
-from mc2emu.formats._dtypes import Array
+from mc2emu.formats._dtypes import Array, as_array
+from mc2emu.formats._format import Encoding, Format
 
 
 class ExpertLayer(NamedTuple):
@@ -60,18 +62,16 @@ class ExpertLayer(NamedTuple):
         return np.tile(np.arange(count) * copies + rank % copies, (tokens, 1))
 
 
-def expert_layer(ranks: int, given: Mapping[str, Any]) -> ExpertLayer:
+def expert_layer(ranks: int, options: Mapping[str, Any]) -> ExpertLayer:
     """Check the options that place the experts, and return the layer."""
 
     def count(name: str, default: int = 0) -> int:
-        return whole_number(given.get(name, default), name, 0, 1 << 20)
+        return whole_number(options.get(name, default), name, 0, 1 << 20)
 
-    experts, holders = (
-        whole_number(given.get("experts"), "experts", 1, 1 << 20),
-        count("shared_ranks"),
-    )
+    experts = whole_number(options.get("experts"), "experts", 1, 1 << 20)
+    holders = count("shared_ranks")
     shared, server = count("shared_experts", min(holders, 1)), count("server_ranks")
-    spread = check_bool(given.get("spread_shared", False), "spread_shared")
+    spread = check_bool(options.get("spread_shared", False), "spread_shared")
     if holders >= ranks or experts % (ranks - holders):
         others = f" ({ranks} minus shared_ranks={holders})" if holders else ""
         raise ValueError(
@@ -94,6 +94,34 @@ def expert_layer(ranks: int, given: Mapping[str, Any]) -> ExpertLayer:
             f"{holders} and {specials[1]}"
         )
     return ExpertLayer(ranks, experts, shared, holders, *specials, server, spread)
+
+
+def check_id_table(shape: tuple[int, ...], dtype: Encoding, whose: str = "") -> None:
+    """Raise unless a tensor of this shape and type can be expert_ids."""
+    if isinstance(dtype, Format) or dtype.kind not in "iu" or len(shape) != 2 or not shape[1]:
+        raise ValueError(
+            f"{whose}expert_ids must be integers of shape (tokens, top_k), got {dtype} "
+            f"of shape {shape}"
+        )
+
+
+def checked_ids(
+    table: ArrayLike, limit: int, active: Array | None = None, whose: str = ""
+) -> Array:
+    """Check expert ids, and set inactive ones to -1. On the NPU, bad ids are undefined."""
+    ids = as_array(table)
+    check_id_table(ids.shape, ids.dtype, whose)
+    active = np.ones(ids.shape, bool) if active is None else active
+    for token, slot in np.argwhere(active & ((ids < 0) | (ids >= limit)))[:1].tolist():
+        raise ValueError(
+            f"{whose}expert_ids[{token}, {slot}] is {ids[token, slot]}, outside 0 to {limit - 1}"
+        )
+    used = np.where(active, ids.astype(np.int64), -1)
+    ordered = np.sort(used, axis=1)
+    repeats = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    for token, slot in np.argwhere(repeats)[:1].tolist():
+        raise ValueError(f"{whose}expert_ids[{token}] repeats expert {ordered[token, slot]}")
+    return used
 
 
 def ordinals_of(places: Array) -> Array:
@@ -157,17 +185,15 @@ class Pairs:
 
     def sources(self, pairs: Array) -> Array:
         """Return the (rank, token, slot) of some pairs."""
-        return np.stack([x[pairs] for x in (self.source, self.token, self.slot)], 1).astype(
-            np.int32
-        )
+        columns = self.source[pairs], self.token[pairs], self.slot[pairs]
+        return np.stack(columns, 1).astype(np.int32)
 
     def counts(self, rank: int) -> Array:
         """Count a rank's rows by local expert and source."""
         layer, own = self.layer, self.on(rank)
         cells = self.place[own] % layer.local * layer.ranks + self.source[own]
-        return np.bincount(cells, minlength=layer.local_on(rank) * layer.ranks).reshape(
-            -1, layer.ranks
-        )
+        counts = np.bincount(cells, minlength=layer.local_on(rank) * layer.ranks)
+        return counts.reshape(-1, layer.ranks)
 
 
 class Hop:
@@ -191,6 +217,7 @@ class Hop:
         self._starts = self.counts.cumsum().reshape(ranks, ranks) - self.counts
         self._shifts = self.counts.cumsum(axis=0) - self.counts - self._starts
         self._senders, self._links = senders, links
+        self.most_sent, self.most_received = (int(self.counts.sum(axis).max()) for axis in (1, 0))
 
     def departure(self, pairs: Array) -> Array:
         """Return each pair's row index in its sender's send buffer."""
@@ -203,8 +230,3 @@ class Hop:
     def sent_by(self, rank: int) -> Array:
         """List a pair for each row that a rank sends, in order."""
         return self._first[self._starts[rank, 0] :][: self.counts[rank].sum()]
-
-    def busiest(self) -> tuple[tuple[range], tuple[range]]:
-        """Return the most rows that any rank sends, and that any receives, as a Job's rows."""
-        sent, got = (range(self.counts.sum(axis).max()) for axis in (1, 0))
-        return (sent,), (got,)

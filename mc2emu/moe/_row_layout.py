@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu.calls._call import Arguments
 from mc2emu.formats._dtypes import Array, as_array
-from mc2emu.moe._call import Arguments
 from mc2emu.moe._routing import Pairs, numbered_within, ordinals_of
 
 
@@ -21,9 +21,9 @@ class RowLayout(NamedTuple):
     shifts: Array  # for each of the rank's own pairs, its row's offset from dispatch's order
 
 
-def layout_of(given: Arguments, rows: int, places: Array, top_k: int) -> RowLayout:
+def layout_of(arguments: Arguments, rows: int, places: Array, top_k: int) -> RowLayout:
     """Make the checks that need no other rank, and return this rank's layout."""
-    counts, sources, ordinals = (_integers(given, x) for x in ("counts", "sources", "ordinals"))
+    counts, sources, ordinals = (_integers(arguments, x) for x in ("counts", "sources", "ordinals"))
     if sources is not None and sources.shape[1:] != (3,):
         raise ValueError(f"sources must be (rows, 3), got {sources.shape}")
     shifts = np.zeros(places.shape, np.int64)
@@ -61,9 +61,9 @@ def rows_of(pairs: Pairs, layouts: Sequence[RowLayout]) -> Array:
     return np.asarray(rows)
 
 
-def _integers(given: Arguments, name: str) -> Any:
-    if name not in given:
+def _integers(arguments: Arguments, name: str) -> Any:
+    if arguments.get(name) is None:
         return None
-    if (array := as_array(given[name])).dtype.kind not in "iu" and array.size:
+    if (array := as_array(arguments[name])).dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers, got {array.dtype}")
     return array.astype(np.int64)

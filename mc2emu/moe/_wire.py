@@ -10,21 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu.calls._row_exchange import Arrivals
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
-from mc2emu.formats._format import Encoding, Format, has_tensor_scale, parse_encoding
+from mc2emu.formats._format import (
+    COMBINE_INT8,
+    ROW_FORMATS,
+    TOKEN_FORMATS,
+    Encoding,
+    Format,
+    has_tensor_scale,
+    parse_encoding,
+)
 from mc2emu.formats._kernel import EncodedRows, NarrowInt8, add_rows, largest_by_row, plain_rows
 from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.formats._tensor_scale import tensor_scale_for
-from mc2emu.moe._carrier import Arrivals
 from mc2emu.npu import _token_quant
 
-# The NPU's formats that no Format describes: one scale for a row, and one for 8 elements.
-TOKEN_FORMATS = {f"token_{element}": element for element in ("int8", "fp8_e4m3", "fp8_e5m2")}
-COMBINE_INT8 = "combine_int8"
-ROW_FORMATS = (*TOKEN_FORMATS, COMBINE_INT8)
 # The Formats that the Ascend 950 dispatches in.
 BLOCK_FORMATS = "fp8_e4m3", "fp8_e5m2"
 MX_FORMATS = "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4_e2m1", "mxfp4_e1m2"
@@ -74,7 +78,7 @@ class RowWire:
         rule: str = "floor",
         converts: bool = False,
     ) -> None:
-        self.name, self._like, self.converts = name, like, converts
+        self.name, self.like, self.converts = name, like, converts
         self._encoding, self._quantizer, self._rule = encoding, quantizer, rule
         self.format = like.x.format if isinstance(like.x, QuantizedTensor) else None
         self.codec = self.format if isinstance(self.format, Codec) else None
@@ -123,9 +127,9 @@ class RowWire:
         """Return a copy of some rows."""
         planes = [
             data.take(rows, part).reshape(-1).view(like.dtype).reshape(len(rows), *like.shape[1:])
-            for part, like in zip(self._columns, self._like.planes, strict=True)
+            for part, like in zip(self._columns, self.like.planes, strict=True)
         ]
-        if isinstance(q := self._like.x, QuantizedTensor):
+        if isinstance(q := self.like.x, QuantizedTensor):
             (elements, scales, *tensor_scale), shape = planes, (len(rows), q.shape[1])
             return Payload(
                 QuantizedTensor(elements, scales, q.format, shape, q.scale_rule, 0, *tensor_scale)
@@ -137,7 +141,7 @@ class RowWire:
         if self._encoding is None:
             halves = self.name == COMBINE_INT8
             return self.unpack(data, rows).values(_token_quant.HALVES_GROUP if halves else 0)
-        values = np.empty((len(rows), self._like.x.shape[1]), FLOAT32)
+        values = np.empty((len(rows), self.like.x.shape[1]), FLOAT32)
         sources, places = self.terms(data)
         add_rows(sources, plain_rows(values), values.shape[1], places[rows, None])
         return values

@@ -14,10 +14,8 @@ from mc2emu.npu._scale_word import EXPONENT_BITS, ScaleFields, scales_in
 def column_scales(scale: ArrayLike, n: int) -> Array:
     """Return `dequant_scale` as float32. NumPy's 64-bit integers are read as packed words."""
     given = shaped(scale, "dequant_scale", (1,), (n,))
-    if not isinstance(scale, np.ndarray | np.generic) or given.dtype.name not in (
-        "int64",
-        "uint64",
-    ):
+    is_words = given.dtype.name in ("int64", "uint64")
+    if not (is_words and isinstance(scale, np.ndarray | np.generic)):
         return floats(given, "dequant_scale", given.shape)
     # The NPU takes no subnormal scale, so a word with a zero exponent is a plain integer.
     words = given.astype(np.uint64)

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
-from mc2emu.formats._format import Format
+from mc2emu.formats._dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    PLAIN_DTYPES,
+    Array,
+    DType,
+    contiguous,
+    new_array,
+    plain_dtype,
+)
+from mc2emu.formats._format import Encoding, Format, distinct_name
 from mc2emu.formats._rows import as_rows, take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, as_tensor, spec_of
 from mc2emu.npu._cube import Cube
 from mc2emu.npu._fixpipe import column_scales, output_stage
 from mc2emu.npu._operands import (
+    Accumulation,
     accumulation_of,
     check_leading,
     check_operand_kinds,
     floats,
     is_integer,
     is_transposed,
-    kind_of_operand,
+    operand_kind,
 )
 from mc2emu.npu._weights import Antiquantized, Weights
 
@@ -30,30 +41,55 @@ Observer = Callable[[slice | Array, Array], None]
 _BAND_ELEMENTS = 1 << 21
 
 
+class MatmulSpec(NamedTuple):
+    """A matmul without its data: (m, k) @ (k, n), where the leading axes of a make up m."""
+
+    m: int
+    k: int
+    n: int
+    leading: tuple[int, ...]
+    a: Encoding
+    b: Encoding
+    transposed: bool  # whether b is given as (n, k)
+    accumulation: Accumulation
+
+    def __str__(self) -> str:
+        return f"{distinct_name(self.a)} @ {distinct_name(self.b)}"
+
+    def out(self, options: Mapping[str, Any]) -> DType:
+        """Return the option out_dtype, which is by default a's plain dtype, or else bfloat16."""
+        usual = BFLOAT16 if isinstance(self.a, Format) or self.a not in PLAIN_DTYPES else self.a
+        return plain_dtype(options.get("out_dtype", usual), "out_dtype")
+
+
+def matmul_spec(a: Spec, b: Spec, options: Mapping[str, Any]) -> MatmulSpec:
+    """Check that the Cube can multiply two tensors."""
+    kinds = operand_kind(a.encoding, "a"), operand_kind(b.encoding, "b")
+    if len(a.shape) not in (2, 3) or len(b.shape) != 2:
+        raise ValueError(f"a must be (m, k) or (b, s, k) and b 2-D, got {a.shape} and {b.shape}")
+    transposed, leading, k = is_transposed(b.encoding, options), a.shape[:-1], a.shape[-1]
+    b_k, n = b.shape[::-1] if transposed else b.shape
+    if b_k != k:
+        form = f"(n, {k}), being transposed or quantized along K" if transposed else f"({k}, n)"
+        raise ValueError(f"a is {a.shape}, so b must be {form}; got {b.shape}")
+    check_operand_kinds(*kinds, k, options)
+    accumulation = accumulation_of(*kinds, options)
+    return MatmulSpec(math.prod(leading), k, n, leading, *kinds, transposed, accumulation)
+
+
 class Matmul:
     """(a @ b + bias) * dequant_scale * pertoken_scale + late_bias + x3, on any subset of rows."""
 
-    def __init__(self, a: Tensor, b: Tensor, options: Mapping[str, Any]) -> None:
-        a = a if isinstance(a, QuantizedTensor) else contiguous(a)
-        b = as_tensor(b)
-        self.kinds = kind_of_operand(a, "a"), kind_of_operand(b, "b")
-        if len(a.shape) not in (2, 3) or len(b.shape) != 2:
-            raise ValueError(
-                f"a must be (m, k) or (b, s, k) and b 2-D, got {a.shape} and {b.shape}"
-            )
-        self.leading, self.a = a.shape[:-1], as_rows(a)
-        transposed = is_transposed(self.kinds[1], options)
-        (m, k), (b_k, n) = self.a.shape, b.shape[::-1] if transposed else b.shape
-        if b_k != k:
-            form = f"(n, {k}), being transposed or quantized along K" if transposed else f"({k}, n)"
-            raise ValueError(f"a is {a.shape}, so b must be {form}; got {b.shape}")
-        self.shape = m, k, n
-        check_operand_kinds(*self.kinds, k, options)
-
-        weights = self._weights(
-            b if isinstance(b, QuantizedTensor) or not transposed else b.T, options
-        )
-        self.cube = Cube(weights, options.get("bias"), accumulation_of(*self.kinds, options))
+    def __init__(
+        self, a: Tensor, b: Tensor, options: Mapping[str, Any], spec: MatmulSpec | None = None
+    ) -> None:
+        """`spec` saves checking the operands again."""
+        a, b = a if isinstance(a, QuantizedTensor) else contiguous(a), as_tensor(b)
+        self.spec = spec = spec or matmul_spec(spec_of(a), spec_of(b), options)
+        m, n, self.leading, self.a = spec.m, spec.n, spec.leading, as_rows(a)
+        flipped = spec.transposed and not isinstance(b, QuantizedTensor)
+        weights = self._weights(np.asarray(b).T if flipped else b, options)
+        self.cube = Cube(weights, options.get("bias"), spec.accumulation)
         self.per_column = self.per_token = self._x3 = None
         if (scale := options.get("dequant_scale")) is not None:
             self.per_column = column_scales(scale, n)
@@ -83,7 +119,7 @@ class Matmul:
         self, a: Tensor, rows: slice | Array, dtype: DType, observe: Observer | None = None
     ) -> Array:
         """Multiply `a`, which stands for these rows. Bands of rows bound the accumulator's size."""
-        count, (_, k, n) = a.shape[0], self.shape
+        count, k, n = a.shape[0], self.spec.k, self.spec.n
         step = max(_BAND_ELEMENTS // max(k, n, 1), 64)
 
         def band(part: Tensor, own: slice | Array) -> Array:
@@ -106,7 +142,7 @@ class Matmul:
         return self.product(self.a, slice(None), dtype)
 
     def _weights(self, b: Tensor, options: Mapping[str, Any]) -> Weights:
-        a_kind, b_kind = self.kinds
+        a_kind, b_kind = self.spec.a, self.spec.b
         if not is_integer(b_kind) or is_integer(a_kind) or isinstance(a_kind, Format):
             return Weights(b)
         if options.get("antiquant_scale") is None:

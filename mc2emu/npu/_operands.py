@@ -37,11 +37,6 @@ def operand_kind(spec: EncodingLike, argument: str) -> Encoding:
     return dtype
 
 
-def kind_of_operand(x: Tensor, argument: str) -> Encoding:
-    """Return a tensor's format, or its dtype if the Cube takes that."""
-    return x.format if isinstance(x, QuantizedTensor) else operand_kind(x.dtype, argument)
-
-
 def is_integer(kind: Encoding) -> bool:
     """Tell whether an operand holds plain integers, with no scales."""
     return not isinstance(kind, Format) and kind.name in ("int8", "int4")
@@ -50,9 +45,8 @@ def is_integer(kind: Encoding) -> bool:
 def check_operand_kinds(a: Encoding, b: Encoding, k: int, options: Mapping[str, Any]) -> None:
     """Raise unless the Cube can multiply operands of these dtypes or formats."""
     antiquant = [options.get(f"antiquant_{name}") is not None for name in ("scale", "offset")]
-    if (any(antiquant) or options.get("antiquant_group_size")) and (
-        is_integer(a) or not is_integer(b)
-    ):
+    weight_only = is_integer(b) and not is_integer(a)
+    if (any(antiquant) or options.get("antiquant_group_size")) and not weight_only:
         raise ValueError(
             f"the antiquant options are for a float a with int8 or int4 weights, got {a} and {b}"
         )
@@ -60,7 +54,7 @@ def check_operand_kinds(a: Encoding, b: Encoding, k: int, options: Mapping[str, 
         raise TypeError(f"a is {a}, so b must be int8 or int4 too, got {b}")
     if is_integer(a) and k > _LONGEST_INTEGER_K:
         raise ValueError(f"K is {k}, but int32 sums of {a} allow at most {_LONGEST_INTEGER_K}")
-    if is_integer(b) and not is_integer(a) and (isinstance(a, Format) or a not in PLAIN_DTYPES):
+    if weight_only and (isinstance(a, Format) or a not in PLAIN_DTYPES):
         raise TypeError(f"{b} weights need a float32, float16, bfloat16 or int8 a, got {a}")
 
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array, as_array
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.machines._chips import parse_device
 from mc2emu.machines._files import MachineLike
-from mc2emu.reference._collectives import checked_inputs, joined
-from mc2emu.reference._orders import OwnAlgorithm, stated
+from mc2emu.reference._collectives import check_offered, checked_inputs, joined
+from mc2emu.reference._orders import OwnAlgorithm
 from mc2emu.reference._quantize import from_parts, parts_of, quantize
 
 
@@ -29,11 +28,10 @@ def all_to_all(
     `send_counts` has each rank's counts or None, or is one list of counts for all ranks.
     """
     inputs, size = checked_inputs(inputs, first_axis=1), len(inputs)
-    parse_device(machine)
-    stated(algorithm).check("all_to_all", size)
+    check_offered("all_to_all", algorithm, machine, size)
     if send_counts is None or all(x is not None and not np.shape(x) for x in send_counts):
         send_counts = [send_counts] * size
-    sent = [_parts(x, counts, size) for x, counts in zip(inputs, send_counts, strict=True)]
+    sent = [split_rows(x, counts, size) for x, counts in zip(inputs, send_counts, strict=True)]
     results = []
     for parts in zip(*sent, strict=True):
         result = joined(parts)
@@ -41,7 +39,7 @@ def all_to_all(
     return results
 
 
-def _parts(x: Tensor, given: Any, size: int) -> list[Tensor]:
+def split_rows(x: Tensor, given: Any, size: int) -> list[Tensor]:
     rows = x.shape[0]
     even = [len(part) for part in np.array_split(np.arange(rows), size)]
     counts: Array = as_array(even if given is None else given)

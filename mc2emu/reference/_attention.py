@@ -82,11 +82,8 @@ def _scores(
     hidden = mask is not None and (exact(mask) != 0) | (j < i - pre_tokens)
     for b, n in np.ndindex(q.shape[:2]):
         g = n * k.shape[1] // q.shape[1]
-        yield (
-            (b, n),
-            (b, g),
-            np.where(hidden, -np.inf, scale * q[b, n] @ k[b, g, :, : q.shape[3]].T),
-        )
+        scores = scale * q[b, n] @ k[b, g, :, : q.shape[3]].T
+        yield (b, n), (b, g), np.where(hidden, -np.inf, scores)
 
 
 def _operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, heads: int, layout: str) -> list[Array]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from mc2emu.formats._dtypes import Array
-from mc2emu.machines._chips import A2, A3, A950, known_chip
-from mc2emu.machines._machine import Machine
-from mc2emu.reference._orders import OwnAlgorithm, stated
+from mc2emu.machines._chips import A2, A3, A950, chip_of
+from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.machines._machine import AutoRule, Machine, matching_rules
+from mc2emu.machines._scope import CallFacts
+from mc2emu.machines._target import placement_facts, ranks_in_a_server
+from mc2emu.reference._orders import OwnAlgorithm, is_offered, reference_algorithm
 
 
 class ChipSumRules(NamedTuple):
@@ -20,30 +24,50 @@ class ChipSumRules(NamedTuple):
     from_zero: bool = False
     mesh_window: int | None = None  # in bytes, if the sum is cut as on Atlas A2
     ring_window: int | None = None  # likewise for Atlas A3
+    slices: str | None = None  # "aligned" or "floor", if it is cut as the vector cores do
+
+
+def named_machine(spec: MachineLike | None) -> Machine | None:
+    """Parse a machine, if one is named."""
+    return None if spec is None else parse_machine(spec)
+
+
+def ruling(
+    machine: Machine, size: int, call: CallFacts, op: str, phase: str, ordered: bool, gathers: bool
+) -> AutoRule | None:
+    """Find the first of a machine's rules whose algorithm can make the sum `phase` as asked."""
+    facts = {**placement_facts(machine, size), **call.facts}
+    facts["bytes_per_rank"] = -(-int(facts["bytes"]) // size)
+    for rule in matching_rules(machine, CallFacts(call.op, facts), op):
+        if rule.algorithm and is_offered(rule.algorithm, phase):
+            own = reference_algorithm(rule.algorithm)
+            if (own.reorderable or not ordered) and (own.gathers or not gathers):
+                return rule
+    return None
 
 
 def default_algorithm(machine: Machine | None, quantized: bool, deterministic: bool) -> str:
-    """Name the algorithm of a sum that goes through HCCL."""
-    on_a3 = machine is not None and known_chip(machine) is A3
-    return "doublering" if on_a3 and not quantized and not deterministic else "fullmesh"
+    """Name the algorithm of a sum that goes through HCCL, if no rule names one."""
+    ring = chip_of(machine) is A3 and not quantized and not deterministic
+    return "doublering" if ring else "fullmesh"
 
 
-def in_levels(algorithm: str, machine: Machine | None, size: int, deterministic: bool) -> str:
-    """Name the algorithm of a collective whose ranks fill the machine's servers in order."""
-    if machine is None or deterministic or not 1 < machine.ranks_per_server < size:
+def in_levels(algorithm: str, machine: Machine, size: int, deterministic: bool) -> str:
+    """Name the algorithm of a collective that may span the machine's servers."""
+    if deterministic or not (width := ranks_in_a_server(machine, size)):
         return algorithm
     within = "fullmesh" if algorithm == "oneshot" else algorithm
-    return f"hierarchical:ranks_per_server={machine.ranks_per_server}:within={within}"
+    return f"hierarchical:ranks_per_server={width}:within={within}"
 
 
 def hccl_chip_sum(
     machine: Machine | None, algorithm: OwnAlgorithm, size: int, ccu: bool = True
 ) -> ChipSumRules:
     """Return how HCCL sums a plain tensor. This applies only under the chip's own algorithm."""
-    if machine is None:
+    if machine is None or (chip := chip_of(machine)) is None:
         return ChipSumRules()
-    chip, window = known_chip(machine), int(machine.window_mib * 2**20)
-    if algorithm != stated("doublering" if chip is A3 else "fullmesh"):
+    window = int(machine.window_mib * 2**20)
+    if algorithm != reference_algorithm("doublering" if chip is A3 else "fullmesh"):
         return ChipSumRules()
     if chip is A950:
         return (
@@ -64,6 +88,16 @@ def mesh_owners(count: int, itemsize: int, size: int, window: int) -> Array:
     place, length = _in_loops(count, size * max(window // itemsize, 1))
     each = length // size
     return np.where(each > 0, np.minimum(place // np.maximum(each, 1), size - 1), size - 1)
+
+
+def vector_owners(count: int, itemsize: int, size: int, slices: str) -> Array:
+    """Return the rank that sums each element of an all-reduce in AIV mode."""
+    at = np.arange(count)
+    if slices == "aligned":
+        return at * itemsize // max(32 * math.ceil(math.ceil(count / size) * itemsize / 32), 1)
+    return (
+        np.minimum(at // (count // size), size - 1) if count >= size else np.full(count, size - 1)
+    )
 
 
 def ring_owners(count: int, itemsize: int, size: int, window: int) -> tuple[Array, Array]:

@@ -9,13 +9,22 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mc2emu.formats._dtypes import Array
-from mc2emu.formats._format import EncodingLike, Format
+from mc2emu.formats._format import EncodingLike, Format, parse_encoding
+from mc2emu.formats._layout import byte_count, whole
 from mc2emu.formats._levels import LevelsLike, parse_levels
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
-from mc2emu.machines._chips import A950, chip_of, parse_device
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, as_tensor, spec_of
+from mc2emu.machines._chips import A950, chip_of
 from mc2emu.machines._files import MachineLike
-from mc2emu.reference._chips import default_algorithm, hccl_chip_sum, in_levels
-from mc2emu.reference._orders import OwnAlgorithm, stated
+from mc2emu.machines._scope import CallFacts
+from mc2emu.reference._chips import (
+    ChipSumRules,
+    default_algorithm,
+    hccl_chip_sum,
+    in_levels,
+    named_machine,
+    ruling,
+)
+from mc2emu.reference._orders import OwnAlgorithm, reference_algorithm
 from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._reduction import Reduction
 
@@ -31,15 +40,8 @@ def reduce_scatter(
     machine: MachineLike | None = None,
 ) -> list[Array]:
     """Compute what Communicator.reduce_scatter returns on each rank."""
-    inputs, device = checked_inputs(inputs, first_axis=0), parse_device(machine)
-    if algorithm is None:
-        algorithm = default_algorithm(device, quantizes(inputs[0], partial_format), deterministic)
-        algorithm = in_levels(algorithm, device, len(inputs), deterministic)
-    chip_sum = hccl_chip_sum(device, algorithm := stated(algorithm), len(inputs))
-    formats = partial_format, None
-    return Reduction(
-        inputs, algorithm, chip_sum, out_dtype, *formats, deterministic, seed
-    ).reduce_scatter()
+    options = algorithm, out_dtype, partial_format, None, deterministic, seed, machine
+    return reduction("reduce_scatter", inputs, *options).reduce_scatter()
 
 
 def all_reduce(
@@ -54,17 +56,56 @@ def all_reduce(
     machine: MachineLike | None = None,
 ) -> list[Array]:
     """Compute what Communicator.all_reduce returns on each rank."""
-    inputs, device = checked_inputs(inputs, first_axis=0), parse_device(machine)
-    formats = partial_format, gather_format
-    if algorithm is None:
-        algorithm = default_algorithm(device, quantizes(inputs[0], *formats), deterministic)
-        if chip_of(device) is A950 and quantizes(inputs[0]) and gather_format is None:
-            algorithm = "oneshot"
-        algorithm = in_levels(algorithm, device, len(inputs), deterministic)
-    chip_sum = hccl_chip_sum(device, algorithm := stated(algorithm), len(inputs))
-    return Reduction(
-        inputs, algorithm, chip_sum, out_dtype, *formats, deterministic, seed
-    ).all_reduce()
+    options = algorithm, out_dtype, partial_format, gather_format, deterministic, seed, machine
+    return reduction("all_reduce", inputs, *options).all_reduce()
+
+
+def reduction(
+    op: str,
+    inputs: Sequence[Tensor],
+    algorithm: str | OwnAlgorithm | None = None,
+    out_dtype: DTypeLike | None = None,
+    partial_format: LevelsLike | None = None,
+    gather_format: EncodingLike | None = None,
+    deterministic: bool = False,
+    seed: int | None = None,
+    machine: MachineLike | None = None,
+) -> Reduction:
+    """Set up an all_reduce, a reduce_scatter or a reduce, with a machine's defaults."""
+    inputs, formats = checked_inputs(inputs, first_axis=0), (partial_format, gather_format)
+    size, x, chip_sum = len(inputs), inputs[0], None
+    if device := named_machine(machine):
+        to_all, quantized = op == "all_reduce", isinstance(x, QuantizedTensor)
+        call = CallFacts(f"quant_{op}" if quantized else op, sum_facts(spec_of(x), *formats))
+        phase, gathers = op if to_all else "reduce_scatter", gather_format is not None
+        if rule := ruling(device, size, call, op, phase, deterministic, gathers):
+            chosen = str(rule.algorithm)
+        else:
+            is_vendors = chip_of(device) is A950 and quantized and to_all and not gathers
+            chosen = default_algorithm(device, quantizes(x, *formats), deterministic)
+            chosen = in_levels("oneshot" if is_vendors else chosen, device, size, deterministic)
+        algorithm = chosen if algorithm in (None, "auto") else algorithm
+        if rule and rule.slices and reference_algorithm(algorithm) == reference_algorithm(chosen):
+            chip_sum = ChipSumRules(slices=rule.slices)
+    own = reference_algorithm(algorithm)
+    chip_sum = chip_sum or hccl_chip_sum(device, own, size)
+    return Reduction(inputs, own, chip_sum, out_dtype, *formats, deterministic, seed)
+
+
+def sum_facts(x: Spec, partial: LevelsLike | None, gather: EncodingLike | None) -> dict[str, Any]:
+    """Describe a sum of `x` for a machine's rules."""
+    partials = ",".join(
+        map(str, parse_levels(x.encoding if partial is None else partial, "partial_format"))
+    )
+    gathered = None if gather is None else parse_encoding(gather, "gather_format")
+    facts = {
+        "bytes": byte_count(x.encoding, whole(x.shape)),
+        "partial_format": "same" if partials == str(x.encoding) else partials,
+        "gather_format": str(gathered) if isinstance(gathered, Format) else "plain",
+    }
+    if isinstance(x.encoding, Format):
+        return facts | {"format": str(x.encoding), "h": x.shape[-1]}
+    return facts | {"format": "plain", "dtype": str(x.encoding)}
 
 
 def all_gather(
@@ -75,9 +116,14 @@ def all_gather(
 ) -> list[Any]:
     """Compute what Communicator.all_gather returns on each rank, under any algorithm or chip."""
     inputs = checked_inputs(inputs, first_axis=1)
-    parse_device(machine)
-    stated(algorithm).check("all_gather", len(inputs))
+    check_offered("all_gather", algorithm, machine, len(inputs))
     return [joined(inputs) for _ in inputs]
+
+
+def check_offered(op: str, algorithm: Any, machine: MachineLike | None, size: int) -> None:
+    """Check the algorithm and the machine of a collective whose result neither changes."""
+    if not (named_machine(machine) and algorithm == "auto"):
+        reference_algorithm(algorithm).check(op, size)
 
 
 def quantizes(x: Tensor | None, *formats: LevelsLike | None) -> bool:

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu.formats._dtypes import (
-    Array,
-    DType,
-)
+from mc2emu.formats._dtypes import Array, DType
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.machines._chips import A3, chip_of
 from mc2emu.machines.cutter._input import Phase
 from mc2emu.reference import _cube
-from mc2emu.reference._orders import stated
+from mc2emu.reference._fused_base import FusedReference
+from mc2emu.reference._orders import reference_algorithm
 from mc2emu.reference._quantize import parts_of
-from mc2emu.reference._statement import Statement
 
 
 def matmul_all_reduce(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
@@ -58,7 +55,7 @@ def all_to_all_matmul(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) 
     return _AllToAllBefore(a, b, options).results()
 
 
-class _AllReduce(Statement):
+class _AllReduce(FusedReference):
     op, phase = "matmul_all_reduce", Phase.REDUCE
 
     def _communicated(self, products: list[Array]) -> list[Any]:
@@ -95,7 +92,7 @@ class _AllReduceNorm(_AllReduce):
     def _communicated(self, products: list[Array]) -> list[Any]:
         sums = products if self._debug_mode == 1 else self._all_reduce(products)
         few = None
-        if self._machine:
+        if self._machine and chip_of(self._machine):
             heights = np.diff(self._turns(*products[0].shape)).ravel()
             few = np.repeat(heights <= 2 * self._machine.cube_cores, heights)
         return [
@@ -104,7 +101,7 @@ class _AllReduceNorm(_AllReduce):
         ]
 
 
-class _ReduceScatter(Statement):
+class _ReduceScatter(FusedReference):
     op, phase = "matmul_reduce_scatter", Phase.SCATTER
 
     def exact(self) -> list[Array]:
@@ -118,10 +115,8 @@ class _ReduceScatter(Statement):
         if self._debug_mode == 1:
             return [slices[rank][rank] for rank in range(size)]
 
-        chip_sum, by_turns = (
-            self._chip_sum(),
-            self._algorithm.lanes != 2 or self._whole_rings(m // size, n),
-        )
+        chip_sum = self._chip_sum()
+        by_turns = self._algorithm.lanes != 2 or self._whole_rings(m // size, n)
         if self._algorithm.lanes == 2:
             chip_sum = chip_sum._replace(
                 ring_window=(chip_sum.ring_window or 200 << 20) if by_turns else None
@@ -148,13 +143,14 @@ class _ReduceScatter(Statement):
 
     def _whole_rings(self, rows: int, n: int) -> bool:
         """Tell whether each turn is a double ring of its own, as on Atlas A3."""
-        on_a3 = chip_of(self._machine) is A3 and self._algorithm == stated("doublering")
+        is_ring = self._algorithm == reference_algorithm("doublering")
+        on_a3 = is_ring and chip_of(self._machine) is A3
         if self._msg:
             return (rows > 1 or on_a3) and n > 0 and sum(self._given_heights(n) or ()) == rows
         return on_a3 or isinstance(self._options.get("tile_m"), str)
 
 
-class _AllGather(Statement):
+class _AllGather(FusedReference):
     op, phase = "all_gather_matmul", Phase.GATHER
 
     @np.errstate(all="ignore")
@@ -180,13 +176,8 @@ class _AllGather(Statement):
 
     def _stacked(self, parts: Sequence[Array], rank: int) -> Array:
         """Concatenate the ranks' parts. In cube-only debug mode, other ranks' parts are zeros."""
-        cube_only = self._debug_mode == 1
-        return np.concatenate(
-            [
-                np.zeros(x.shape, x.dtype) if cube_only and index != rank else x
-                for index, x in enumerate(parts)
-            ]
-        )
+        own = [x if index == rank else np.zeros(x.shape, x.dtype) for index, x in enumerate(parts)]
+        return np.concatenate(own if self._debug_mode == 1 else parts)
 
     def _gathered(self, rank: int) -> Tensor:
         first = self._a[0]
@@ -202,7 +193,7 @@ class _AllGather(Statement):
         )
 
 
-class _AllToAllStatement(Statement):
+class _AllToAll(FusedReference):
     def _sent(self, blocks: list[Array], rank: int) -> list[Array]:
         """Return a rank's blocks as they arrive. A turn sends the same rows of each."""
         bands = []
@@ -212,7 +203,7 @@ class _AllToAllStatement(Statement):
         return list(map(np.concatenate, zip(*bands, strict=True)))
 
 
-class _AllToAllAfter(_AllToAllStatement):
+class _AllToAllAfter(_AllToAll):
     op = "matmul_all_to_all"
 
     @np.errstate(all="ignore")
@@ -226,7 +217,7 @@ class _AllToAllAfter(_AllToAllStatement):
         return [np.vstack(own).astype(self._out) for own in zip(*blocks, strict=True)]
 
 
-class _AllToAllBefore(_AllToAllStatement):
+class _AllToAllBefore(_AllToAll):
     op = "all_to_all_matmul"
 
     @np.errstate(all="ignore")
@@ -251,14 +242,13 @@ class _AllToAllBefore(_AllToAllStatement):
         return list(map(np.hstack, zip(*(np.split(x, self._size) for x in xs), strict=True)))
 
 
-STATEMENTS = {
-    kind.op: kind
-    for kind in (
-        _AllReduce,
-        _ReduceScatter,
-        _AllGather,
-        _AllReduceNorm,
-        _AllToAllAfter,
-        _AllToAllBefore,
-    )
-}
+class _OneRank(FusedReference):
+    op = "matmul"
+
+    def _communicated(self, products: list[Array]) -> list[Any]:
+        return [x.reshape(*self._a[0].shape[:-1], x.shape[1]) for x in products]
+
+
+_SUMS = _AllReduce, _ReduceScatter, _AllReduceNorm
+_OTHERS = _AllGather, _AllToAllAfter, _AllToAllBefore, _OneRank
+FUSED_REFERENCES = {kind.op: kind for kind in (*_SUMS, *_OTHERS)}

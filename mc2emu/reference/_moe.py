@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from mc2emu.formats._dtypes import Array, DType, as_array
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
-from mc2emu.machines._chips import A3, A950, chip_of, parse_device
+from mc2emu.machines._chips import A3, A950, chip_of
+from mc2emu.reference._chips import named_machine
 from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._token_formats import decoded_rows, encoded_rows
 
@@ -62,10 +63,8 @@ def moe_combine(
     **options: Any,
 ) -> list[Array]:
     """Compute what Communicator.moe_combine returns on each rank, for rows in dispatch's order."""
-    layer, rows = (
-        _Layer(expert_ids, experts, {**options, "weights": weights}),
-        list(map(as_array, x)),
-    )
+    layer = _Layer(expert_ids, experts, {**options, "weights": weights})
+    rows = list(map(as_array, x))
     with np.errstate(all="ignore"):
         return [total.astype(rows[0].dtype) for total in _combined(layer, rows)]
 
@@ -100,7 +99,7 @@ class _Layer:
             raise TypeError(f"the reference has no option {min(unknown)!r}")
         self.given = given = {name: x for name, x in options.items() if x is not None}
         self.ids, self.experts, self.size = list(map(as_array, ids)), experts, len(ids)
-        self.chip = chip_of(parse_device(given.get("machine")))
+        self.chip = chip_of(named_machine(given.get("machine")))
         self.shared_ranks = given.get("shared_ranks", 0)
         self.shared = given.get("shared_experts", 1) if self.shared_ranks else 0
         self.local, self.top_k = experts // (self.size - self.shared_ranks), self.ids[0].shape[1]
@@ -125,9 +124,8 @@ class _Layer:
         ordinals, seen = np.zeros(self.ids[rank].shape, np.int32), dict[int, int]()
         for route in self._routes(rank):
             if route.slot < self.top_k:
-                seen[route.expert] = ordinals[route.token, route.slot] = (
-                    seen.get(route.expert, -1) + 1
-                )
+                seen[route.expert] = seen.get(route.expert, -1) + 1
+                ordinals[route.token, route.slot] = seen[route.expert]
         return ordinals
 
     def _routes(self, rank: int) -> Iterator[_TokenRoute]:
@@ -140,9 +138,8 @@ class _Layer:
                         shared_ranks + target, local, rank, token, slot, self.shared + expert
                     )
             for expert in range(self.shared if slots else 0):
-                target = expert * (shared_ranks // self.shared) + rank % (
-                    shared_ranks // self.shared
-                )
+                copies = shared_ranks // self.shared
+                target = expert * copies + rank % copies
                 if self.given.get("spread_shared") and rank >= shared_ranks:
                     end = (token + 1 + rank * len(ids) // shared_ranks) * shared_ranks
                     target = math.ceil(end / len(ids)) - 1 - rank

@@ -137,10 +137,15 @@ class _BuiltinOrders(NamedTuple):
         return _order(self.between, sums, owner // width, lane, 1)
 
 
-def stated(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
+def is_offered(algorithm: str, op: str) -> bool:
+    """Tell whether the built-in algorithm of that name implements a collective."""
+    return op in _OFFERED[algorithm.partition(":")[0]]
+
+
+def reference_algorithm(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
     """Return the built-in algorithm of that name, or a user's as it is."""
     if algorithm is None:
-        return stated("fullmesh")
+        return reference_algorithm("fullmesh")
     if not isinstance(algorithm, str):
         return algorithm
     name, *parameters = algorithm.lower().split(":")

@@ -14,7 +14,13 @@ from mc2emu.formats._format import Encoding, EncodingLike, Format, has_tensor_sc
 from mc2emu.formats._levels import LevelsLike, parse_levels
 from mc2emu.formats._noise import parse_seed
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.reference._chips import ChipSumRules, mesh_owners, ring_lanes, ring_owners
+from mc2emu.reference._chips import (
+    ChipSumRules,
+    mesh_owners,
+    ring_lanes,
+    ring_owners,
+    vector_owners,
+)
 from mc2emu.reference._elements import key_of
 from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order
 from mc2emu.reference._quantize import dequantize, group_within, in_groups, in_rows, quantize_rows
@@ -93,10 +99,8 @@ class Reduction:
             raise ValueError("reduce_scatter needs an axis to cut, but the inputs are scalars")
         grid = (self.rows, self.row_units) if len(self._shape) > 1 else (self.row_units,)
         blocks = np.array_split(np.arange(math.prod(grid)).reshape(grid), len(self._values))
-        sums = self._sums(
-            "reduce_scatter",
-            [list(map(np.ravel, self._lanes(x if by_rows else x.ravel()))) for x in blocks],
-        )
+        lanes = (self._lanes(block if by_rows else block.ravel()) for block in blocks)
+        sums = self._sums("reduce_scatter", [list(map(np.ravel, own)) for own in lanes])
         if len(self._shape) == 1:
             ends = np.cumsum([block.size for block in sums])
             return np.split(np.concatenate(sums, axis=None)[: self.width], ends[:-1])
@@ -111,6 +115,9 @@ class Reduction:
         chip_sum, size, count = self._chip_sum, len(self._values), self.rows * self.row_units
         if chip_sum.mesh_window is not None and self._itemsize:
             owners = mesh_owners(count, self._itemsize, size, chip_sum.mesh_window)
+            pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
+        elif chip_sum.slices and self._itemsize:
+            owners = vector_owners(count, self._itemsize, size, chip_sum.slices)
             pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
         elif chip_sum.ring_window is not None and self._itemsize:
             owners, rings = ring_owners(count, self._itemsize, size, chip_sum.ring_window)
@@ -165,9 +172,8 @@ class Reduction:
         while not isinstance(first := nest[-1].terms[0], int):
             nest.append(first)
         total = self._add(first, units)
-        if (self._quantized or self._chip_sum.from_zero) and all(
-            isinstance(term, int) for term in nest[-1].terms[:2]
-        ):
+        starts_here = all(isinstance(term, int) for term in nest[-1].terms[:2])
+        if starts_here and (self._quantized or self._chip_sum.from_zero):
             total = total._replace(values=np.float32(0) + total.values)
         for inner in reversed(nest):
             for index, term in enumerate(inner.terms[1:]):

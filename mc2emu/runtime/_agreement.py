@@ -7,22 +7,18 @@ details, so that every rank raises the same error and the communicator stays usa
 from __future__ import annotations
 
 import hashlib
+import pickle
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from mc2emu.collectives._collective import Collective
-from mc2emu.formats._codec import fingerprints
-from mc2emu.formats._format import distinct_name
-from mc2emu.runtime._control import share_object, share_record
+from mc2emu.runtime._control import share_bytes, share_object, share_record
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
 
-_RECORD = struct.Struct("<16sq?")
-_REFUSAL = bytes(16)
+_INLINE = 40  # a table of up to this many bytes travels in the record
+_RECORD = struct.Struct(f"<16sq{_INLINE}s")
 # For a field, the others whose defaults depend on it. An error names only the first.
 _DEPENDENT_FIELDS = {
     "format": (
@@ -34,6 +30,7 @@ _DEPENDENT_FIELDS = {
         "codec",
     ),
     "hidden": ("bytes in a row",),
+    "machine": ("machine's rules",),
     "algorithm": ("gather_format",),
 }
 
@@ -46,45 +43,24 @@ class Signature:
         self.digest = hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()
 
 
-class _Refusal(NamedTuple):
+class _Failure(NamedTuple):
     kind: type[Exception]
     message: str
 
 
-@lru_cache(maxsize=64)
-def signature_of(call: Collective) -> Signature:
-    """Return the signature of a collective."""
-    shape = "shape" if call.contract.reduces else "shape after axis 0"
-    # A plain int8 array can be gathered too, so distinguish it from the format "int8".
-    format = str(call.payload) if call.contract.reduces else distinct_name(call.payload)
-    return Signature({shape: call.shape, **fields_of(call), "format": format})
-
-
-def fields_of(call: Collective) -> dict[str, object]:
-    """Return the signature fields of a collective, except its shape."""
-    schedule = f"{call.algorithm.name} #{call.trace().fingerprint:08x}"
-    own = {
-        "schedule": schedule,
-        "machine's order and rounding of a sum": call.chip_sum,
-        "codec": fingerprints(*call.codecs),
-    }
-    return {"collective": call.op, **call.describe(), **own}
-
-
-def agree(
-    links: Links, signature: Signature, length: int = 0, flag: bool = False
-) -> tuple[tuple[int, ...], bool]:
-    """Raise unless all ranks have this signature.
-
-    Return every rank's `length`, and whether any rank set `flag`.
-    """
-    records = share_record(links, _RECORD.pack(signature.digest, length, flag))
-    digests, lengths, flags = zip(*map(_RECORD.unpack, records), strict=True)
+def agree(links: Links, signature: Signature, table: object = None) -> list[Any]:
+    """Raise unless all ranks have this signature, and return every rank's `table`."""
+    data = pickle.dumps(table)
+    records = share_record(links, record := _RECORD.pack(signature.digest, len(data), data))
+    if len(data) <= _INLINE and records.count(record) == links.size:
+        return [table] * links.size
+    digests, sizes, tables = zip(*map(_RECORD.unpack, records), strict=True)
     if len(set(digests)) == 1:
-        return lengths, any(flags)
+        inline = max(sizes) <= _INLINE
+        return list(map(pickle.loads, tables if inline else share_bytes(links, data, sizes)))
     answers = share_object(links, signature.fields)
     for refusal in answers:
-        if isinstance(refusal, _Refusal):
+        if isinstance(refusal, _Failure):
             ranks = name_ranks(rank for rank, other in enumerate(answers) if other == refusal)
             raise refusal.kind(f"the call was refused on {ranks}: {refusal.message}")
     raise ValueError("the ranks disagree on " + "; and on ".join(_differences(answers)))
@@ -92,24 +68,28 @@ def agree(
 
 def refuse(links: Links, error: Exception) -> None:
     """Take part in the agreement as a rank whose arguments raised `error`."""
-    records = share_record(links, _RECORD.pack(_REFUSAL, 0, False))
+    records = share_record(links, bytes(_RECORD.size))
     if len(set(records)) > 1:
         kind = next((k for k in (TypeError, ValueError) if isinstance(error, k)), None)
-        share_object(links, _Refusal(kind or RuntimeError, str(error) if kind else repr(error)))
+        share_object(links, _Failure(kind or RuntimeError, str(error) if kind else repr(error)))
 
 
-@contextmanager
-def refusing_together(links: Links) -> Iterator[None]:
-    """If the block raises before the ranks have agreed, make the other ranks raise too."""
-    lock, phases = links.lock_for_call(), links.phases
-    try:
-        yield
-    except Exception as error:
-        if links.phases == phases and not links.closed:
-            refuse(links, error)
-        raise
-    finally:
-        lock.release()
+class RefusingTogether:
+    """If its block raises before the ranks have agreed, it makes the other ranks raise too."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+
+    def __enter__(self) -> None:
+        self._lock, self._phases = self._links.lock_for_call(), self._links.phases
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        links = self._links
+        try:
+            if isinstance(error, Exception) and links.phases == self._phases and not links.closed:
+                refuse(links, error)
+        finally:
+            self._lock.release()
 
 
 def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:

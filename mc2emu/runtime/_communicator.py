@@ -3,49 +3,42 @@
 from __future__ import annotations
 
 import os
-import struct
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self, TypeVar, Unpack, cast
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, Self, TypeVar, Unpack
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from mc2emu._arguments import check_bool, whole_number
-from mc2emu._operators import COLLECTIVES, AnyCall, matmul_of
+from mc2emu._arguments import whole_number
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.collectives._collective import Collective
+from mc2emu.calls._call import Arguments, Call
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._feedback import ErrorFeedback
 from mc2emu.formats._format import EncodingLike, parse_encoding, parse_scale_rule
 from mc2emu.formats._levels import LevelsLike
-from mc2emu.formats._tensor import QuantizedTensor, Tensor, payload_of
-from mc2emu.fused._call import Fused
+from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
-from mc2emu.fused._work import Operands
-from mc2emu.machines._chips import parse_device
-from mc2emu.machines._device import collective_on, fused_on
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import Machine
-from mc2emu.moe._call import Routed
+from mc2emu.machines._target import Target, target_of
 from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import Signature, agree, refuse
-from mc2emu.runtime._calls import run_collective, run_empty, run_fused, run_routed
-from mc2emu.runtime._control import share_record
+from mc2emu.runtime._agreement import RefusingTogether, Signature, agree, refuse
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._expert_methods import ExpertMethods
 from mc2emu.runtime._links import Links, Stats, check_settings
-from mc2emu.runtime._methods import on_every_rank
+from mc2emu.runtime._methods import operator
 from mc2emu.runtime._neighbours import find_neighbours
 from mc2emu.runtime._registry import register
+from mc2emu.runtime._runner import Runner
 from mc2emu.runtime._sharing import Sharing, wants_shared_memory
 from mc2emu.runtime.transports._mpi import MpiComm
 from mc2emu.runtime.transports._mpi_transport import MpiTransport
 from mc2emu.runtime.transports._transport import Transport
 
 _TIMEOUT = 300
-_CHOICE = struct.Struct("<qq")  # a color and a key
 
 _Gathered = TypeVar("_Gathered", QuantizedTensor, Array)
 Connect = Callable[[float], Transport[Any]]  # takes the timeout
@@ -61,7 +54,7 @@ class Communicator(ExpertMethods):
     After `timeout` seconds without progress a call raises RankTimeoutError, and if a rank that it
     needs has left, RankExitError; so does every later call. `link_gb_per_s` slows each link, in
     each direction, to that rate. With a `machine`, a name or a TOML file, every default is that
-    chip's own choice: the algorithm, the order and rounding of a sum, the turns and the kernel.
+    machine's own choice: the algorithm, the order and rounding of a sum, the turns and the kernel.
     """
 
     def __init__(
@@ -100,7 +93,7 @@ class Communicator(ExpertMethods):
         try:
             check_settings(timeout, link_gb_per_s)
             shares = wants_shared_memory()
-            self._machine = machine = parse_device(spec)
+            machine = None if spec is None else target_of(spec).machine
         except (TypeError, ValueError, OSError) as error:
             links = Links(connect(_TIMEOUT), _TIMEOUT, None)
             refuse(links, error)
@@ -110,9 +103,12 @@ class Communicator(ExpertMethods):
         self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s, machine)
         self._links = links = Links(transport, timeout, link_gb_per_s)
         chip = machine and (machine.soc, machine.cube_cores, machine.l2_mib, machine.window_mib)
-        agree(links, Signature({"collective": "Communicator", "machine": chip}))
-        self._name = "mc2emu_" + share_record(links, os.urandom(8))[0].hex()
-        self._executor = Executor(links, find_neighbours(links), Sharing(links, shares))
+        rules = machine and (machine.mode, machine.ranks_per_server, machine.auto)
+        fields = {"machine": chip, "machine's rules": f"#{crc32(repr(rules).encode()):08x}"}
+        signature = Signature({"collective": "Communicator", **fields})
+        self._name: str = "mc2emu_" + agree(links, signature, os.urandom(8))[0].hex()
+        self._target = _placed(machine, links.places)
+        self._runner = Runner(Executor(links, find_neighbours(links), Sharing(links, shares)))
         register(self._name, self, transport.shares_process)
 
     @property
@@ -135,7 +131,6 @@ class Communicator(ExpertMethods):
         """This rank's traffic counter, with the field `bytes_sent`."""
         return self._links.stats
 
-    @on_every_rank
     def empty(
         self, shape: Sequence[int] | int, format: EncodingLike, *, scale_rule: str = "floor"
     ) -> Any:
@@ -145,10 +140,11 @@ class Communicator(ExpertMethods):
         `out`. All ranks must call, but their arguments may differ. Where no memory is shared, it is
         an ordinary tensor. It stays valid after the communicator has closed.
         """
-        encoding, rule = parse_encoding(format, "format"), parse_scale_rule(scale_rule)
-        return run_empty(self._executor, shape, encoding, rule)
+        with RefusingTogether(self._links):
+            encoding, rule = parse_encoding(format, "format"), parse_scale_rule(scale_rule)
+            return self._runner.empty(shape, encoding, rule)
 
-    @on_every_rank
+    @operator
     def reduce_scatter(
         self,
         x: Tensor,
@@ -166,9 +162,8 @@ class Communicator(ExpertMethods):
         Leading axes are flattened to rows, which are split as by np.array_split, so the result is
         2-D. A 1-D tensor is split between groups and stays 1-D. The options are as for all_reduce.
         """
-        return cast(Array, self._run("reduce_scatter", locals())[1])
 
-    @on_every_rank
+    @operator
     def all_reduce(
         self,
         x: Tensor,
@@ -198,9 +193,8 @@ class Communicator(ExpertMethods):
             feedback: Carries the quantization error of this rank's sums over to the next call.
             out: Receives the result, whose shape and dtype it must have. It may be `x`.
         """
-        return cast(Array, self._run("all_reduce", locals())[1])
 
-    @on_every_rank
+    @operator
     def all_gather(
         self,
         x: _Gathered,
@@ -213,9 +207,8 @@ class Communicator(ExpertMethods):
         `x` is an array of any dtype, or a QuantizedTensor, which stays quantized. `out` is as for
         all_reduce, and `x` may be a part of it.
         """
-        return cast(_Gathered, self._run("all_gather", locals())[1])
 
-    @on_every_rank
+    @operator
     def all_to_all(
         self,
         x: Tensor,
@@ -234,12 +227,8 @@ class Communicator(ExpertMethods):
             return_counts: Return (result, a list of how many rows came from each rank).
             out: As for all_reduce.
         """
-        check_bool(False if return_counts is None else return_counts, "return_counts")
-        call, result = self._run("all_to_all", locals())
-        counts = [call.lengths[block] for block in call.holdings(self.rank)[1]]
-        return (result, counts) if return_counts else result
 
-    @on_every_rank
+    @operator
     def matmul_all_reduce(self, a: Tensor, b: Tensor, **options: Unpack[AllReduceOptions]) -> Array:
         """Sum each rank's a @ b + bias over the ranks, overlapping communication with matmul.
 
@@ -267,9 +256,8 @@ class Communicator(ExpertMethods):
             antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.
             comm_quant_scale_1, comm_quant_scale_2: (n,) scales for static int8 communication.
         """
-        return cast(Array, self._run_fused("matmul_all_reduce", a, b, options))
 
-    @on_every_rank
+    @operator
     def matmul_reduce_scatter(
         self, a: Tensor, b: Tensor, **options: Unpack[ReduceScatterOptions]
     ) -> Array:
@@ -277,9 +265,8 @@ class Communicator(ExpertMethods):
 
         The options are those of matmul_all_reduce, except `gather_format` and comm_quant_scale_*.
         """
-        return cast(Array, self._run_fused("matmul_reduce_scatter", a, b, options))
 
-    @on_every_rank
+    @operator
     def all_gather_matmul(
         self,
         a: Tensor,
@@ -294,10 +281,8 @@ class Communicator(ExpertMethods):
         those of matmul_all_reduce that do not concern a sum. `comm_format` quantizes `a`, and every
         rank multiplies the decoded rows; `pertoken_scale` is for this rank's rows.
         """
-        given = {**options, "return_gathered": return_gathered}
-        return self._run_fused("all_gather_matmul", a, b, given)
 
-    @on_every_rank
+    @operator
     def matmul_all_reduce_add_rms_norm(
         self,
         a: Tensor,
@@ -312,20 +297,16 @@ class Communicator(ExpertMethods):
 
         Both have the shape of `residual`, which is added once, after the sum.
         """
-        op, given = "matmul_all_reduce_add_rms_norm", {**options, "epsilon": epsilon}
-        y, norm = self._run_fused(op, a, b, given, residual=residual, gamma=gamma)
-        return y, norm
 
-    @on_every_rank
+    @operator
     def matmul_all_to_all(self, a: Tensor, b: Tensor, **options: Unpack[MatmulOptions]) -> Array:
         """Cut each rank's a @ b + bias into equal blocks of columns, and send rank r the r-th.
 
         The result is (ranks * m, n / ranks): the blocks from ranks 0, 1, ... stacked. The options
         are those of all_gather_matmul, but `comm_format` quantizes the blocks of the product.
         """
-        return cast(Array, self._run_fused("matmul_all_to_all", a, b, options))
 
-    @on_every_rank
+    @operator
     def all_to_all_matmul(
         self,
         a: Array,
@@ -341,32 +322,35 @@ class Communicator(ExpertMethods):
         k) operand). The options are those of all_gather_matmul; `tile_m` and `pertoken_scale` refer
         to the m rows.
         """
-        given = {**options, "return_gathered": return_gathered}
-        return self._run_fused("all_to_all_matmul", a, b, given)
 
-    @on_every_rank
     def split(self, color: int | None, key: int | None = None) -> Communicator | None:
         """Return a new communicator of the ranks with this `color`, as MPI_Comm_split does.
 
         They are numbered by `key`, and then by their rank here. All ranks must call; one whose
-        `color` is None joins no group, and gets None. For predictions, the ranks keep their
-        positions on the machine.
+        `color` is None joins no group, and gets None. The ranks keep their positions on the
+        machine.
         """
         color = int(color) if isinstance(color, np.bool_) else color
-        own = (
-            -1 if color is None else whole_number(color, "color", 0, 2**63 - 1),
-            self.rank if key is None else whole_number(key, "key", -(2**63), 2**63 - 1),
-        )
-        agree(self._links, Signature({"collective": "split"}))
-        records = share_record(self._links, _CHOICE.pack(*own))
+        with RefusingTogether(self._links):
+            own = (
+                -1 if color is None else whole_number(color, "color", 0, 2**63 - 1),
+                self.rank if key is None else whole_number(key, "key", -(2**63), 2**63 - 1),
+            )
+            records = agree(self._links, Signature({"collective": "split"}), own)
         if color is None:
             return None
-        choices = sorted((*_CHOICE.unpack(record), rank) for rank, record in enumerate(records))
+        choices = sorted((*record, rank) for rank, record in enumerate(records))
         members = [rank for other, _, rank in choices if other == own[0]]
         name = f"{self.name}/{self._links.phases}/{own[0]}"
-        comm = from_transport(partial(self._subgroup, members, name), *self._settings)
-        comm._executor.neighbours = self._executor.neighbours  # the other groups still use the host
-        comm._links.places = tuple(self._links.places[member] for member in members)
+
+        def connect(timeout: float) -> Transport[Any]:
+            transport = self._subgroup(members, name, timeout)
+            transport.places = [self._links.places[member] for member in members]
+            return transport
+
+        comm = from_transport(connect, *self._settings)
+        # The other groups still use the host.
+        comm._runner.executor.neighbours = self._runner.executor.neighbours
         return comm
 
     def close(self) -> None:
@@ -382,20 +366,6 @@ class Communicator(ExpertMethods):
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
 
-    def _run(self, op: str, arguments: Mapping[str, Any]) -> tuple[Collective, Tensor]:
-        x, payload, scale_rule = payload_of(arguments["x"])
-        options = {name: arguments[name] for name in COLLECTIVES[op].options}
-        call = collective_on(self._machine, op, self.size, x.shape, payload, scale_rule, options)
-        own = {name: arguments.get(name) for name in ("out", "seed", "feedback")}
-        return run_collective(self._executor, call, x, **own)
-
-    def _run_fused(
-        self, op: str, a: Tensor, b: Tensor, options: Mapping[str, Any], **tensors: Array
-    ) -> Any:
-        matmul = matmul_of(op, self.size, a, b, options)
-        call = fused_on(self._machine, op, self.size, matmul.shape, matmul.kinds, options)
-        return run_fused(self._executor, call, Operands(matmul, {**options, **tensors}))[1]
-
 
 def from_transport(
     connect: Connect,
@@ -409,16 +379,10 @@ def from_transport(
     return comm
 
 
-@on_every_rank
-def perform(
-    comm: Communicator, call: AnyCall, operands: Any, seed: int | None = None
-) -> tuple[Any, Any]:
-    """Run a bound call on its tensor, Operands or RoutedWork. Return the agreed call and result."""
-    if isinstance(call, Routed):
-        return run_routed(comm._executor, operands)
-    if isinstance(call, Fused):
-        return run_fused(comm._executor, call, operands)
-    return run_collective(comm._executor, call, operands, seed=seed)
+def perform(comm: Communicator, call: Call, arguments: Arguments) -> tuple[Call, Any]:
+    """Run a bound call on its tensors. Return the call as agreed, and this rank's result."""
+    with RefusingTogether(comm._links):
+        return comm._runner.run(call, arguments)
 
 
 def links_of(comm: Communicator) -> Links:
@@ -426,6 +390,19 @@ def links_of(comm: Communicator) -> Links:
     return comm._links
 
 
+def journals_of(comm: Communicator) -> list[Callable[[Call], None]]:
+    """Return the list of the functions that are given each of a communicator's calls."""
+    return comm._runner.journals
+
+
 def machine_of(comm: Communicator) -> Machine | None:
-    """Return the machine whose choices are a communicator's defaults."""
-    return comm._machine
+    """Return the machine whose choices are a communicator's defaults, if it was given one."""
+    return comm._settings[2]
+
+
+def target_on(comm: Communicator, machine: Machine | None) -> Target:
+    """Return the target that a communicator would have with another machine."""
+    return _placed(machine, links_of(comm).places)
+
+
+_placed = lru_cache(maxsize=64)(target_of)

@@ -24,7 +24,19 @@ _LARGEST_MESSAGE = 1 << 30
 
 def share_record(links: Links, record: bytes) -> list[bytes]:
     """All-gather one record from each rank. All records must have the same size."""
-    return _share(links, record, [len(record)] * links.size)
+    if links.size > _MOST_DIRECT:
+        return share_bytes(links, record, [len(record)] * links.size)
+    # Every call begins with this, so it does as little as it can.
+    own, records = np.frombuffer(record, np.uint8), [record] * links.size
+    table = np.empty((links.size, own.size), np.uint8)
+    with links:
+        for peer in links.peers:
+            links.receive(table[peer], peer, CONTROL)
+            links.send(own, peer, CONTROL)
+        links.wait()
+    for peer in links.peers:
+        records[peer] = table[peer].tobytes()
+    return records
 
 
 def exchange_objects(
@@ -38,7 +50,7 @@ def exchange_objects(
     pickles = {rank: _dumps(x, common) for rank, x in outgoing.items() if rank != links.rank}
     sizes = _exchange_sizes(links, {rank: len(data) for rank, data in pickles.items()})
     require_memory(2 * sum(sizes.values()), f"what rank {links.rank} receives, pickled and loaded,")
-    with links.phase():
+    with links:
         incoming = _exchange(links, pickles, sizes)
     objects = {rank: _loads(data, common) for rank, data in incoming.items()}
     if links.rank in outgoing:
@@ -51,12 +63,8 @@ def share_object(links: Links, item: object) -> list[Any]:
     return list(exchange_objects(links, dict.fromkeys(range(links.size), item)).values())
 
 
-def share_pickle(links: Links, own: bytes, sizes: Sequence[int]) -> list[Any]:
-    """All-gather and load one pickle from each rank. All ranks must know all `sizes`."""
-    return list(map(pickle.loads, _share(links, own, sizes)))
-
-
-def _share(links: Links, own: bytes, sizes: Sequence[int]) -> list[bytes]:
+def share_bytes(links: Links, own: bytes, sizes: Sequence[int]) -> list[bytes]:
+    """All-gather some bytes from each rank. All ranks must know all `sizes`."""
     if links.size <= _MOST_DIRECT:
         return _directly(links, [own] * links.size, sizes)
     joined = _through_rank_0(links, own, sizes, sum(sizes), lambda x: [x] * links.size)
@@ -82,7 +90,7 @@ def _exchange_sizes(links: Links, sizes: Mapping[int, int]) -> dict[int, int]:
 
 
 def _directly(links: Links, outgoing: Sequence[bytes], sizes: Sequence[int]) -> list[bytes]:
-    with links.phase():
+    with links:
         peers = links.peers
         incoming = _exchange(links, {p: outgoing[p] for p in peers}, {p: sizes[p] for p in peers})
     return [bytes(incoming.get(rank, outgoing[rank])) for rank in range(links.size)]
@@ -96,7 +104,7 @@ def _through_rank_0(
     answers: Callable[[bytes], Sequence[bytes]],
 ) -> bytes:
     """Gather all ranks' bytes on rank 0, which sends each rank its entry of `answers`."""
-    with links.phase():
+    with links:
         if links.rank:
             # Only rank 0 knows which rank is late, so let it time out first and tell the others.
             with links.longer_timeout(2):

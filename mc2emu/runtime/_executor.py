@@ -6,10 +6,11 @@ cut between units, after the blocks have been assigned to ranks, so they do not 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,23 +19,25 @@ from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import ownership_of
 from mc2emu.collectives._program import Home
 from mc2emu.collectives._tensor_scales import TensorScales, announced
-from mc2emu.formats._dtypes import FLOAT32, Bytes
+from mc2emu.formats._dtypes import FLOAT32, Array, Bytes
 from mc2emu.formats._feedback import ErrorFeedback
-from mc2emu.formats._format import Encoding
+from mc2emu.formats._format import Encoding, is_stochastic
 from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
 from mc2emu.formats._out import apart_from, is_in_place
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, set_tensor_scale, stored
 from mc2emu.runtime._control import share_object
-from mc2emu.runtime._courier import CACHE_LINE, Courier, SharedCourier
 from mc2emu.runtime._links import Links
 from mc2emu.runtime._neighbours import Neighbours
 from mc2emu.runtime._routine import Routine
 from mc2emu.runtime._sharing import Sharing
+from mc2emu.runtime._tape import Tape
+from mc2emu.runtime._transfers import CACHE_LINE, MessageTransfer, SharedTransfer
 
 _WINDOW_ELEMENTS = 1 << 21  # of one piece
 _SCRATCH_BYTES = 64 << 20
 # Messages are quicker for smaller pieces.
 _SHARED_ELEMENTS = 1 << 17
+_TAPED_ELEMENTS = 1 << 14  # of a whole sum
 
 
 class _Windows(NamedTuple):
@@ -66,6 +69,11 @@ class _Executable:
         # All ranks must use the same windows, so size them for the rank with the most values.
         self._longest_window = _SCRATCH_BYTES // (4 * max(call.trace().most_values, 1))
         self._windows: dict[bool, _Windows] = {}
+        # No seed and no tensor scale may change the actions from one run to the next.
+        varies = call.scale_exchange or any(map(is_stochastic, (*call.partials, call.gather)))
+        small = call.contract.reduces and math.prod(call.shape) <= _TAPED_ELEMENTS
+        self.can_tape, self.has_run = small and not varies, False
+        self.tape: Tape | None = None
 
     def windows(self, staged: bool) -> _Windows:
         """Cut the pieces into windows. Both ranks map staged bytes, so staging halves the limit."""
@@ -76,7 +84,7 @@ class _Executable:
 
     def run(
         self,
-        courier: Courier,
+        transfer: MessageTransfer,
         adder: Adder,
         windows: _Windows,
         homes: Mapping[Home, Sequence[Bytes]],
@@ -88,23 +96,22 @@ class _Executable:
             for own, plane, there, here in zip(*tensors, *cuts, strict=True):
                 plane[here] = own[there]
         slots = self.routine.program.slots
-        planes = [homes[slot.home] for slot in slots]
         for window, spans in enumerate(windows.spans):
             buffers = [
-                Stored(slot.encoding, [plane[cut] for plane, cut in zip(home, cuts, strict=False)])
-                for slot, home, cuts in zip(slots, planes, windows.cuts[window], strict=True)
+                Stored(encoding, [x[cut] for x, cut in zip(homes[home], cuts, strict=False)])
+                for (_, encoding, home), cuts in zip(slots, windows.cuts[window], strict=True)
             ]
             for index, slot in enumerate(slots) if in_place else ():
                 # In place, a window overwrites only its own part of the input, so copy that part.
-                if slot.home is Home.INPUT and index not in courier.staged:
+                if slot.home is Home.INPUT and index not in transfer.staged:
                     buffers[index] = Stored(slot.encoding, [buffers[index].planes[0].copy()])
-            courier.begin_window(window, buffers)
+            transfer.begin_window(window, buffers)
             for index, step in enumerate(self.routine.steps):
-                courier.exchange(index)
+                transfer.exchange(index)
                 for addition in step.additions:
                     terms, out = [buffers[term] for term in addition.terms], addition.out
-                    adder.add(addition, terms, buffers[out], spans[out], courier.take_mirrors(out))
-            courier.end_window()
+                    adder.add(addition, terms, buffers[out], spans[out], transfer.take_mirrors(out))
+            transfer.end_window()
 
     def _bind(self, count: int) -> _Windows:
         all_spans, all_cuts, most = [], [], 0
@@ -155,6 +162,10 @@ class Executor:
         `any_shared`, the same on all ranks, says that some rank has a tensor in shared memory.
         """
         links, executable = self.links, self.prepare(call)
+        shares, stages = self._choose(executable, any_shared)
+        if executable.has_run and executable.can_tape and feedback is None and not shares:
+            return (executable.tape or self._record(call, executable)).play(x, out)
+        executable.has_run = True
         in_place = out is not None and call.contract.regathers and is_in_place(out, x)
         if out is None:
             out = empty(executable.result_shape, call.out, call.scale_rule)
@@ -163,7 +174,6 @@ class Executor:
         scales = self._tensor_scales(call, x)
         if scales and isinstance(out, QuantizedTensor):
             set_tensor_scale(out, scales.joined(links.rank))
-        shares, stages = self._choose(executable, any_shared)
         windows = executable.windows(stages)
         if self._scratch.size < windows.scratch_bytes:
             self._scratch = np.empty(windows.scratch_bytes, np.uint8)
@@ -171,24 +181,19 @@ class Executor:
         homes = {**tensors, Home.SCRATCH: [self._scratch] * 2}
         adder = Adder(call, seed, feedback, scales)
         if not shares or (memory := self.sharing.memory) is None:
-            executable.run(Courier(links, executable.routine), adder, windows, homes, in_place)
+            messages = MessageTransfer(links, executable.routine)
+            executable.run(messages, adder, windows, homes, in_place)
             return out
         # Scratch values and the copy of an in-place input must be written somewhere, so staging
         # them in the outbox costs nothing.
         staged = {Home.SCRATCH, Home.INPUT} if in_place else {Home.SCRATCH}
         if in_place:
             del tensors[Home.INPUT]  # it is overwritten while peers would read it
+        staged = set(Home) if stages else staged
+        routine, outbox = executable.routine, self.sharing.outbox
         with memory.in_use():
-            courier = SharedCourier(
-                links,
-                executable.routine,
-                memory,
-                windows.cuts,
-                tensors,
-                set(Home) if stages else staged,
-                self.sharing.outbox,
-            )
-            executable.run(courier, adder, windows, homes, in_place)
+            transfer = SharedTransfer(links, routine, memory, windows.cuts, tensors, staged, outbox)
+            executable.run(transfer, adder, windows, homes, in_place)
         return out
 
     def open_for(self, calls: Iterable[Collective]) -> None:
@@ -200,6 +205,16 @@ class Executor:
     def is_large(piece: int) -> bool:
         """Tell whether a piece of this many elements is large enough for shared memory."""
         return piece >= _SHARED_ELEMENTS
+
+    def _record(self, call: Collective, executable: _Executable) -> Tape:
+        x, out = empty(call.shape, call.payload), empty(executable.result_shape, call.out)
+        executable.tape = tape = Tape(x, cast(Array, out))
+        windows = executable.windows(staged=False)
+        homes = {Home.INPUT: stored(x).planes, Home.RESULT: stored(out).planes}
+        homes[Home.SCRATCH] = [np.empty(windows.scratch_bytes, np.uint8)] * 2
+        messages = MessageTransfer(tape.recorder(self.links), executable.routine)
+        executable.run(messages, tape.recorder(Adder(call)), windows, homes, in_place=False)
+        return tape
 
     def _tensor_scales(self, call: Collective, x: Tensor) -> TensorScales | None:
         if call.scale_exchange is None:

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Unpack, cast
+from typing import Unpack
 
 from numpy.typing import ArrayLike
 
-from mc2emu._operators import ROUTED, operator_named
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor
-from mc2emu.machines._device import routed_on
 from mc2emu.moe._dispatch import Dispatched
 from mc2emu.moe._grouped import GroupedResult
 from mc2emu.moe._options import CombineOptions, DispatchOptions, GroupedOptions
 from mc2emu.npu._rms_norm import EPSILON
-from mc2emu.runtime._calls import run_routed
-from mc2emu.runtime._methods import RankState, on_every_rank
+from mc2emu.runtime._methods import operator
 
 
-class ExpertMethods(RankState):
+class ExpertMethods:
     """Each rank holds the same number of consecutive experts, in rank order."""
 
-    @on_every_rank
+    @operator
     def moe_dispatch(
         self, x: Tensor, expert_ids: ArrayLike, experts: int, **options: Unpack[DispatchOptions]
     ) -> Dispatched:
@@ -48,10 +44,8 @@ class ExpertMethods(RankState):
                 token to each server at most once.
             algorithm: As for all_to_all.
         """
-        given = {"x": x, "expert_ids": expert_ids, "experts": experts}
-        return cast(Dispatched, self._run_routed("moe_dispatch", given, options))
 
-    @on_every_rank
+    @operator
     def moe_combine(
         self,
         x: Array,
@@ -76,10 +70,8 @@ class ExpertMethods(RankState):
             counts: As dispatch returns them. They are checked against the ids.
             ordinals, sources: As dispatch returns them; either can describe another order of rows.
         """
-        given = {"x": x, "expert_ids": expert_ids, "weights": weights, "experts": experts}
-        return cast(Array, self._run_routed("moe_combine", given, options))
 
-    @on_every_rank
+    @operator
     def moe_combine_add_rms_norm(
         self,
         x: Array,
@@ -97,12 +89,8 @@ class ExpertMethods(RankState):
         r is 1 / sqrt(mean(y^2) + epsilon). The sum is not rounded before the residual is added,
         nor y before its norm is taken.
         """
-        given = {"x": x, "expert_ids": expert_ids, "weights": weights, "experts": experts}
-        given |= {"residual": residual, "gamma": gamma, "epsilon": epsilon}
-        y, norm, factor = self._run_routed("moe_combine_add_rms_norm", given, options)
-        return y, norm, factor
 
-    @on_every_rank
+    @operator
     def alltoallv_gmm(
         self,
         x: Array,
@@ -124,11 +112,8 @@ class ExpertMethods(RankState):
             comm_format, scale_rule, algorithm: As for moe_dispatch.
             accumulate, comm_mode: As for matmul_all_reduce.
         """
-        given: dict[str, Any] = {"x": x, "weights": weights, "send_counts": send_counts}
-        given["return_permuted"] = return_permuted
-        return cast(GroupedResult, self._run_routed("alltoallv_gmm", given, options))
 
-    @on_every_rank
+    @operator
     def gmm_alltoallv(
         self, x: Array, weights: Array, send_counts: ArrayLike, **options: Unpack[GroupedOptions]
     ) -> GroupedResult:
@@ -137,11 +122,3 @@ class ExpertMethods(RankState):
         `x` is ordered as alltoallv_gmm's result, and the result as its `x`. To undo that call, pass
         its `counts` as `send_counts`. The options are the same.
         """
-        given = {"x": x, "weights": weights, "send_counts": send_counts}
-        return cast(GroupedResult, self._run_routed("gmm_alltoallv", given, options))
-
-    def _run_routed(self, op: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
-        operator_named(op, ROUTED, options)
-        links = self._links
-        work = routed_on(self._machine, op, links.rank, links.size, {**given, **options})
-        return run_routed(self._executor, work)[1]

@@ -6,15 +6,16 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from mc2emu._arguments import number_above
-from mc2emu.formats._dtypes import Bytes
+from mc2emu.formats._dtypes import Array, Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
 from mc2emu.runtime._timeline import HostTimeline
 from mc2emu.runtime.transports._shared_memory import SharedMemory
@@ -24,9 +25,7 @@ from mc2emu.runtime.transports._transport import TAGS, UNSENT_TAG, Transport
 CONTROL = TAGS - 1
 
 _TWO_CALLERS = "two threads used one communicator at once; give each thread its own"
-
-# A peer, and the transport's request.
-_Pending = tuple[int, Any]
+_UNTIMED, _REQUEST = nullcontext(), itemgetter(0)
 
 
 @dataclass
@@ -44,7 +43,7 @@ def check_settings(timeout: float, link_gb_per_s: float | None) -> None:
 
 
 class Links:
-    """Transfers happen in phases, which all ranks go through together.
+    """Transfers happen in phases, each a `with` block that all ranks go through together.
 
     A rank that fails within a phase leaves its messages half exchanged. So it sends its peers an
     exit notice, and raises again on every later use.
@@ -60,15 +59,15 @@ class Links:
         self.copies_twice = transport.copies_twice
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
-        self.journals: list[Callable[[Any], None]] = []  # each gets every agreed call
         self.timeline: HostTimeline | None = None
         self._interrupted, self._interruption = threading.Event(), ""
         self._caller = threading.RLock()
         self._transport, self._timeout = transport, timeout
         self._seconds_per_byte = 1e-9 / link_gb_per_s if link_gb_per_s else 0.0
         self._busy_until: dict[tuple[int, int], float] = {}
-        self._sends: list[_Pending] = []
-        self._receives: list[_Pending] = []
+        # The transport's pending requests, each with its peer.
+        self._sends: list[tuple[Any, int]] = []
+        self._receives: list[tuple[Any, int]] = []
         self._payload_senders: list[int] = []  # of the receives that are pending
         self._failure: Exception | None = None
         self._root_cause = ""
@@ -85,32 +84,31 @@ class Links:
         """Whether this rank has sent its exit notice."""
         return self._transport.closed
 
-    @contextmanager
-    def phase(self) -> Iterator[None]:
-        """Wrap a set of transfers that every rank takes part in."""
+    def __enter__(self) -> None:
+        """Begin a phase: a set of transfers that every rank takes part in."""
         if self._failure:
             raise type(self._failure)(*self._failure.args)
-        if self.closed:
+        if self._transport.closed:
             raise ValueError("the communicator is closed")
-        try:
-            yield
-        except BaseException as error:
-            if isinstance(error, RankTimeoutError | RankExitError):
-                self._failure = type(error)(*error.args)
-            else:
-                self._failure = RuntimeError(f"an earlier call was interrupted by {error!r}")
-            self.close(error)
-            raise
-        self._transport.phases += 1
 
-    def note(self, call: object) -> None:
-        """Pass an agreed call to the journals, which record it."""
-        for journal in self.journals:
-            journal(call)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self._transport.phases += 1
+            return
+        if isinstance(error, RankTimeoutError | RankExitError):
+            self._failure = type(error)(*error.args)
+        else:
+            self._failure = RuntimeError(f"an earlier call was interrupted by {error!r}")
+        self.close(error)
+
+    def multiplied(self, rows: slice | Array, accumulator: Array) -> None:
+        """Show a matmul's accumulator to the timeline, if there is one."""
+        if self.timeline:
+            self.timeline.multiplied(rows, accumulator)
 
     def send(self, buffer: Bytes, to: int, tag: int) -> None:
         """Start a send, which a later wait() completes."""
-        self._sends.append((to, self._transport.send(buffer, to, tag)))
+        self._sends.append((self._transport.send(buffer, to, tag), to))
         if tag != CONTROL:
             self.count(to, buffer.size)
 
@@ -118,28 +116,33 @@ class Links:
         """Count payload bytes that go to a peer, in a message or through shared memory."""
         if size:
             self.stats.bytes_sent += size
-            self._occupy(self.rank, to, size)
+            if self.paced:
+                self._occupy(self.rank, to, size)
             if self.timeline:
                 self.timeline.sending(to, size)
 
     def receive(self, buffer: Bytes, source: int, tag: int) -> None:
         """Start a receive, which the next wait() completes."""
-        self._receives.append((source, self._transport.receive(buffer, source, tag)))
+        self._receives.append((self._transport.receive(buffer, source, tag), source))
         if tag != CONTROL:
             self._payload_senders.append(source)
-            self._occupy(source, self.rank, buffer.size)
+            if self.paced:
+                self._occupy(source, self.rank, buffer.size)
 
     def wait(self, for_sends: bool = True) -> None:
         """Complete the transfers that were started. Paced links also wait out their delay.
 
         Without `for_sends`, sends on links that are not paced are left to a later wait.
         """
+        if for_sends := for_sends or self.paced:
+            self._receives += self._sends
+            self._sends.clear()
         self._complete(self._receives)
         # If a sender has failed, its caller may have changed the buffer before it was read.
-        self._check_exits(self._payload_senders)
-        self._payload_senders.clear()
-        if for_sends or self.paced:
-            self._complete(self._sends)
+        if self._payload_senders:
+            self._check_exits(self._payload_senders)
+            self._payload_senders.clear()
+        if for_sends:
             if self._busy_until:
                 self._interrupted.wait(max(self._busy_until.values()) - time.monotonic())
                 self._busy_until.clear()
@@ -190,7 +193,7 @@ class Links:
 
     def timed(self, track: str, name: str, turn: int | None = None) -> AbstractContextManager[None]:
         """Record the block on the timeline, if there is one."""
-        return self.timeline.engine(track, name, turn) if self.timeline else nullcontext()
+        return self.timeline.engine(track, name, turn) if self.timeline else _UNTIMED
 
     def close(self, error: BaseException | None = None) -> None:
         """Send the peers an exit notice, which names `error` as the cause if it is given."""
@@ -200,17 +203,17 @@ class Links:
             cause = self._root_cause or str(error)
         else:
             cause = f"rank {self.rank} raised {error!r}"
-        abandoned = [request for _, request in (*self._receives, *self._sends)]
+        abandoned = [request for request, _ in (*self._receives, *self._sends)]
         self._transport.close(cause, isinstance(error, RankTimeoutError), abandoned)
 
-    def _complete(self, transfers: list[_Pending]) -> None:
-        progressed, interval = time.monotonic(), min(self._timeout / 8, 1)
-        while unfinished := self._transport.wait([request for _, request in transfers], interval):
+    def _complete(self, transfers: list[tuple[Any, int]]) -> None:
+        progressed, interval = time.monotonic(), self._timeout / 8 if self._timeout < 8 else 1
+        while unfinished := self._transport.wait([*map(_REQUEST, transfers)], interval):
             self._check_interrupt()
             if len(unfinished) < len(transfers):
                 progressed = time.monotonic()
                 transfers[:] = [transfers[index] for index in unfinished]
-            awaited = [peer for peer, _ in transfers]
+            awaited = [peer for _, peer in transfers]
             if time.monotonic() - progressed > self._timeout:
                 raise RankTimeoutError(
                     f"rank {self.rank} timed out after {self._timeout:g} s waiting for "
@@ -220,9 +223,8 @@ class Links:
         transfers.clear()
 
     def _occupy(self, source: int, to: int, size: int) -> None:
-        if self.paced:
-            free = max(self._busy_until.get((source, to), 0.0), time.monotonic())
-            self._busy_until[source, to] = free + size * self._seconds_per_byte
+        free = max(self._busy_until.get((source, to), 0.0), time.monotonic())
+        self._busy_until[source, to] = free + size * self._seconds_per_byte
 
     def _check_interrupt(self) -> None:
         if self._interrupted.is_set():

@@ -1,38 +1,29 @@
-"""The state and the decorator that Communicator and its mixin share."""
+"""The way from any of a Communicator's operator methods to its runner."""
 
-from __future__ import annotations
-
+import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
-from mc2emu.machines._machine import Machine
-from mc2emu.runtime._agreement import refusing_together
-from mc2emu.runtime._executor import Executor
-from mc2emu.runtime._links import Links
+from mc2emu._operators import OPERATORS
+from mc2emu.calls._call import bind
+from mc2emu.runtime._agreement import RefusingTogether
 
-
-class RankState:
-    """The attributes of a Communicator."""
-
-    _links: Links
-    _executor: Executor
-    _machine: Machine | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-_Self = TypeVar("_Self", bound=RankState)
+def operator(declaration: _Method) -> _Method:
+    """Make a method that calls the operator of its name. Any error raises on all ranks."""
+    row, (_, *names) = OPERATORS[declaration.__name__], inspect.signature(declaration).parameters
 
+    @wraps(declaration)
+    def method(comm: Any, *args: Any, **arguments: Any) -> Any:
+        with RefusingTogether(comm._links):
+            declaration(comm, *args, **arguments)  # it has no body, so this only checks the names
+            if arguments:
+                row.check_options(arguments.keys() - names)
+            arguments.update(zip(names, args, strict=False))
+            call = bind(row, comm._links.size, arguments, comm._target)
+            return comm._runner.run(call, arguments)[1]
 
-def on_every_rank(
-    method: Callable[Concatenate[_Self, _P], _T],
-) -> Callable[Concatenate[_Self, _P], _T]:
-    """Mark a method that all ranks call, so that bad arguments on one make all of them raise."""
-
-    @wraps(method)
-    def call(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        with refusing_together(self._links):
-            return method(self, *args, **kwargs)
-
-    return call
+    return cast(_Method, method)

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 
 from mc2emu._memory import start_thread
-from mc2emu.fused._jobs import Job, Key
+from mc2emu.calls._jobs import COMM, Job, Key
 from mc2emu.runtime._links import Links
 
 
-def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> None:
+def run_overlapped(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> None:
     """Run each job after its dependencies, and raise the first failure."""
     changed = threading.Condition()
     idle = threading.Event()
@@ -23,7 +23,7 @@ def run_jobs(jobs: Sequence[Job], work: Callable[[Job], None], links: Links) -> 
 
     def run_own_jobs(comm: bool) -> None:
         for job in jobs:
-            if (job.engine == "comm") == comm:
+            if (job.engine == COMM) == comm:
                 with changed:
                     while not failures and not done.issuperset(job.after):
                         changed.wait()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+from typing import Any
 
 import numpy as np
 
 from mc2emu._pool import Pool
 from mc2emu.formats._dtypes import Array, Bytes, DType, new_array
-from mc2emu.formats._tensor import Tensor, stored
+from mc2emu.formats._rows import row_arrays
+from mc2emu.formats._tensor import as_tensor
 from mc2emu.runtime._control import share_record
 from mc2emu.runtime._links import Links
 from mc2emu.runtime.transports._shared_memory import SharedMemory
@@ -46,7 +48,7 @@ class Sharing:
         if self._open_on_any_rank is None:
             self._open_on_any_rank = False
             if self._links.size > 1 and all(self._vote(self._wanted)):
-                with self._links.phase():
+                with self._links:
                     memory = self._links.share_memory()
                 opened = self._vote(memory is not None)
                 if memory and all(opened[peer] for peer in memory.peers):
@@ -68,12 +70,12 @@ class Sharing:
         """Allocate a temporary staging buffer of `size` bytes."""
         return self.temporary((size,), np.dtype(np.uint8))
 
-    def holds(self, *tensors: Tensor | None) -> bool:
-        """Tell whether any of these contiguous tensors is in memory shared by new_array()."""
+    def holds(self, *tensors: Any) -> bool:
+        """Tell whether any of these tensors is in memory shared by new_array(). None is not."""
         if self.memory is None:
             return False
-        planes = (plane for x in tensors if x is not None for plane in stored(x).planes)
-        return any(self.memory.holds(plane) for plane in planes if plane.size)
+        arrays = (x for tensor in tensors for x in row_arrays(as_tensor(tensor)))
+        return any(self.memory.holds(x) for x in arrays if x.size)
 
     def _allocate(self, size: int) -> Bytes | None:
         return self.memory.allocate(size) if self.memory and size else None

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 from mc2emu._cores import shared_among
 from mc2emu._limits import rank_count
 from mc2emu._memory import start_thread
-from mc2emu.machines._chips import parse_device
-from mc2emu.machines._files import MachineLike
+from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.runtime._communicator import Communicator, from_transport
 from mc2emu.runtime._errors import RankExitError
 from mc2emu.runtime._interpreter import tuned_for
@@ -45,7 +44,7 @@ def spawn(
         raise TypeError(f"fn must be a function of a Communicator, got {fn!r}")
     ranks = rank_count(ranks)
     check_settings(timeout, link_gb_per_s)
-    settings = timeout, link_gb_per_s, parse_device(machine)
+    settings = timeout, link_gb_per_s, None if machine is None else parse_machine(machine)
 
     world = ThreadWorld(ranks)
     transports = [ThreadTransport(world, rank) for rank in range(ranks)]

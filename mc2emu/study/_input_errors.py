@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from mc2emu._extras import MissingExtraError
 from mc2emu._plugins import USER_MODULE
-from mc2emu.formats._format import Encoding, Format
 from mc2emu.runtime._communicator import Communicator, links_of
 from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._errors import name_ranks
@@ -62,9 +61,3 @@ def on_all_ranks(comm: Communicator, action: Callable[[], _T]) -> _T:
 def on_rank_0(comm: Communicator, action: Callable[[], _T]) -> _T | None:
     """Call `action` on rank 0 only, and raise InputError on all if it met a bad file or flag."""
     return on_all_ranks(comm, lambda: None if comm.rank else action())
-
-
-def check_scale_rule(rule: str | None, format: Encoding | None) -> None:
-    """Raise if --scale-rule is given with a --format that has no scales."""
-    if rule not in (None, "floor") and not isinstance(format, Format):
-        raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")

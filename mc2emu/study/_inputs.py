@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,9 @@ import numpy as np
 from mc2emu._limits import read_small
 from mc2emu.files import _rankfiles
 from mc2emu.files._rankfiles import Shape
+from mc2emu.files._tensors import load
 from mc2emu.formats._codec import Codec
-from mc2emu.formats._dtypes import kernel_input
-from mc2emu.formats._format import Encoding, Format
-from mc2emu.formats._noise import derived
-from mc2emu.formats._quantize import quantize
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.npu._operands import is_integer
+from mc2emu.formats._tensor import Tensor
 from mc2emu.tiling._structs import Mc2Msg
 
 _SAMPLE = Path(__file__).parent / "sample" / "gpt2_partial_sums.safetensors"
@@ -32,16 +28,8 @@ class Source(ABC):
     def read(self, rank: int, size: int) -> dict[int, Any]:
         """Return the inputs that this rank provides, by the rank that they are for."""
 
-    def ranks(self) -> int:
-        """Return the number of ranks to use if the user names none."""
-        return 8
-
-    def after(self, inputs: Mapping[str, Any]) -> Source:
-        """Return the source to read, given this rank's inputs from the earlier sources."""
-        return self
-
-    def generated_shape(self) -> Shape | None:
-        """Return the shape of the tensor that it generates, to check memory beforehand."""
+    def ranks(self) -> int | None:
+        """Return the number of ranks that it has data for, if that is fixed."""
         return None
 
     def files(self, ranks: int) -> set[Path]:
@@ -50,27 +38,8 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
-class Files(Source):
-    """Tensors in a file, or in a file for each rank."""
-
+class _Named(Source):
     name: str
-    shape: Shape | None
-    dtype: str | None
-    codecs: tuple[Codec, ...] = ()
-
-    def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        if _rankfiles.per_rank(self.name):
-            return {rank: _rankfiles.read_own(self.name, rank, self.shape, self.dtype, self.codecs)}
-        if rank:
-            return {}  # on a cluster, only rank 0 need see the file
-        return dict(
-            enumerate(_rankfiles.read_all(self.name, size, self.shape, self.dtype, self.codecs))
-        )
-
-    def ranks(self) -> int:
-        if _rankfiles.per_rank(self.name):
-            return _rankfiles.count_files(self.name)
-        return len(_rankfiles.read_all(self.name, None, self.shape, self.dtype, self.codecs))
 
     def files(self, ranks: int) -> set[Path]:
         return {_rankfiles.path_of(self.name, rank) for rank in range(ranks)}
@@ -80,42 +49,37 @@ class Files(Source):
 
 
 @dataclass(frozen=True)
-class Generated(Source):
-    """Standard normal values, or uniform ones of an integer type. Each `stream` is independent."""
+class Files(_Named):
+    """Tensors in a file, or in a file for each rank."""
 
-    shape: Shape
-    kind: Encoding
-    seed: int
-    stream: int = 0
+    shape: Shape | None
+    dtype: str | None
+    codecs: tuple[Codec, ...] = ()
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        rng = np.random.default_rng([self.seed, rank, self.stream + 1])
-        if isinstance(self.kind, Format):
-            return {rank: quantize(rng.standard_normal(self.shape, np.float32), self.kind)}
-        if is_integer(self.kind):
-            limit = 128 if self.kind == np.int8 else 8
-            return {rank: rng.integers(-limit, limit, self.shape, np.int8).astype(self.kind)}
-        return {rank: rng.standard_normal(self.shape, np.float32).astype(self.kind, copy=False)}
+        if _rankfiles.per_rank(self.name):
+            return {rank: _rankfiles.read_own(self.name, rank, self.shape, self.dtype, self.codecs)}
+        if rank:
+            return {}  # on a cluster, only rank 0 need see the file
+        return dict(enumerate(self._read_all(size)))
 
-    def generated_shape(self) -> Shape:
-        return self.shape
+    def ranks(self) -> int:
+        if _rankfiles.per_rank(self.name):
+            return _rankfiles.count_files(self.name)
+        return len(self._read_all(None))
 
-    def __str__(self) -> str:
-        spread = "uniform" if is_integer(self.kind) else "standard normal"
-        return f"{spread} {self.kind}, seed {self.seed}"
+    def _read_all(self, ranks: int | None) -> list[Tensor]:
+        return _rankfiles.read_all(self.name, ranks, self.shape, self.dtype, self.codecs)
 
 
-@dataclass(frozen=True)
-class RoundingSeeds(Source):
-    """A seed for each rank's stochastic rounding."""
+class ExpertIds(_Named):
+    """All ranks' expert ids, for rank 0, which makes the workload."""
 
-    seed: int
+    def read(self, rank: int, size: int) -> dict[int, Any]:
+        return {} if rank else dict.fromkeys(range(size)) | {0: read_expert_ids(self.name, size)}
 
-    def read(self, rank: int, size: int) -> dict[int, int]:
-        return {rank: rounding_seed(self.seed, rank)}
-
-    def __str__(self) -> str:
-        return f"rounding seed {self.seed}"
+    def ranks(self) -> int:
+        return len(read_expert_ids(self.name, None))
 
 
 class Gpt2Sample(Source):
@@ -132,11 +96,8 @@ class Gpt2Sample(Source):
         return "built-in GPT-2 sample"
 
 
-@dataclass(frozen=True)
-class MessageFile(Source):
+class MessageFile(_Named):
     """One Mc2Msg for all ranks: the bytes of the C structure, or JSON."""
-
-    name: str
 
     def read(self, rank: int, size: int) -> dict[int, Mc2Msg]:
         if rank:
@@ -153,19 +114,22 @@ class MessageFile(Source):
             ) from None
         return dict.fromkeys(range(size), msg)
 
-    def files(self, ranks: int) -> set[Path]:
-        return {_rankfiles.path_of(self.name, 0)}
 
-    def __str__(self) -> str:
-        return self.name
-
-
-def rounding_seed(seed: int, *stream: int) -> int:
-    """Derive a seed for stochastic rounding from --seed, which may have any number of bits."""
-    return derived(seed % 2**64, *stream)
+def read_ranks(name: str, shape: Shape | None = None, dtype: str | None = None) -> list[Tensor]:
+    """Read every rank's tensor, from one file or from a file for each."""
+    count = (files := Files(name, shape, dtype)).ranks()
+    return [x for rank in range(count) for x in files.read(rank, count).values()]
 
 
-def as_operand(x: Tensor) -> Tensor:
-    """Convert float64, NumPy's default, to float32, and leave other tensors as they are."""
-    wide = not isinstance(x, QuantizedTensor) and x.dtype == np.float64
-    return kernel_input(x, "an operand") if wide else x
+def read_expert_ids(source: Any, ranks: int | None) -> list[Any]:
+    """Return each rank's ids, of shape (tokens, top_k). A single table is split among the ranks."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        source = None if _rankfiles.per_rank(name) else load(_rankfiles.path_of(name, 0))
+        if isinstance(source, dict) and len(source) == 1 and "rank0" not in source:
+            [source] = source.values()
+        if not isinstance(source, np.ndarray):
+            return read_ranks(name)
+    if isinstance(source, np.ndarray) and source.ndim < 3:
+        return np.array_split(np.atleast_1d(source), ranks or 8)
+    return list(source)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,8 +66,17 @@ def share_differing(results: Iterable[Array]) -> float:
     return float(marks.mean()) if marks.size else 0.0
 
 
-def count_mismatches(result: Tensor, wanted: Tensor) -> int:
-    """Count the elements whose bits differ. Any NaN equals any other."""
+def decoded(x: Tensor) -> Array:
+    """Return a tensor's values."""
+    return x.dequantize() if isinstance(x, QuantizedTensor) else x
+
+
+def count_mismatches(result: Any, wanted: Any) -> int:
+    """Count the elements whose bits differ, in tensors or tuples of them. All NaNs are equal."""
+    if isinstance(result, tuple):
+        return sum(count_mismatches(*pair) for pair in zip(result, wanted, strict=True))
+    if result is None or wanted is None:
+        return int(result is not wanted)
     if isinstance(result, QuantizedTensor) and isinstance(wanted, QuantizedTensor):
         parts = zip(row_arrays(result), row_arrays(wanted), strict=True)
         return sum(count_mismatches(*part) for part in parts)

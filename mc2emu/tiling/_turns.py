@@ -30,6 +30,10 @@ def element_bytes(encoding: Encoding) -> int:
     return 1 if isinstance(encoding, Format) else encoding.itemsize
 
 
+class MessageError(ValueError):
+    """An Mc2Msg does not fit the call."""
+
+
 class Cut(NamedTuple):
     """`tiles` main turns of `tile_m` rows, and then `tails` tail turns of `tail_m` rows."""
 
@@ -170,7 +174,7 @@ def write_msg(problem: Problem, cut: Cut, own_fields: Mapping[str, int]) -> Mc2M
 def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
     """Return a message's cut, and whether it counts whole double rings.
 
-    Raises ValueError if the message does not match the problem.
+    Raises MessageError if the message does not match the problem.
     """
     _expect(msg, "comm_type", problem.contract.hccl_code, f"for {problem.contract.name}")
     if problem.contract.reduces:
@@ -178,7 +182,9 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
     _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
     _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
     if not 0 <= msg.tail_num <= msg.turn_num:
-        raise ValueError(f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}")
+        raise MessageError(
+            f"msg.tail_num is {msg.tail_num}, expected 0 to turn_num, {msg.turn_num}"
+        )
     # Stride 0 means packed, which the vendor writes for reduce-scatter whatever the turns.
     if msg.stride or (problem.sends_a and msg.turn_num > 1):
         _expect(msg, "stride", problem.stride, "between the rows of two ranks")
@@ -196,12 +202,12 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
         hint = " on each ring" if problem.two_way else ""
         if tile_m and (left := problem.rows - tails * tail_m) > 0 and left % tile_m == 0:
             hint += f"; these counts need turn_num {left // tile_m + tails}"
-        raise ValueError(
+        raise MessageError(
             f"msg.turn_num {msg.turn_num} and tail_num {tails} cover {cut}, which is {covered}; "
             f"expected {problem.rows}{hint}"
         )
     if msg.turn_num > TURNS:
-        raise ValueError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
+        raise MessageError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
     return cut, problem.whole_rings
 
 
@@ -214,7 +220,7 @@ def _turn_height(problem: Problem, msg: Mc2Msg, prefix: str) -> int:
     heights = [height for height in heights if height > 0]
     if not heights:
         name, step = next(iter(steps.items()))
-        raise ValueError(
+        raise MessageError(
             f"msg.{name} is {getattr(msg, name)}, expected {step} for each of its rows"
         )
     # Take the height that most fields imply, so that the error names the field that disagrees.
@@ -238,4 +244,4 @@ def _miscomputed_fields(problem: Problem, msg: Mc2Msg) -> tuple[str, ...]:
 
 def _expect(msg: Mc2Msg, name: str, value: int, reason: str) -> None:
     if getattr(msg, name) != value:
-        raise ValueError(f"msg.{name} is {getattr(msg, name)}, expected {value} {reason}")
+        raise MessageError(f"msg.{name} is {getattr(msg, name)}, expected {value} {reason}")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from mc2emu.formats._format import Encoding
-from mc2emu.formats._layout import ceil_div, element_size, round_up
+from mc2emu.calls._costs import Product
+from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines._machine import Machine
 from mc2emu.timing._blocks import BASE_M, BASE_N
-from mc2emu.timing._stages import Stage
 
 # A core multiplies 4,096 pairs of 2-byte elements in a cycle, and twice as many of half the size.
 _BYTES_PER_CYCLE = 8192
@@ -22,41 +20,13 @@ _FRACTAL = 16
 _RELAYOUT_PASSES = 3
 
 
-class Product(NamedTuple):
-    """A matmul's k and n, and the element size in bytes of a, b and the output."""
-
-    k: int
-    n: int
-    a: float
-    b: float
-    out: float
-    transposed: bool  # whether b is (n, k)
-
-    @property
-    def weight_row(self) -> float:
-        """The bytes in a row of b."""
-        return (self.k if self.transposed else self.n) * self.b
-
-    @property
-    def needs_relayout(self) -> bool:
-        """Whether b's rows are not a multiple of 512 bytes, so that it is read from a copy."""
-        return self.weight_row % _LOAD_BYTES != 0
-
-
-def product_of(
-    k: int, n: int, a: Encoding, b: Encoding, out: Encoding, transposed: bool
-) -> Product:
-    """Build a Product from the encodings of a matmul's tensors."""
-    return Product(k, n, element_size(a), element_size(b), element_size(out), transposed)
-
-
-def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stage:
+def multiply_us(product: Product, heights: Sequence[int], machine: Machine) -> float:
     """Time a matmul of row ranges of these heights, each cut into its own base blocks."""
     k, n, a, b, out, _ = product
     rows, cores = sum(heights), machine.cube_cores
     down, across = sum(ceil_div(height, BASE_M) for height in heights), ceil_div(n, BASE_N)
     if not down * across:
-        return Stage("cube", "multiply", 0.0)
+        return 0.0
     # With fewer blocks than cores, narrower ones put more cores to work.
     across = max(across, min(cores // down, ceil_div(n, _FRACTAL)))
 
@@ -66,18 +36,22 @@ def multiply(product: Product, heights: Sequence[int], machine: Machine) -> Stag
     block_us = cycles / (1e3 * machine.clock_ghz * machine.cube_efficiency)
     # A partial block is faster only in proportion to the operand bytes that it loads.
     block_us *= (rows / down + n / across) / (BASE_M + BASE_N)
-    if product.weight_row % _ALIGNMENT:
+    if _weight_row(product) % _ALIGNMENT:
         block_us *= 1 + machine.unaligned_penalty
-    if not product.needs_relayout:
+    if not _weight_row(product) % _LOAD_BYTES:  # otherwise they are read from a copy
         in_use = (min(down, cores) * BASE_M * a + min(across, cores) * BASE_N * b) * k
         block_us *= 1 + machine.l2_penalty * min(in_use / (machine.l2_mib * 2**20), 2)
 
     cube_us = ceil_div(down * across, cores) * (block_us + machine.block_us)
     memory_us = (rows * (k * a + n * out) + k * n * b) / (1e3 * machine.memory_gb_per_s)
-    return Stage("cube", "multiply", max(cube_us, memory_us))
+    return max(cube_us, memory_us)
 
 
-def relayout(product: Product, machine: Machine) -> Stage:
-    """Time the copy of the weights with which the fused gather and scatter begin."""
-    size = product.k * product.n * product.b * product.needs_relayout
-    return Stage("cube", "relayout", _RELAYOUT_PASSES * size / (1e3 * machine.memory_gb_per_s))
+def relayout_us(product: Product, machine: Machine) -> float:
+    """Time the copy of weights whose rows are not whole loads."""
+    size = product.k * product.n * product.b * bool(_weight_row(product) % _LOAD_BYTES)
+    return _RELAYOUT_PASSES * size / (1e3 * machine.memory_gb_per_s)
+
+
+def _weight_row(product: Product) -> float:
+    return (product.k if product.transposed else product.n) * product.b

@@ -16,15 +16,19 @@ import numpy as np
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, has_tensor_scale
-from mc2emu.formats._layout import byte_count, whole
+from mc2emu.formats._layout import Span, byte_count, byte_ranges, whole
 from mc2emu.machines._machine import Machine, driven_by
-from mc2emu.timing._routes import NETWORK, PACKAGE, routed
+from mc2emu.timing._routes import NETWORK, PACKAGE, assign_links
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._traffic import ALIGNMENT, Graph, Load, load_of
 from mc2emu.timing._vector_time import conversion, largest_magnitude_stage, pass_us
 
 # An unaligned sum takes longer the smaller its slices' alignment is, down to this many bytes.
 _WORST_ALIGNMENT = 16
+# Rows this far apart fall on the same memory channels.
+_ALIASING_BYTES = 2048
+# A row that is not a multiple of 32 bytes is copied in parts, at four times the overhead.
+_DMA_BYTES, _UNALIGNED_ROW = 32, 4
 
 
 class _Costs(NamedTuple):
@@ -44,18 +48,24 @@ def launched_stages(
     slowdown = 1 + driven.unaligned_link_penalty * (alignment < ALIGNMENT)
     steps = _steps(call, alignment, driven, slowdown)
     launch = Stage("launch", "launch", driven.collective_launch_us)
-    return [
-        launch,
-        issue_stage(call, driven, steps),
-        *_with_conversions(call, machine, local, steps),
-    ]
+    issue = issue_stage(call, driven, steps)
+    return [launch, issue, *_with_conversions(call, machine, local, steps)]
 
 
 def turn_stages(
     call: Collective, machine: Machine, local: Encoding, slowdown: float
 ) -> list[Stage]:
-    """Time a collective within a fused operator, with each byte `slowdown` times as slow."""
+    """Time a collective within a kernel, with each byte `slowdown` times as slow."""
     return _with_conversions(call, machine, local, _steps(call, ALIGNMENT, machine, slowdown))
+
+
+def row_slowdown(call: Collective, machine: Machine) -> float:
+    """Return how many times slower bytes move row by row than as one contiguous range."""
+    width = call.shape[-1] if call.shape else 0
+    if not (row := width and byte_ranges(call.payload, Span(0, width, width))[0][1]):
+        return 1
+    overhead = machine.row_overhead_bytes * (_UNALIGNED_ROW if row % _DMA_BYTES else 1)
+    return 1 + machine.stride_penalty * (row % _ALIASING_BYTES == 0) + overhead / row
 
 
 def issue_stage(call: Collective, machine: Machine, steps: list[Stage]) -> Stage:
@@ -85,7 +95,7 @@ def _with_conversions(
 def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) -> list[Stage]:
     """Time the steps of the rank that ends last."""
     load = load_of(call)._replace(alignment=alignment)
-    graph, routes = routed(load, machine)
+    graph, routes = assign_links(load, machine)
     # A tensor larger than HCCL's window takes several loops, and each loop pays the latencies.
     size = byte_count(call.payload, whole(call.size_shape))
     loops = math.ceil(size / (machine.window_mib * 2**20))
@@ -112,9 +122,8 @@ def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) 
     steps = slice(int(begun[-period:].argmax()), -period, period)
     exchange = call.scale_exchange
     stages = list(_steps(exchange, ALIGNMENT, machine, slowdown)) if exchange else []
-    for begin, end, waits, adds in zip(
-        *(x[steps].tolist() for x in (begun, arrived, latency, work)), strict=True
-    ):
+    columns = (x[steps].tolist() for x in (begun, arrived, latency, work))
+    for begin, end, waits, adds in zip(*columns, strict=True):
         stages += [
             Stage("links", "handshake", waits),
             Stage("links", "transfer", max(end - begin - waits, 0.0)),

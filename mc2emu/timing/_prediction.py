@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mc2emu.files._trace import Slice
+from mc2emu.machines._scope import Refusal
 from mc2emu.timing._routes import LEVELS
 
 
@@ -27,7 +28,8 @@ class Prediction:
         uncalibrated: Why no measurement backs this prediction, if none does.
         typical_error: The median relative error on the measurements that back it, if any.
         p90_error: The 90th percentile of the same errors.
-        algorithm: The name of the algorithm that was given, or that "auto" chose.
+        machine: The name of the machine.
+        algorithm: The name of the algorithm that was given, or that the machine chose.
         engine: What drives the transfers, if the machine names it.
         bytes_by_level: What all ranks send within a "package", a "server" and over the "network".
     """
@@ -40,10 +42,11 @@ class Prediction:
     bound: str
     bytes_sent: tuple[int, ...]
     timeline: tuple[Slice, ...] = field(repr=False)
-    refusals: tuple[str, ...]
-    uncalibrated: tuple[str, ...]
+    refusals: tuple[Refusal, ...]
+    uncalibrated: tuple[Refusal, ...]
     typical_error: float | None = None
     p90_error: float | None = None
+    machine: str | None = None
     algorithm: str | None = None
     engine: str | None = None
     bytes_by_level: Mapping[str, int] = field(default_factory=dict, hash=False)
@@ -68,10 +71,7 @@ def one_after_another(parts: Sequence[Prediction], ranks: int) -> Prediction:
     """Combine the predictions of calls that run in sequence, with no overlap."""
     timeline, start, bounds = list[Slice](), 0.0, {"latency": 0.0}
     for part in parts:
-        timeline += (
-            piece._replace(start_us=start + piece.start_us, stop_us=start + piece.stop_us)
-            for piece in part.timeline
-        )
+        timeline += (piece.later(start) for piece in part.timeline)
         bounds[part.bound] = bounds.get(part.bound, 0.0) + part.time_us
         start += part.time_us
 
@@ -92,6 +92,7 @@ def one_after_another(parts: Sequence[Prediction], ranks: int) -> Prediction:
         uncalibrated=tuple(dict.fromkeys(why for part in parts for why in part.uncalibrated)),
         typical_error=mean([part.typical_error for part in parts]),
         p90_error=mean([part.p90_error for part in parts]),
+        machine=_joined(part.machine for part in parts),
         algorithm=_joined(part.algorithm for part in parts),
         engine=_joined(part.engine for part in parts),
         bytes_by_level={name: sum(part.bytes_by_level[name] for part in parts) for name in LEVELS},

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from mc2emu.formats._dtypes import Array
-from mc2emu.machines._facts import places_of
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._target import places_of
 from mc2emu.timing._traffic import Graph, Load
 
 LEVELS = "package", "server", "network"
@@ -37,7 +37,7 @@ class Routes(NamedTuple):
 _latest: WeakKeyDictionary[Graph, tuple[object, Routes]] = WeakKeyDictionary()
 
 
-def routed(load: Load, machine: Machine) -> tuple[Graph, Routes]:
+def assign_links(load: Load, machine: Machine) -> tuple[Graph, Routes]:
     """Route a collective between the ranks' places on a machine."""
     graph = load.graph(_period(machine, load.traffic.ranks))
     layout = machine.topology, machine.dies_per_package, machine.ranks_per_server, machine.places
@@ -50,7 +50,7 @@ def routed(load: Load, machine: Machine) -> tuple[Graph, Routes]:
 def _period(machine: Machine, ranks: int) -> int:
     """Return a rotation of the ranks that leaves the links between them the same."""
     period = machine.ranks_per_server
-    return period if machine.places is None and ranks % period == 0 else ranks
+    return period if places_of(machine, ranks) == range(ranks) and ranks % period == 0 else ranks
 
 
 def _routes(graph: Graph, machine: Machine) -> Routes:

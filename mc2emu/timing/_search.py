@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from mc2emu.calls._call import Call
+from mc2emu.calls._jobs import COMM, CUBE, VECTOR
 from mc2emu.formats._layout import ceil_div
 from mc2emu.fused._call import Fused
 from mc2emu.machines._machine import Machine
 from mc2emu.tiling._turns import Cut, even_cut
 from mc2emu.timing._blocks import BASE_M
-from mc2emu.timing._fused_time import FusedTimes
 from mc2emu.timing._stages import duration
+from mc2emu.timing._timetable import Timetable
 
 MOST_TURNS = 32  # the vendor's host stops at 16
 
@@ -26,22 +28,28 @@ class _Turn(NamedTuple):
     after: float
 
 
-def best_cut(call: Fused, machine: Machine) -> Cut:
+def with_best_cut(call: Call, machine: Machine | None = None) -> Fused:
+    """Give a call that takes `tile_m` its fastest cut, by default on its own machine."""
+    fused = cast(Fused, call)
+    return replace(fused, cut=_best_cut(fused, machine or call.machine))
+
+
+def _best_cut(call: Fused, machine: Machine) -> Cut:
     """Return the fastest of the candidates; in a tie, the one with the fewest turns."""
-    problem, model = call.problem, FusedTimes(call, machine)
+    problem, model = call.problem, Timetable(call.graph(), machine)
     default = even_cut(problem, None)
     if not problem.m * problem.width:
         return default
-    engines = ("comm", "cube") if problem.sends_a else ("cube", "comm")
+    engines = (COMM, CUBE) if problem.sends_a else (CUBE, COMM)
 
     def busy(height: int, turn: int | None) -> _Turn:
-        jobs = [job for job in replace(call, cut=Cut(1, height)).jobs() if job.turn == turn]
+        jobs = [job for job in call.jobs(Cut(1, height)) if job.turn == turn]
         times = list(zip(jobs, map(duration, model.stages(jobs)), strict=True))
-        return _Turn(*(sum(us for j, us in times if j.engine == e) for e in (*engines, "vector")))
+        return _Turn(*(sum(us for j, us in times if j.engine == e) for e in (*engines, VECTOR)))
 
     turn_of = cache(lambda height: busy(height, 0))
     ready = list(busy(problem.rows, None))
-    ready[engines.index("cube")] += duration(model.preparation)
+    ready[engines.index(CUBE)] += duration(model.preparation)
 
     def lower_bound(cut: Cut) -> float:
         """Return the critical path, as if any number of turns could be in flight at once."""
@@ -57,12 +65,11 @@ def best_cut(call: Fused, machine: Machine) -> Cut:
     heights = 128 if problem.ranks <= 32 else 8
     cuts = {default, *_candidates(problem.rows, BASE_M * ceil_div(problem.rows, BASE_M * heights))}
     best, least = default, float("inf")
-    for bound, _, cut in sorted(
-        (round(lower_bound(cut), 6), cut.tiles + cut.tails, cut) for cut in cuts
-    ):
+    bounds = sorted((round(lower_bound(cut), 6), cut.tiles + cut.tails, cut) for cut in cuts)
+    for bound, _, cut in bounds:
         if bound >= least:
             break
-        if (time := round(model.span(replace(call, cut=cut).jobs()), 6)) < least:
+        if (time := round(model.span(call.jobs(cut)), 6)) < least:
             best, least = cut, time
     return best
 

@@ -194,17 +194,17 @@ def _sizes(call: Collective) -> tuple[Array, Array, int, bool]:
     traffic, ownership = traffic_of(call.shapeless), Ownership(call)
     examples, kinds = ownership.kinds()
     pieces = [Piece(block, lane) for block in examples for lane in range(traffic.lanes)]
-    elements = np.zeros(len(pieces), np.int64)
+    repeats = [ownership.repeats(piece) for piece in pieces]
+    elements = np.array([sum(n * (x.stop - x.start) for n, x in own) for own in repeats], np.int64)
     sizes = np.zeros((len(traffic.encodings), len(pieces)), np.int64)
-    for loop in range(ownership.loops):
-        spans = [ownership.piece(piece, loop) for piece in pieces]
-        elements += [span.stop - span.start for span in spans]
-        for own, encoding in zip(sizes, traffic.encodings, strict=True):
-            own += [byte_count(encoding, span) for span in spans]
+    for row, encoding in zip(sizes, traffic.encodings, strict=True):
+        row[:] = [sum(count * byte_count(encoding, x) for count, x in own) for own in repeats]
     example = (kinds[:, None] * traffic.lanes + np.arange(traffic.lanes)).ravel()
     elements, sizes = elements[example], sizes[:, example]
-    # In an all-reduce HCCL chooses the blocks itself, and aligns them.
-    blocks = () if call.contract.regathers else max(call.holdings(0), key=len)
+    # Where HCCL may choose the blocks itself, it aligns them.
+    blocks = (
+        () if call.contract.keeps_shape else max(call.holdings(call.contract.root or 0), key=len)
+    )
     ranges = (byte_ranges(call.payload, ownership.block(block))[0] for block in blocks[:-1])
     alignment = math.gcd(ALIGNMENT, *(stop - start for start, stop in ranges))
     next_ranks = traffic.rotated(np.arange(traffic.pieces), 1)

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mc2emu.calls._costs import DECODE, ENCODE
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import element_size, scale_bytes
 from mc2emu.machines._machine import Machine
 from mc2emu.timing._stages import Stage
-
-# Instructions per element: widen and scale; and magnitude, maximum, divide and narrow.
-DECODE, ENCODE = 2, 4
 
 
 class Pass(NamedTuple):
@@ -31,12 +29,8 @@ def pass_of(terms: Sequence[Encoding], out: Encoding) -> Pass:
     """Describe the pass that adds these terms, or that converts a single term."""
     if len(terms) > 1 and not isinstance(out, Format) and all(term == out for term in terms):
         return Pass(0, 0, (len(terms) - 1) * out.itemsize, (len(terms) + 1) * out.itemsize)
-    steps = (
-        sum(_instructions(term, DECODE) for term in terms)
-        + len(terms)
-        - 1
-        + _instructions(out, ENCODE)
-    )
+    decoding, adding = sum(_instructions(term, DECODE) for term in terms), len(terms) - 1
+    steps = decoding + adding + _instructions(out, ENCODE)
     return Pass(sum(map(_with_scales, (*terms, out))), steps)
 
 

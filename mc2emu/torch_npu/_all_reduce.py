@@ -7,19 +7,10 @@ from typing import Any
 
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
+from mc2emu.torch_npu._kinds import FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import operands
 from mc2emu.torch_npu._rules import calling_on, either, rule
-from mc2emu.torch_npu._tensors import (
-    FP8,
-    HALVES,
-    DTypeCode,
-    Given,
-    Tensor,
-    all_given,
-    as_torch,
-    given,
-    kind_of,
-)
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 
 @numpy_kernel
@@ -53,10 +44,10 @@ def npu_mm_all_reduce_base(
     The manual lists the operand types and their scales. With the comm_quant scales the products are
     sent as int8, and with `comm_quant_mode=1` in the 8-bit float type of x1.
     """
-    with calling_on("npu_mm_all_reduce_base", hcom, reduce_op=reduce_op) as group:
-        a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
+    with calling_on(hcom, reduce_op=reduce_op) as group:
+        a, b = arg(x1, "x1", x1_dtype), arg(x2, "x2", x2_dtype)
         check_operands(a, b, comm_turn, axes=(2, 3))
-        others = all_given(
+        others = optional_args(
             bias=bias, antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset
         )
         for name, scale, code in [
@@ -64,22 +55,21 @@ def npu_mm_all_reduce_base(
             ("pertoken_scale", pertoken_scale, pertoken_scale_dtype),
         ]:
             if scale is not None:
-                others[name] = given(scale, name, code)
+                others[name] = arg(scale, name, code)
             elif code is not None:
                 raise ValueError(f"{name}_dtype is given without {name}")
         out = None if y_dtype is None else kind_of(y_dtype, "y_dtype")
         arguments, n = operands(a, b, others, out, antiquant_group_size, group_sizes)
 
-        epilogue = all_given(
+        epilogue = optional_args(
             x3=x3, comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2
         )
         for name, tensor in epilogue.items():
             tensor.expect_kind(arguments["out_dtype"], why="like the result")
             tensor.expect_shape(*([(*a.shape[:-1], n)] if name == "x3" else [(n,), (1, n)]))
             arguments[name] = tensor.array
-        if (first := epilogue.get("comm_quant_scale_1")) and (
-            second := epilogue.get("comm_quant_scale_2")
-        ):
+        first, second = (epilogue.get(f"comm_quant_scale_{number}") for number in (1, 2))
+        if first and second:
             second.expect_shape(first.shape)
         arguments |= _communication(comm_quant_mode, a)
         return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b))
@@ -106,18 +96,18 @@ def npu_mm_all_reduce_add_rms_norm(
 
     `residual` and both results are (b, s, n), even for a 2-D x1. This is MindSpeed's function.
     """
-    with calling_on("npu_mm_all_reduce_add_rms_norm", hcom, reduce_op=reduce_op) as group:
-        a, b = given(x1, "x1"), given(x2, "x2")
+    with calling_on(hcom, reduce_op=reduce_op) as group:
+        a, b = arg(x1, "x1"), arg(x2, "x2")
         a.expect_kind(*HALVES, "int8")
         check_operands(a, b, comm_turn, axes=(2, 3))
-        others = all_given(
+        others = optional_args(
             bias=bias,
             antiquant_scale=antiquant_scale,
             antiquant_offset=antiquant_offset,
             dequant_scale=dequant_scale,
         )
         arguments, n = operands(a, b, others, None, antiquant_group_size, None)
-        added, factor = given(residual, "residual"), given(gamma, "gamma")
+        added, factor = arg(residual, "residual"), arg(gamma, "gamma")
         for tensor in added, factor:
             tensor.expect_kind(arguments["out_dtype"], why="like the result")
         rule(len(added.shape) == 3, f"residual must be (b, s, {n}), got {added.shape}")
@@ -129,7 +119,7 @@ def npu_mm_all_reduce_add_rms_norm(
         return as_torch(y), as_torch(norm)
 
 
-def _communication(comm_quant_mode: int, x1: Given) -> dict[str, Any]:
+def _communication(comm_quant_mode: int, x1: TensorArg) -> dict[str, Any]:
     either(comm_quant_mode, "comm_quant_mode", 0, 1)
     if comm_quant_mode == 0:
         return {}

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from mc2emu.formats._dtypes import as_array
 from mc2emu.fused._call import COMM_MODES
-from mc2emu.machines._device import routed_on
-from mc2emu.machines._rules import all_to_all_bias_refusals, refusals
+from mc2emu.machines._chips import chip_of
+from mc2emu.machines._machine import Machine
 from mc2emu.moe._grouped import GroupedResult
-from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
-from mc2emu.torch_npu._rules import calling_on, either, require_machine, rule
-from mc2emu.torch_npu._tensors import HALVES, Tensor, all_given, as_torch, given
+from mc2emu.torch_npu._kinds import HALVES
+from mc2emu.torch_npu._rules import calling_on, either, rule
+from mc2emu.torch_npu._tensors import Tensor, arg, as_torch, optional_args
 
 
 @numpy_kernel
@@ -28,7 +31,7 @@ def npu_matmul_all_to_all(
     comm_mode: str | None = None,
 ) -> Tensor:
     """Return this rank's block of columns of every rank's x1 @ x2 + bias, stacked in rank order."""
-    return as_torch(_run_matmul("npu_matmul_all_to_all", "matmul_all_to_all", [-1, -2], locals()))
+    return as_torch(_run_matmul("matmul_all_to_all", [-1, -2], locals()))
 
 
 @numpy_kernel
@@ -44,7 +47,7 @@ def npu_all_to_all_matmul(
 ) -> tuple[Tensor, Tensor | None]:
     """Return (z @ x2 + bias, z). z has this rank's block of rows of every x1, side by side."""
     op, kept = "all_to_all_matmul", bool(all2all_out_flag)
-    result = _run_matmul("npu_all_to_all_matmul", op, [-2, -1], locals(), return_gathered=kept)
+    result = _run_matmul(op, [-2, -1], locals(), return_gathered=kept)
     return (as_torch(result[0]), as_torch(result[1])) if kept else (as_torch(result), None)
 
 
@@ -71,7 +74,7 @@ def npu_alltoallv_gmm(
     Return (gmm_y, mm_x @ mm_weight, the received rows). In both lists of counts, entry p * local
     experts + e is for peer p and local expert e.
     """
-    y, _, mm, rows = _run_grouped("npu_alltoallv_gmm", "alltoallv_gmm", locals())
+    y, _, mm, rows = _run_grouped("alltoallv_gmm", locals())
     return as_torch(y), _optional(mm), _optional(rows)
 
 
@@ -96,39 +99,40 @@ def npu_gmm_alltoallv(
 
     To undo npu_alltoallv_gmm, swap its two lists of counts.
     """
-    y, _, mm, _ = _run_grouped("npu_gmm_alltoallv", "gmm_alltoallv", locals())
+    y, _, mm, _ = _run_grouped("gmm_alltoallv", locals())
     return as_torch(y), _optional(mm)
 
 
-def _run_matmul(
-    function: str, op: str, axes: list[int], arguments: Mapping[str, Any], **own: Any
-) -> Any:
-    with calling_on(function, arguments["hcom"], arguments["world_size"]) as group:
+def _run_matmul(op: str, axes: list[int], arguments: Mapping[str, Any], **own: Any) -> Any:
+    with calling_on(arguments["hcom"], arguments["world_size"]) as group:
         if (asked := arguments["all2all_axes"]) is not None:
             either(list(asked), "all2all_axes", None, axes)
-        x1, x2 = given(arguments["x1"], "x1"), given(arguments["x2"], "x2")
+        x1, x2 = arg(arguments["x1"], "x1"), arg(arguments["x2"], "x2")
         check_operands(x1, x2, 0, axes=(2,))
         x1.expect_kind(*HALVES)
         x2.expect_kind(x1.kind, why="like x1")
-        if bias := all_given(bias=arguments["bias"]).get("bias"):
+        if bias := optional_args(bias=arguments["bias"]).get("bias"):
             bias.expect_kind(x1.kind, "float32")
             bias.expect_shape(x2.shape[1:])
         b = x2.array.T if x2.transposed else x2.array
         own |= {"a": x1.array, "b": b, "transpose_b": x2.transposed, "bias": bias and bias.array}
-        rules = partial(all_to_all_bias_refusals, x1.kind, bias.kind if bias else None)
+        rules = partial(_bias_rules, x1.kind, bias.kind if bias else None)
         return run(op, group, arguments["comm_mode"], own, x2, own_rules=rules)
 
 
-def _run_grouped(function: str, op: str, arguments: Mapping[str, Any]) -> GroupedResult:
-    with calling_on(function, arguments["hcom"], arguments["ep_world_size"]) as group:
+def _bias_rules(operands: str, bias: str | None, machine: Machine) -> Iterator[str]:
+    wanted = "float32" if operands == "bfloat16" else operands
+    if (chip := chip_of(machine)) and not chip.any_bias and bias not in (None, wanted):
+        yield f"bias must be {wanted} with {operands} operands, got {bias}"
+
+
+def _run_grouped(op: str, arguments: Mapping[str, Any]) -> GroupedResult:
+    with calling_on(arguments["hcom"], arguments["ep_world_size"]) as group:
         for name in "send_counts_tensor", "recv_counts_tensor":
             rule(arguments[name] is None, f"{name} is reserved, and must be None")
         either(arguments["comm_mode"], "comm_mode", None, *COMM_MODES)
-        x, weights = (
-            given(arguments["gmm_x"], "gmm_x"),
-            given(arguments["gmm_weight"], "gmm_weight"),
-        )
-        mm = all_given(mm_x=arguments["mm_x"], mm_weight=arguments["mm_weight"])
+        x, weights = (arg(arguments[name], name) for name in ("gmm_x", "gmm_weight"))
+        mm = optional_args(mm_x=arguments["mm_x"], mm_weight=arguments["mm_weight"])
         for tensor in weights, *mm.values():
             tensor.expect_kind(x.kind, why="like gmm_x")
         options = {name: arguments[name] for name in ("send_counts", "recv_counts", "comm_mode")}
@@ -140,9 +144,8 @@ def _run_grouped(function: str, op: str, arguments: Mapping[str, Any]) -> Groupe
         if mm:
             a, b = (tensor.array for tensor in mm.values())
             options |= {"mm_a": a, "mm_b": b.T if arguments["trans_mm_weight"] else b}
-        work = routed_on(None, op, group.found.rank if group.found else 0, group.size, options)
-        require_machine(partial(refusals, work.call), group.machine)
-        result: GroupedResult = perform(group.comm, work.call, work)[1]
+        options["tokens"] = int(np.sum(as_array(arguments["recv_counts"])))
+        result: GroupedResult = group.run(op, lambda _: options)
         return result
 
 

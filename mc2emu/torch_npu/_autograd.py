@@ -1,4 +1,4 @@
-"""Joins a function that computes in NumPy to torch: its results' device, and autograd."""
+"""Joins a function that computes in NumPy to torch: its errors, its device, and autograd."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from mc2emu.torch_npu._rules import calling
 from mc2emu.torch_npu._tensors import Tensor
 
 _P = ParamSpec("_P")
@@ -24,7 +25,9 @@ def numpy_kernel(function: Callable[_P, _R]) -> Callable[_P, _R]:
         device = next((x.device for x in tensors if not x.is_cpu), "cpu")
 
         def placed() -> Any:
-            return tree_map_only(torch.Tensor, lambda x: x.to(device), function(*args, **kwargs))
+            with calling(function.__name__):
+                results = function(*args, **kwargs)
+            return tree_map_only(torch.Tensor, lambda x: x.to(device), results)
 
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
             return placed()

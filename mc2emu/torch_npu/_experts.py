@@ -10,29 +10,20 @@ import numpy as np
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array, plain_dtype
-from mc2emu.machines._rules import barrier_refusals
 from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._agreement import Signature, agree
 from mc2emu.runtime._communicator import links_of
 from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu._kinds import HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     calling,
     calling_on,
     either,
     not_emulated,
-    require_machine,
+    require_feature,
 )
-from mc2emu.torch_npu._tensors import (
-    HALVES,
-    DTypeCode,
-    Given,
-    Tensor,
-    as_torch,
-    given,
-    kind_of,
-    padded,
-)
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, padded
 
 _FLOATS = *HALVES, "float32"
 _OUR_NAMES = {"bias": "bias", "scale": "dequant_scale", "per_token_scale": "pertoken_scale"}
@@ -70,44 +61,41 @@ def npu_grouped_matmul(
     hold NaN, as the device does not write them. With `group_type` 2 the groups divide the k axis,
     and each gives its own product. Only lists of one tensor are emulated, with `split_item` 2 or 3.
     """
-    with calling("npu_grouped_matmul"):
-        not_emulated(
-            offset=offset or None,
-            antiquant_scale=antiquant_scale or None,
-            antiquant_offset=antiquant_offset or None,
-            activation_input=activation_input or None,
-            activation_quant_scale=activation_quant_scale or None,
-            activation_quant_offset=activation_quant_offset or None,
-            act_type=act_type or None,
-            x_dtype=x_dtype,
-            weight_dtype=weight_dtype,
-            scale_dtype=scale_dtype,
-            per_token_scale_dtype=per_token_scale_dtype,
+    not_emulated(
+        offset=offset or None,
+        antiquant_scale=antiquant_scale or None,
+        antiquant_offset=antiquant_offset or None,
+        activation_input=activation_input or None,
+        activation_quant_scale=activation_quant_scale or None,
+        activation_quant_offset=activation_quant_offset or None,
+        act_type=act_type or None,
+        x_dtype=x_dtype,
+        weight_dtype=weight_dtype,
+        scale_dtype=scale_dtype,
+        per_token_scale_dtype=per_token_scale_dtype,
+    )
+    if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
+        raise NotEmulatedError(
+            "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
         )
-        if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
-            raise NotEmulatedError(
-                "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
-            )
-        a, b = _single_tensor(x, "x"), _single_tensor(weight, "weight")
-        lists = {"bias": bias, "scale": scale, "per_token_scale": per_token_scale}
-        others = {
-            name: _single_tensor(tensors, name)
-            for name, tensors in lists.items()
-            if tensors not in (None, [], ())
-        }
-        a.expect_kind(*_FLOATS, "int8")
-        b.expect_kind(a.kind, why="like x")
-        if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:
-            form = "(k, n)" if group_type else "(experts, k, n)"
-            raise ValueError(f"x must be (m, k) and weight {form}, got {a.shape} and {b.shape}")
-        groups = _groups(group_list, group_list_type or 0, a.shape[1 if group_type else 0])
-        out = _result_kind(a, others, output_dtype)
-        if group_type:
-            not_emulated(**others)
-            return [
-                as_torch(np.stack([_product(a.array[:, x], b.array[x], {}, out) for x in groups]))
-            ]
-        return [as_torch(padded(_by_rows(a, b, others, groups, out), a.shape[0]))]
+    a, b = _single_tensor(x, "x"), _single_tensor(weight, "weight")
+    lists = {"bias": bias, "scale": scale, "per_token_scale": per_token_scale}
+    others = {
+        name: _single_tensor(tensors, name)
+        for name, tensors in lists.items()
+        if tensors not in (None, [], ())
+    }
+    a.expect_kind(*_FLOATS, "int8")
+    b.expect_kind(a.kind, why="like x")
+    if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:
+        form = "(k, n)" if group_type else "(experts, k, n)"
+        raise ValueError(f"x must be (m, k) and weight {form}, got {a.shape} and {b.shape}")
+    groups = _groups(group_list, group_list_type or 0, a.shape[1 if group_type else 0])
+    out = _result_kind(a, others, output_dtype)
+    if group_type:
+        not_emulated(**others)
+        return [as_torch(np.stack([_product(a.array[:, x], b.array[x], {}, out) for x in groups]))]
+    return [as_torch(padded(_by_rows(a, b, others, groups, out), a.shape[0]))]
 
 
 @numpy_kernel
@@ -119,30 +107,29 @@ def npu_moe_init_routing(
     Return the sorted rows of x, the sorted position of each number in `row_idx`, and the sorted
     expert ids.
     """
-    with calling("npu_moe_init_routing"):
-        rows, numbers, ids = (
-            given(x, "x"),
-            given(row_idx, "row_idx"),
-            given(expert_idx, "expert_idx"),
+    rows, numbers, ids = (
+        arg(x, "x"),
+        arg(row_idx, "row_idx"),
+        arg(expert_idx, "expert_idx"),
+    )
+    if len(rows.shape) != 2 or len(ids.shape) != 2 or not ids.shape[0] == rows.shape[0] > 0:
+        raise ValueError(
+            f"x must be (tokens, hidden) and expert_idx (tokens, top_k), got {rows.shape} and "
+            f"{ids.shape}"
         )
-        if len(rows.shape) != 2 or len(ids.shape) != 2 or not ids.shape[0] == rows.shape[0] > 0:
-            raise ValueError(
-                f"x must be (tokens, hidden) and expert_idx (tokens, top_k), got {rows.shape} and "
-                f"{ids.shape}"
-            )
-        for table in numbers, ids:
-            table.expect_kind("int32")
-        if not np.array_equal(np.sort(numbers.array, axis=None), np.arange(ids.array.size)):
-            raise ValueError(f"row_idx must hold each number below {ids.array.size} once")
-        order = np.argsort(ids.array, axis=None, kind="stable")
-        picked, (tokens, top_k) = numbers.array.ravel()[order], ids.shape
-        active = picked[: min(whole_number(active_num, "active_num", 0), tokens) * top_k]
-        places = np.argsort(picked).astype(np.int32)
-        return (
-            as_torch(rows.array[active % tokens]),
-            as_torch(places),
-            as_torch(ids.array.ravel()[order]),
-        )
+    for table in numbers, ids:
+        table.expect_kind("int32")
+    if not np.array_equal(np.sort(numbers.array, axis=None), np.arange(ids.array.size)):
+        raise ValueError(f"row_idx must hold each number below {ids.array.size} once")
+    order = np.argsort(ids.array, axis=None, kind="stable")
+    picked, (tokens, top_k) = numbers.array.ravel()[order], ids.shape
+    active = picked[: min(whole_number(active_num, "active_num", 0), tokens) * top_k]
+    places = np.argsort(picked).astype(np.int32)
+    return (
+        as_torch(rows.array[active % tokens]),
+        as_torch(places),
+        as_torch(ids.array.ravel()[order]),
+    )
 
 
 def _npu_distribute_barrier(
@@ -154,24 +141,24 @@ def _npu_distribute_barrier(
     elastic_info: Tensor | None = None,
 ) -> Tensor:
     """Wait for all ranks, and return `x_ref`. The communicator's timeout replaces `time_out`."""
-    with calling_on("_npu_distribute_barrier", group, world_size) as ranks:
+    with calling("_npu_distribute_barrier"), calling_on(group, world_size) as ranks:
         not_emulated(elastic_info=elastic_info)
-        require_machine(barrier_refusals, ranks.machine)
+        require_feature("has_barrier", "distribute_barrier", ranks.machine)
         agree(links_of(ranks.comm), Signature({"collective": "barrier"}))
         return x_ref
 
 
-def _single_tensor(tensors: Any, name: str) -> Given:
+def _single_tensor(tensors: Any, name: str) -> TensorArg:
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
     if len(tensors) != 1:
         raise NotEmulatedError(f"only one tensor in {name} is emulated, got {len(tensors)}")
-    return given(tensors[0], name)
+    return arg(tensors[0], name)
 
 
 def _groups(group_list: Tensor, kind: int, length: int) -> list[slice]:
     either(kind, "group_list_type", 0, 1)
-    (table := given(group_list, "group_list")).expect_kind("int64")
+    (table := arg(group_list, "group_list")).expect_kind("int64")
     ends = [0, *(table.array.cumsum() if kind else table.array.ravel()).tolist()]
     if len(ends) < 2 or ends != sorted(ends) or ends[-1] > length:
         what = "counts that add up to" if kind else "running sums up to"
@@ -179,7 +166,7 @@ def _groups(group_list: Tensor, kind: int, length: int) -> list[slice]:
     return [slice(*pair) for pair in pairwise(ends)]
 
 
-def _result_kind(a: Given, others: dict[str, Given], code: DTypeCode | None) -> str:
+def _result_kind(a: TensorArg, others: dict[str, TensorArg], code: DTypeCode | None) -> str:
     out = a.kind if code is None else kind_of(code, "output_dtype")
     if a.kind != "int8":
         if stray := others.keys() - {"bias"}:
@@ -193,7 +180,9 @@ def _result_kind(a: Given, others: dict[str, Given], code: DTypeCode | None) -> 
     return out
 
 
-def _by_rows(a: Given, b: Given, others: dict[str, Given], groups: list[slice], out: str) -> Array:
+def _by_rows(
+    a: TensorArg, b: TensorArg, others: dict[str, TensorArg], groups: list[slice], out: str
+) -> Array:
     experts, _, n = b.shape
     if len(groups) != experts:
         raise ValueError(f"group_list has {len(groups)} entries, but weight has {experts} experts")

@@ -7,20 +7,15 @@ from typing import Any
 
 from mc2emu._operators import FUSED
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._call import COMM_MODES, Fused
-from mc2emu.fused._work import Operands
+from mc2emu.fused._call import COMM_MODES
 from mc2emu.machines._chips import chip_of
-from mc2emu.machines._device import fused_on
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._rules import int4_refusals, refusals
 from mc2emu.machines._setting import wants_fixed_order
-from mc2emu.npu._matmul import Matmul
-from mc2emu.runtime._communicator import perform
-from mc2emu.torch_npu._rules import Group, either, require_machine, rule
-from mc2emu.torch_npu._tensors import Given
+from mc2emu.torch_npu._rules import Group, either, rule
+from mc2emu.torch_npu._tensors import TensorArg
 
 
-def check_operands(x1: Given, x2: Given, comm_turn: int, axes: tuple[int, ...]) -> None:
+def check_operands(x1: TensorArg, x2: TensorArg, comm_turn: int, axes: tuple[int, ...]) -> None:
     """Apply the rules that hold whatever the element types are."""
     either(comm_turn, "comm_turn", 0)
     if len(x1.shape) not in (2, 3) or len(x2.shape) != 2:
@@ -30,7 +25,7 @@ def check_operands(x1: Given, x2: Given, comm_turn: int, axes: tuple[int, ...]) 
     rule(not x1.is_nz, "x1 must have the ND format, not NZ")
 
 
-def weights(x1: Given, x2: Given) -> dict[str, Any]:
+def weights(x1: TensorArg, x2: TensorArg) -> dict[str, Any]:
     """Return the arguments b and transpose_b, for operands that are not packed."""
     if x1.shape[-1] != x2.shape[0]:
         raise ValueError(f"x1 is {x1.shape}, so x2 must be ({x1.shape[-1]}, n); got {x2.shape}")
@@ -42,7 +37,7 @@ def run(
     group: Group,
     comm_mode: str | None,
     arguments: Mapping[str, Any],
-    x2: Given,
+    x2: TensorArg,
     *,
     own_rules: Callable[[Machine], Iterable[str]] = lambda _: (),
     usual_mode: str | None = None,
@@ -54,25 +49,19 @@ def run(
     that mode.
     """
     either(comm_mode, "comm_mode", None, *COMM_MODES)
-    options = dict(arguments)
-    a = (FUSED[op].family or Fused).as_multiplied(options.pop("a"), group.size)
-    matmul = Matmul(a, options.pop("b"), options | tensors)
 
-    def bind(machine: Machine | None) -> Fused:
-        chip = chip_of(machine)
-        usual = usual_mode if chip and usual_mode in chip.comm_modes else None
-        given = options | {"comm_mode": comm_mode or usual}
-        if FUSED[op].contract.reduces and wants_fixed_order(machine):
-            given["deterministic"] = True
-        return fused_on(
-            machine if chip else None, op, group.size, matmul.shape, matmul.kinds, given
-        )
+    def arguments_on(machine: Machine | None) -> dict[str, Any]:
+        usual = usual_mode if (chip := chip_of(machine)) and usual_mode in chip.comm_modes else None
+        fixed = FUSED[op].contract.reduces and wants_fixed_order(machine)
+        order = {"deterministic": True} if fixed else {}
+        return {**arguments, **tensors, **order, "comm_mode": comm_mode or usual}
 
     def objections(machine: Machine) -> Iterator[str]:
-        yield from refusals(bind(machine), machine)
         yield from own_rules(machine)
-        if x2.kind == "int4":
-            yield from int4_refusals(x2.held_in, x2.transposed, machine)
+        if x2.kind == "int4" and (chip := chip_of(machine)) and chip.int4_in_int8_along_n:
+            if x2.held_in != "int8":
+                yield f"int4 weights must be held in int8, not {x2.held_in}"
+            if x2.transposed:
+                yield "int4 weights must be packed along n, so x2 may not be transposed"
 
-    call = bind(require_machine(objections, group.machine))
-    return perform(group.comm, call, Operands(matmul, options | tensors))[1]
+    return group.run(op, arguments_on, objections)

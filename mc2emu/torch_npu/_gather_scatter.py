@@ -8,18 +8,9 @@ import numpy as np
 
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run, weights
+from mc2emu.torch_npu._kinds import HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._rules import Group, calling_on, either, rule
-from mc2emu.torch_npu._tensors import (
-    HALVES,
-    WORDS,
-    DTypeCode,
-    Given,
-    Tensor,
-    all_given,
-    as_torch,
-    given,
-    kind_of,
-)
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 _FLOATS = *HALVES, "float32"
 _OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
@@ -47,11 +38,11 @@ def npu_all_gather_base_mm(
     `x2_scale` of shape (1, n) or (n,); `x1_scale` is (m, 1). Their result is float16 if `x2_scale`
     is packed, and otherwise `output_dtype`, by default bfloat16.
     """
-    with calling_on("npu_all_gather_base_mm", hcom, world_size) as group:
+    with calling_on(hcom, world_size) as group:
         either(gather_index, "gather_index", 0)
         _check_ranks(group)
-        x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
-        b = given(x2, "x2")
+        x1, others = arg(self, "x1"), optional_args(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
+        b = arg(x2, "x2")
         if "bias" in others:
             others["bias"].expect_kind(*([*_FLOATS, "int32"] if x1.kind == "int8" else [x1.kind]))
         arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
@@ -80,10 +71,10 @@ def npu_mm_reduce_scatter_base(
 
     Every rank adds its own bias. int8 operands are as in npu_all_gather_base_mm.
     """
-    with calling_on("npu_mm_reduce_scatter_base", hcom, world_size, reduce_op) as group:
+    with calling_on(hcom, world_size, reduce_op) as group:
         _check_ranks(group)
-        x1, others = given(self, "x1"), all_given(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
-        b = given(x2, "x2")
+        x1, others = arg(self, "x1"), optional_args(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
+        b = arg(x2, "x2")
         if "bias" in others:
             others["bias"].expect_kind(*(_FLOATS if comm_mode == "aiv" else [x1.kind]))
         arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
@@ -95,9 +86,9 @@ def _check_ranks(group: Group) -> None:
 
 
 def plain_or_int8(
-    x1: Given,
-    x2: Given,
-    others: dict[str, Given],
+    x1: TensorArg,
+    x2: TensorArg,
+    others: dict[str, TensorArg],
     comm_turn: int,
     output_dtype: DTypeCode | None,
     comm_mode: str | None,

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._layout import ceil_div
-from mc2emu.machines._rules import mx_refusals
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
 from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu._kinds import AS_BYTES, E8M0, FP8, HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_machine
+from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_feature
 from mc2emu.torch_npu._tensors import (
-    AS_BYTES,
-    E8M0,
-    FP8,
     FRACTAL_NZ,
-    HALVES,
     ND,
-    WORDS,
-    DTypeCode,
-    Given,
     Tensor,
-    all_given,
+    TensorArg,
+    arg,
     as_torch,
-    given,
-    kind_of,
+    optional_args,
 )
 
 
@@ -61,7 +53,7 @@ def npu_dtype_cast(self: Tensor, dtype: DTypeCode, input_dtype: DTypeCode | None
         if (kind := kind_of(dtype, "dtype")) in AS_BYTES:
             raise NotEmulatedError(f"a cast to {kind} is not emulated; use a quantizer")
         if input_dtype is not None:
-            if (source := given(self, "input", input_dtype)).kind in AS_BYTES:
+            if (source := arg(self, "input", input_dtype)).kind in AS_BYTES:
                 raise NotEmulatedError(f"a cast from {source.kind} is not emulated")
             if source.kind != source.held_in:
                 self = self.view(getattr(torch, source.kind))
@@ -73,13 +65,12 @@ def npu_trans_quant_param(
     scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
 ) -> Tensor:
     """Pack float32 scales into int64 words: truncated, or rounded with `round_mode` 1."""
-    with calling("npu_trans_quant_param"):
-        either(round_mode, "round_mode", 0, 1, None)
-        tensors = all_given(scale=scale, offset=offset).values()
-        for tensor in tensors:
-            tensor.expect_kind("float32")
-        words = scale_word(*(tensor.array for tensor in tensors), nearest=bool(round_mode))
-        return as_torch(words.view(np.int64))
+    either(round_mode, "round_mode", 0, 1, None)
+    tensors = optional_args(scale=scale, offset=offset).values()
+    for tensor in tensors:
+        tensor.expect_kind("float32")
+    words = scale_word(*(tensor.array for tensor in tensors), nearest=bool(round_mode))
+    return as_torch(words.view(np.int64))
 
 
 @numpy_kernel
@@ -104,37 +95,40 @@ def npu_quant_matmul(
     int8 operands take an int32 bias, before the scales, and give float16 or bfloat16. 8-bit and
     4-bit floats take the scales of npu_mm_all_reduce_base, and a float32 bias after them.
     """
-    with calling("npu_quant_matmul"):
-        a, b = given(x1, "x1", x1_dtype), given(x2, "x2", x2_dtype)
-        others = all_given(bias=bias) | {"dequant_scale": given(scale, "scale", scale_dtype)}
-        if pertoken_scale is not None:
-            others["pertoken_scale"] = given(pertoken_scale, "pertoken_scale", pertoken_scale_dtype)
-        not_emulated(y_scale=y_scale)
-        out = "int8" if output_dtype is None else kind_of(output_dtype, "output_dtype")
-        if a.kind in SMALL_FLOATS:
-            not_emulated(offset=offset)
-            return _small_float_matmul(a, b, others, out, group_sizes)
-        if any(group_sizes or ()):
-            raise NotEmulatedError("group_sizes is not emulated for integer operands")
-        kinds = a.kind, b.kind, others["bias"].kind if "bias" in others else "int32"
-        if kinds != ("int8", "int8", "int32") or out not in HALVES or offset is not None:
-            raise NotEmulatedError(
-                "of integer operands, only int8 with an int32 bias, no offset, and a float16 or "
-                "bfloat16 output_dtype is emulated"
-            )
-        others["dequant_scale"].expect_kind("float32", "bfloat16", *WORDS)
-        options = {name: x.array for name, x in others.items()}
-        if (others["dequant_scale"].kind, out) == ("float32", "float16") and pertoken_scale is None:
-            # The device first packs such a scale into words.
-            options["dequant_scale"] = scales_in(options["dequant_scale"].view(np.uint32))
-        matmul = Matmul(a.array, b.array, options)
-        return as_torch(matmul.whole(plain_dtype(out, "out")).reshape(*matmul.leading, b.shape[1]))
+    a, b = arg(x1, "x1", x1_dtype), arg(x2, "x2", x2_dtype)
+    others = optional_args(bias=bias) | {"dequant_scale": arg(scale, "scale", scale_dtype)}
+    if pertoken_scale is not None:
+        others["pertoken_scale"] = arg(pertoken_scale, "pertoken_scale", pertoken_scale_dtype)
+    not_emulated(y_scale=y_scale)
+    out = "int8" if output_dtype is None else kind_of(output_dtype, "output_dtype")
+    if a.kind in SMALL_FLOATS:
+        not_emulated(offset=offset)
+        return _small_float_matmul(a, b, others, out, group_sizes)
+    if any(group_sizes or ()):
+        raise NotEmulatedError("group_sizes is not emulated for integer operands")
+    kinds = a.kind, b.kind, others["bias"].kind if "bias" in others else "int32"
+    if kinds != ("int8", "int8", "int32") or out not in HALVES or offset is not None:
+        raise NotEmulatedError(
+            "of integer operands, only int8 with an int32 bias, no offset, and a float16 or "
+            "bfloat16 output_dtype is emulated"
+        )
+    others["dequant_scale"].expect_kind("float32", "bfloat16", *WORDS)
+    options = {name: x.array for name, x in others.items()}
+    if (others["dequant_scale"].kind, out) == ("float32", "float16") and pertoken_scale is None:
+        # The device first packs such a scale into words.
+        options["dequant_scale"] = scales_in(options["dequant_scale"].view(np.uint32))
+    matmul = Matmul(a.array, b.array, options)
+    return as_torch(matmul.whole(plain_dtype(out, "out")).reshape(*matmul.leading, b.shape[1]))
 
 
 def _small_float_matmul(
-    a: Given, b: Given, others: dict[str, Given], out: str, group_sizes: Sequence[int] | None
+    a: TensorArg,
+    b: TensorArg,
+    others: dict[str, TensorArg],
+    out: str,
+    group_sizes: Sequence[int] | None,
 ) -> Tensor:
-    require_machine(partial(mx_refusals, f"matmul of {a.kind}"))
+    require_feature("has_mx", f"matmul of {a.kind}")
     if len(a.shape) not in (2, 3) or len(b.shape) != 2:
         raise NotEmulatedError(f"only a 2-D x2 is emulated, got {a.shape} and {b.shape}")
     rows, columns = others.get("pertoken_scale"), others["dequant_scale"]

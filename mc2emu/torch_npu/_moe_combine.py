@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from mc2emu.formats._dtypes import Array
+from mc2emu.formats._format import COMBINE_INT8
 from mc2emu.machines._chips import A2, Chip
-from mc2emu.machines._moe_rules import MoeKernel
 from mc2emu.machines._setting import candidate_machines, chosen_machines
+from mc2emu.moe._kernels import MoeKernel
 from mc2emu.moe._routing import ordinals_of
-from mc2emu.moe._wire import COMBINE_INT8
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._moe_layer import OUR_NAMES, MoeLayer, vendor_names
 from mc2emu.torch_npu._rules import calling_on, either, rule
-from mc2emu.torch_npu._tensors import Given, Tensor, all_given, as_torch, given
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 _FORMATS = {0: None, 2: COMBINE_INT8, 3: "mxfp8_e5m2", 4: "mxfp8_e4m3"}
 _RESERVED = "activation_scale", "weight_scale", "group_list"
@@ -65,7 +65,7 @@ def npu_moe_distribute_combine_v2(
     The hierarchy takes its weights from `expand_scales`. An inactive token's row holds NaN, as the
     device does not write it. With a 2-D mask on Atlas A2 it holds zeros.
     """
-    [y] = _combine("npu_moe_distribute_combine_v2", 2, "moe_combine", locals())
+    [y] = _combine(2, "moe_combine", locals())
     return as_torch(y)
 
 
@@ -100,7 +100,7 @@ def npu_moe_distribute_combine(
     group_list_type: int = 0,
 ) -> Tensor:
     """Version 1 of combine. Its `expand_idx` holds this rank's (tokens, top_k) ordinals."""
-    [y] = _combine("npu_moe_distribute_combine", 1, "moe_combine", locals())
+    [y] = _combine(1, "moe_combine", locals())
     return as_torch(y)
 
 
@@ -151,19 +151,19 @@ def npu_moe_distribute_combine_add_rms_norm(
     rstd is (tokens, 1, 1). `residual_x` and the other two results are (tokens, 1, hidden).
     """
     op = "moe_combine_add_rms_norm"
-    x, y, rstd = _combine("npu_moe_distribute_combine_add_rms_norm", 2, op, locals())
+    x, y, rstd = _combine(2, op, locals())
     return as_torch(y[:, None]), as_torch(rstd[:, None]), as_torch(x[:, None])
 
 
-def _combine(function: str, version: int, op: str, arguments: Mapping[str, Any]) -> list[Array]:
+def _combine(version: int, op: str, arguments: Mapping[str, Any]) -> list[Array]:
     with (
-        calling_on(function, arguments["group_ep"], arguments["ep_world_size"]) as group,
+        calling_on(arguments["group_ep"], arguments["ep_world_size"]) as group,
         vendor_names(expand_x="x"),
     ):
-        layer, x = MoeLayer(group, version, arguments), given(arguments["expand_x"], "expand_x")
+        layer, x = MoeLayer(group, version, arguments), arg(arguments["expand_x"], "expand_x")
         options = _options(layer, x, arguments)
         name = "expand_idx" if "expand_idx" in arguments else "assist_info_for_combine"
-        info, row_weights = given(arguments[name], name), arguments["expand_scales"]
+        info, row_weights = arg(arguments[name], name), arguments["expand_scales"]
         info.expect_kind("int32")
 
         def own_options(kernel: MoeKernel) -> dict[str, Any]:
@@ -171,7 +171,7 @@ def _combine(function: str, version: int, op: str, arguments: Mapping[str, Any])
                 return options | _row_order(layer, kernel, info, int(options["counts"].sum()))
             if row_weights is None:
                 raise ValueError("the hierarchy needs expand_scales, as dispatch returns them")
-            return options | {"row_weights": given(row_weights, "expand_scales").array}
+            return options | {"row_weights": arg(row_weights, "expand_scales").array}
 
         def own_rules(chip: Chip, kernel: MoeKernel) -> Iterator[str]:
             if chip is not A2 and x.shape[0] < layer.capacity:
@@ -187,7 +187,7 @@ def _combine(function: str, version: int, op: str, arguments: Mapping[str, Any])
         return results
 
 
-def _options(layer: MoeLayer, x: Given, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _options(layer: MoeLayer, x: TensorArg, arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name in _RESERVED:
         rule(arguments.get(name) is None, f"{name} is reserved, and must be None")
     for name in "out_dtype", "group_list_type":
@@ -195,7 +195,7 @@ def _options(layer: MoeLayer, x: Given, arguments: Mapping[str, Any]) -> dict[st
     either(arguments["comm_quant_mode"], "comm_quant_mode", *_FORMATS)
     if len(x.shape) != 2:
         raise ValueError(f"expand_x must be (rows, hidden), got {x.shape}")
-    weights, sums = (given(arguments[name], name) for name in ("expert_scales", "ep_send_counts"))
+    weights, sums = (arg(arguments[name], name) for name in ("expert_scales", "ep_send_counts"))
     weights.expect_kind("float32")
     if weights.array.size:
         weights.expect_shape(layer.ids.shape)
@@ -209,33 +209,31 @@ def _options(layer: MoeLayer, x: Given, arguments: Mapping[str, Any]) -> dict[st
         "comm_format": _FORMATS[arguments["comm_quant_mode"]],
     }
     shape = layer.tokens, x.shape[1]
-    for name, tensor in all_given(**{name: arguments.get(name) for name in _BY_TOKEN}).items():
+    for name, tensor in optional_args(**{name: arguments.get(name) for name in _BY_TOKEN}).items():
         tensor.expect_kind(x.kind, why="like expand_x")
         if tensor.shape[-1:] != shape[1:] or tensor.array.size != shape[0] * shape[1]:
             raise ValueError(f"{name} must hold {shape[0]} rows of {shape[1]}, got {tensor.shape}")
         options[OUR_NAMES[name]] = tensor.array.reshape(shape)
     rule(layer.version > 1 or "shared_output" not in options, "shared_expert_x needs version 2")
     if "gamma" in arguments:
-        given(arguments["residual_x"], "residual_x").expect_shape((shape[0], 1, shape[1]))
-        (gamma := given(arguments["gamma"], "gamma")).expect_kind(x.kind, why="like expand_x")
+        arg(arguments["residual_x"], "residual_x").expect_shape((shape[0], 1, shape[1]))
+        (gamma := arg(arguments["gamma"], "gamma")).expect_kind(x.kind, why="like expand_x")
         options |= {"gamma": gamma.array, "epsilon": arguments["norm_eps"]}
     return options
 
 
-def _row_order(layer: MoeLayer, kernel: MoeKernel, info: Given, rows: int) -> dict[str, Array]:
+def _row_order(layer: MoeLayer, kernel: MoeKernel, info: TensorArg, rows: int) -> dict[str, Array]:
     """Read the assist_info: this rank's ordinals, or the sources of its rows."""
     table, pairs = info.array.ravel(), layer.ids.size
     by_ordinals = layer.version == 1 or kernel.by_ordinals
-    if layer.version > 1 and (
-        len(candidate_machines(layer.group.machine)) > 1 or not chosen_machines()
-    ):
+    is_known = len(candidate_machines(layer.group.machine)) == 1 and chosen_machines()
+    if layer.version > 1 and not is_known:
         # The dispatch may have run as another machine, so infer the layout from the table.
         sent = np.where(layer.ids < layer.experts.experts, layer.ids, -1)
         if layer.mask is not None and layer.mask.shape == layer.ids.shape[: layer.mask.ndim]:
             sent[~layer.mask.astype(bool)] = -1
-        by_ordinals = len(table) == pairs or np.array_equal(
-            table[:pairs], ordinals_of(sent).ravel()
-        )
+        ordinals = ordinals_of(sent).ravel()
+        by_ordinals = len(table) == pairs or np.array_equal(table[:pairs], ordinals)
     if len(table) < (length := pairs if by_ordinals else 3 * rows):
         raise ValueError(f"{info.name} must have at least {length} entries, got {len(table)}")
     return (

@@ -12,26 +12,14 @@ from mc2emu.formats._format import Format
 from mc2emu.formats._layout import paired_scales
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._chips import A2, A3, Chip
-from mc2emu.machines._moe_rules import MoeKernel
 from mc2emu.moe._dispatch import Dispatched
+from mc2emu.moe._kernels import MoeKernel
 from mc2emu.npu._block_quant import encoded
 from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._moe_layer import MoeLayer, MoeOutcome, vendor_names
 from mc2emu.torch_npu._rules import NotEmulatedError, calling_on, either, rule
-from mc2emu.torch_npu._tensors import (
-    E8M0,
-    FP4,
-    FP8,
-    HALVES,
-    DTypeCode,
-    Given,
-    Tensor,
-    all_given,
-    as_torch,
-    given,
-    kind_of,
-    padded,
-)
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args, padded
 
 # The element types that expand_x may have under each quant_mode that quantizes.
 _KINDS = {2: ("int8", *FP8), 3: FP8, 4: (*FP8, *FP4)}
@@ -74,7 +62,7 @@ def npu_moe_distribute_dispatch_v2(
     tp_recv_counts and expand_scales. Elements that the device never writes hold NaN. If the type
     has no NaN, they hold -1 in an index table and 0 in a token's row.
     """
-    return _dispatch("npu_moe_distribute_dispatch_v2", 2, locals())
+    return _dispatch(2, locals())
 
 
 @numpy_kernel
@@ -100,23 +88,23 @@ def npu_moe_distribute_dispatch(
     expert_token_nums_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Version 1 of dispatch. Its third result is always the (tokens, top_k) ordinals."""
-    return _dispatch("npu_moe_distribute_dispatch", 1, locals())
+    return _dispatch(1, locals())
 
 
 def _dispatch(
-    function: str, version: int, arguments: Mapping[str, Any]
+    version: int, arguments: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     with (
-        calling_on(function, arguments["group_ep"], arguments["ep_world_size"]) as group,
+        calling_on(arguments["group_ep"], arguments["ep_world_size"]) as group,
         vendor_names(),
     ):
         layer = MoeLayer(group, version, arguments)
         either(arguments["expert_token_nums_type"], "expert_token_nums_type", 0, 1)
-        x = given(arguments["x"], "x", arguments.get("x_dtype"))
+        x = arg(arguments["x"], "x", arguments.get("x_dtype"))
         if len(x.shape) != 2:
             raise ValueError(f"x must be (tokens, hidden), got {x.shape}")
         options, kind = _payload(x, arguments)
-        if weights := all_given(expert_scales=arguments["expert_scales"]).get("expert_scales"):
+        if weights := optional_args(expert_scales=arguments["expert_scales"]).get("expert_scales"):
             weights.expect_kind("float32")
             weights.expect_shape(layer.ids.shape)
             options["weights"] = weights.array
@@ -132,23 +120,20 @@ def _dispatch(
         data, scales = _planes(got, rows, kind)
         counts = got.counts.cumsum(dtype=np.int32)
         # The hierarchy stores its own tables after the counts.
-        tables = 2 * layer.global_bs * layer.top_k * (group.size // 8)
+        has_tables = weights is not None and outcome.chip in (A2, A3)
+        tables = has_tables * 2 * layer.global_bs * layer.top_k * (group.size // 8)
         return (
             as_torch(data).view(arguments["x"].dtype) if kind == x.kind else as_torch(data),
             as_torch(scales),
             as_torch(_assist_info(layer, outcome)),
             as_torch(per_expert if arguments["expert_token_nums_type"] else per_expert.cumsum()),
-            as_torch(
-                padded(
-                    counts, len(counts) + (tables if weights and outcome.chip in (A2, A3) else 0)
-                )
-            ),
+            as_torch(padded(counts, len(counts) + tables)),
             as_torch(padded(counts[:0], arguments["tp_world_size"])),
             as_torch(padded(np.empty(0, FLOAT32) if got.weights is None else got.weights, rows)),
         )
 
 
-def _payload(x: Given, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _payload(x: TensorArg, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return the options that describe the payload, and the element type of expand_x."""
     mode, code = arguments["quant_mode"], arguments.get("y_dtype")
     if mode in (1, 5):
@@ -157,7 +142,7 @@ def _payload(x: Given, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], st
     kind = kind_of(code, "y_dtype") if code is not None else "int8" if mode else x.kind
     scales = None
     if arguments["scales"] is not None:
-        scales = given(arguments["scales"], "scales", arguments.get("scales_dtype"))
+        scales = arg(arguments["scales"], "scales", arguments.get("scales_dtype"))
     if mode == 0:
         return _unchanged(x, scales, kind), kind
     x.expect_kind(*HALVES, why=f"under quant_mode {mode}")
@@ -171,7 +156,7 @@ def _payload(x: Given, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], st
     return {"x": x.array, "comm_format": name, "smooth_scales": scales and scales.array}, kind
 
 
-def _unchanged(x: Given, scales: Given | None, kind: str) -> dict[str, Any]:
+def _unchanged(x: TensorArg, scales: TensorArg | None, kind: str) -> dict[str, Any]:
     """Return the options for quant_mode 0. Already quantized tokens are sent with their scales."""
     if x.kind in (*HALVES, "float32") and scales:
         raise ValueError(f"scales must be None for {x.kind} tokens under quant_mode 0")

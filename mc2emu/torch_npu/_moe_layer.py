@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +13,10 @@ from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._chips import A950, Chip, chip_of
-from mc2emu.machines._device import routed_on
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._moe_rules import MOE_KERNELS, MoeKernel, kernel_named, kernel_run
-from mc2emu.machines._rules import refusals
-from mc2emu.moe._call import RoutedWork
+from mc2emu.moe._kernels import HIERARCHY, MOE_KERNELS, MoeKernel, kernel_named, kernel_run
 from mc2emu.moe._routing import expert_layer
-from mc2emu.moe._tokens import HIERARCHY, TokenCall
 from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._rules import (
     Group,
@@ -31,7 +26,7 @@ from mc2emu.torch_npu._rules import (
     require_machine,
     rule,
 )
-from mc2emu.torch_npu._tensors import given
+from mc2emu.torch_npu._tensors import arg
 
 _CONSTANT = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
 _COMM_ALGS = dict.fromkeys(name for own in MOE_KERNELS.values() for x in own for name in x.names)
@@ -83,9 +78,8 @@ class MoeLayer:
     def __init__(self, group: Group, version: int, arguments: Mapping[str, Any]) -> None:
         if whole_number(arguments["tp_world_size"], "tp_world_size", 0) > 1:
             raise NotEmulatedError("the TP domain is not emulated; tp_world_size must be 0 or 1")
-        if arguments.get("const_expert_num") or any(
-            arguments.get(x) is not None for x in _CONSTANT
-        ):
+        has_tensors = any(arguments.get(name) is not None for name in _CONSTANT)
+        if has_tensors or arguments.get("const_expert_num"):
             raise NotEmulatedError("constant experts (const_expert_num) are not emulated")
         not_emulated(elastic_info=arguments.get("elastic_info"))
         either(arguments["expert_shard_type"], "expert_shard_type", 0)
@@ -95,7 +89,7 @@ class MoeLayer:
         if group.found and self.rank != group.found.rank:
             raise ValueError(f"ep_rank_id is {self.rank}, but this is rank {group.found.rank}")
 
-        ids = given(arguments["expert_ids"], "expert_ids")
+        ids = arg(arguments["expert_ids"], "expert_ids")
         ids.expect_kind("int32")
         if len(ids.shape) != 2:
             raise ValueError(f"expert_ids must be (tokens, top_k), got {ids.shape}")
@@ -144,17 +138,12 @@ class MoeLayer:
         `hidden` is the number of elements in a token, if they are packed two to a byte.
         """
 
-        def bind(machine: Machine | None) -> RoutedWork:
-            kernel, ranks = self._kernel(chip_of(machine)), self.group.size
-            # With no known chip, use the Ascend 950's kernels, as it has every quantizer.
-            device = machine if chip_of(machine) else parse_machine(A950.machine)
-            own = {**self._options, **options(kernel), "server_ranks": kernel.server_ranks}
-            work = routed_on(device, op, self.rank, ranks, own)
-            assert isinstance(work.call, TokenCall)
+        def arguments_on(machine: Machine | None) -> dict[str, Any]:
+            kernel = self._kernel(chip_of(machine))
             mode = None if "" in kernel.names or kernel.server_ranks else self._comm_alg
-            width = hidden or work.call.hidden
-            work.call = replace(work.call, global_bs=self.global_bs, comm_mode=mode, hidden=width)
-            return work
+            vendors = {"global_bs": self.global_bs, "comm_mode": mode, "hidden": hidden or None}
+            vendors["server_ranks"] = kernel.server_ranks
+            return {**self._options, **options(kernel), **vendors}
 
         def objections(machine: Machine) -> Iterator[str]:
             try:
@@ -167,11 +156,13 @@ class MoeLayer:
             elif own := [*own_rules(chip, kernel)] if chip else []:
                 yield from own
             else:
-                yield from refusals(bind(machine).call, machine)
+                yield from self.group.bind(op, arguments_on(machine), machine).refusals
 
         machine = require_machine(objections, self.group.machine)
-        work, chip = bind(machine), chip_of(machine)
-        return MoeOutcome(perform(self.group.comm, work.call, work)[1], chip, self._kernel(chip))
+        chip, arguments = chip_of(machine), arguments_on(machine)
+        # If no machine accepts it, use the Ascend 950's kernels, as it has every quantizer.
+        call = self.group.bind(op, arguments, machine or parse_machine(A950.machine))
+        return MoeOutcome(perform(self.group.comm, call, arguments)[1], chip, self._kernel(chip))
 
     def _kernel(self, chip: Chip | None) -> MoeKernel:
         ranks = self.group.size
@@ -184,7 +175,7 @@ class MoeLayer:
 def _mask(tensor: Any) -> Array | None:
     if tensor is None:
         return None
-    mask = given(tensor, "x_active_mask").array
+    mask = arg(tensor, "x_active_mask").array
     if mask.ndim != 1 or mask.dtype != bool:
         return mask
     # The device counts the trues, and takes that many tokens from the start.

@@ -14,18 +14,19 @@ from mc2emu.formats._format import Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.torch_npu._fused import weights
+from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, HALVES, WORDS
 from mc2emu.torch_npu._rules import NotEmulatedError, either, rule
-from mc2emu.torch_npu._tensors import E8M0, FP4, FP8, HALVES, WORDS, Given
+from mc2emu.torch_npu._tensors import TensorArg
 
 _BYTE_FLOATS = *FP8, "hifloat8"
 SMALL_FLOATS = *_BYTE_FLOATS, *FP4
 _BLOCK = 128
-_Others = Mapping[str, Given]
+_Others = Mapping[str, TensorArg]
 
 
 def operands(
-    x1: Given,
-    x2: Given,
+    x1: TensorArg,
+    x2: TensorArg,
     others: _Others,
     out: str | None,
     antiquant_group_size: int,
@@ -61,20 +62,16 @@ def operands(
         bias.expect_kind(bias_kind, why=f"with {x1.kind} operands")
         bias.expect_shape((n,))
     vectors = {name: x.values if "scale" in name else x.array for name, x in others.items()}
-    return {
-        **vectors,
-        "antiquant_group_size": group,
-        "out_dtype": out or result_kind,
-        **arguments,
-    }, n
+    options = {"antiquant_group_size": group, "out_dtype": out or result_kind}
+    return vectors | options | arguments, n
 
 
 def scaled_floats(
-    x1: Given,
-    x2: Given,
-    rows: Given | None,
-    columns: Given,
-    bias: Given | None,
+    x1: TensorArg,
+    x2: TensorArg,
+    rows: TensorArg | None,
+    columns: TensorArg,
+    bias: TensorArg | None,
     out: str | None,
     group_sizes: Sequence[int] | None,
 ) -> dict[str, Any]:
@@ -95,7 +92,7 @@ def scaled_floats(
     return operands(x1, x2, {name: x for name, x in named.items() if x}, out, 0, group_sizes)[0]
 
 
-def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]:
+def _halves(x1: TensorArg, x2: TensorArg, others: _Others, group: int) -> dict[str, Any]:
     """Return the arguments for float operands, or for weight-only quantization."""
     if x1.kind not in (*HALVES, "float32"):
         raise ValueError(
@@ -126,7 +123,7 @@ def _halves(x1: Given, x2: Given, others: _Others, group: int) -> dict[str, Any]
     return {"a": x1.array, **weights(x1, x2)}
 
 
-def _int8(x1: Given, x2: Given, others: _Others) -> dict[str, Any]:
+def _int8(x1: TensorArg, x2: TensorArg, others: _Others) -> dict[str, Any]:
     if x2.kind != "int8":
         raise ValueError(f"x2 must be int8 like x1, got {x2.kind}")
     _check_vectors(x1, x2, others)
@@ -138,7 +135,9 @@ def _int8(x1: Given, x2: Given, others: _Others) -> dict[str, Any]:
     return {"a": x1.array, **weights(x1, x2)}
 
 
-def _small_floats(x1: Given, x2: Given, others: _Others) -> tuple[dict[str, Any], list[int] | None]:
+def _small_floats(
+    x1: TensorArg, x2: TensorArg, others: _Others
+) -> tuple[dict[str, Any], list[int] | None]:
     """Return the arguments, and the (m, n, k) block of one scale if the scales vary along k."""
     if x2.kind not in SMALL_FLOATS:
         raise ValueError(f"x2 must be an 8-bit or 4-bit float like x1, got {x2.kind}")
@@ -159,7 +158,7 @@ def _small_floats(x1: Given, x2: Given, others: _Others) -> tuple[dict[str, Any]
     return {"a": a, "b": b, "transpose_b": True}, None
 
 
-def _check_vectors(x1: Given, x2: Given, others: _Others) -> None:
+def _check_vectors(x1: TensorArg, x2: TensorArg, others: _Others) -> None:
     rule("dequant_scale" in others, f"{x1.kind} operands need dequant_scale")
     if scale := others.get("dequant_scale"):
         scale.expect_shape((1,), x2.shape[1:], (1, x2.shape[1]))
@@ -168,7 +167,9 @@ def _check_vectors(x1: Given, x2: Given, others: _Others) -> None:
         scale.expect_shape((math.prod(x1.shape[:-1]),))
 
 
-def _mx(x1: Given, x2: Given, rows: Given | None, columns: Given | None) -> dict[str, Any]:
+def _mx(
+    x1: TensorArg, x2: TensorArg, rows: TensorArg | None, columns: TensorArg | None
+) -> dict[str, Any]:
     if not (rows and columns and rows.kind == columns.kind == E8M0):
         raise ValueError("MX operands need both dequant_scale and pertoken_scale in e8m0")
     if not x2.array.T.flags.c_contiguous:
@@ -190,7 +191,7 @@ def _mx(x1: Given, x2: Given, rows: Given | None, columns: Given | None) -> dict
     }
 
 
-def _per_block(x1: Given, x2: Given, rows: Given, columns: Given) -> dict[str, Any]:
+def _per_block(x1: TensorArg, x2: TensorArg, rows: TensorArg, columns: TensorArg) -> dict[str, Any]:
     def grouped(x: Array, kind: str, scales: Array) -> QuantizedTensor:
         per_row = scales.repeat(_BLOCK, axis=-2)[..., : x.shape[-2], :]
         return QuantizedTensor(x, per_row, Format(kind, "float32", _BLOCK))

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mc2emu.formats._tensor import QuantizedTensor
-from mc2emu.machines._rules import quant_mm_refusals
+from mc2emu.machines._chips import chip_of
+from mc2emu.machines._machine import Machine
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._gather_scatter import plain_or_int8
+from mc2emu.torch_npu._kinds import E8M0, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
 from mc2emu.torch_npu._rules import Group, NotEmulatedError, calling_on, either, rule
-from mc2emu.torch_npu._tensors import (
-    E8M0,
-    HALVES,
-    DTypeCode,
-    Tensor,
-    all_given,
-    as_torch,
-    given,
-    kind_of,
-)
+from mc2emu.torch_npu._tensors import Tensor, arg, as_torch, optional_args
 
 
 @numpy_kernel
@@ -57,7 +49,7 @@ def npu_all_gather_quant_mm(
     added before scaling, and each rank applies its own `x1_scale` to all gathered rows.
     """
     arguments = dict(locals())
-    with calling_on("npu_all_gather_quant_mm", hcom, world_size) as group:
+    with calling_on(hcom, world_size) as group:
         either(gather_index, "gather_index", 0)
         result = _run("all_gather_matmul", group, arguments, return_gathered=gather_output)
         y, rows = result if gather_output else (result, np.empty(0, f"u{self.element_size()}"))
@@ -93,7 +85,7 @@ def npu_quant_mm_reduce_scatter(
     The scales are as in npu_all_gather_quant_mm. Every rank adds its bias after scaling.
     """
     arguments = dict(locals())
-    with calling_on("npu_quant_mm_reduce_scatter", hcom, world_size, reduce_op) as group:
+    with calling_on(hcom, world_size, reduce_op) as group:
         return as_torch(_run("matmul_reduce_scatter", group, arguments)), None
 
 
@@ -104,12 +96,12 @@ def _run(op: str, group: Group, arguments: Mapping[str, Any], **own: Any) -> Any
         and not (arguments["block_size"] or arguments["amax_output"]),
         "quant_scale, block_size and amax_output are reserved, and must be None, 0 and False",
     )
-    x1 = given(arguments["self"], "x1", arguments["x1_dtype"])
-    x2 = given(arguments["x2"], "x2", arguments["x2_dtype"])
+    x1 = arg(arguments["self"], "x1", arguments["x1_dtype"])
+    x2 = arg(arguments["x2"], "x2", arguments["x2_dtype"])
     if x1.kind in ("int4", "int32"):
         raise NotEmulatedError("int4 operands are not emulated")
-    others = all_given(bias=arguments["bias"]) | {
-        name: given(arguments[name], name, arguments[f"{name}_dtype"])
+    others = optional_args(bias=arguments["bias"]) | {
+        name: arg(arguments[name], name, arguments[f"{name}_dtype"])
         for name in ("x1_scale", "x2_scale")
         if arguments[name] is not None
     }
@@ -132,5 +124,10 @@ def _run(op: str, group: Group, arguments: Mapping[str, Any], **own: Any) -> Any
             late_bias = own.pop("bias", None)
     else:
         own |= plain_or_int8(x1, x2, others, turn, out, mode or (None if gathers else "aiv"))
-    rules, usual = partial(quant_mm_refusals, group.size), None if gathers else "aiv"
+
+    def rules(machine: Machine) -> Iterator[str]:
+        if (chip := chip_of(machine)) and group.size > chip.quant_mm_ranks:
+            yield f"world_size may be at most {chip.quant_mm_ranks}, got {group.size}"
+
+    usual = None if gathers else "aiv"
     return run(op, group, mode, own, x2, own_rules=rules, usual_mode=usual, late_bias=late_bias)

@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from mc2emu._operators import SUMS, bind_collective
 from mc2emu.formats._format import SCALES, Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
-from mc2emu.machines._rules import refusals
-from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._autograd import numpy_kernel
-from mc2emu.torch_npu._rules import Group, calling_on, require_machine, rule
-from mc2emu.torch_npu._tensors import (
-    E8M0,
-    FP4,
-    FP8,
-    DTypeCode,
-    Given,
-    Tensor,
-    as_torch,
-    given,
-    kind_of,
-)
+from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, DTypeCode, kind_of
+from mc2emu.torch_npu._rules import Group, calling_on, rule
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch
 
 
 @numpy_kernel
@@ -42,8 +28,8 @@ def npu_quant_all_reduce(
     `x` is (..., H). `scales` is float32 (..., H / 128), or e8m0 (..., H / 64, 2). Each rank starts
     the sum with its own tensor, so the ranks' last bits may differ.
     """
-    with calling_on("npu_quant_all_reduce", hcom, world_size, reduce_op) as group:
-        q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
+    with calling_on(hcom, world_size, reduce_op) as group:
+        q = _payload(arg(x, "x", x_dtype), arg(scales, "scales", scales_dtype))
         return _sum("quant_all_reduce", group, q, output_dtype)
 
 
@@ -60,12 +46,12 @@ def npu_quant_reduce_scatter(
     scales_dtype: DTypeCode | None = None,
 ) -> Tensor:
     """Sum as npu_quant_all_reduce does, and return this rank's share of the rows, as 2-D."""
-    with calling_on("npu_quant_reduce_scatter", hcom, world_size, reduce_op) as group:
-        q = _payload(given(x, "x", x_dtype), given(scales, "scales", scales_dtype))
+    with calling_on(hcom, world_size, reduce_op) as group:
+        q = _payload(arg(x, "x", x_dtype), arg(scales, "scales", scales_dtype))
         return _sum("quant_reduce_scatter", group, q, output_dtype)
 
 
-def _payload(x: Given, scales: Given) -> QuantizedTensor:
+def _payload(x: TensorArg, scales: TensorArg) -> QuantizedTensor:
     if x.kind not in ("int8", "hifloat8", *FP8, *FP4, "int4"):
         raise ValueError(f"x must be int8, hifloat8 (by x_dtype) or an 8-bit float, got {x.kind}")
     if scales.kind not in ("float32", E8M0):
@@ -81,6 +67,4 @@ def _payload(x: Given, scales: Given) -> QuantizedTensor:
 
 def _sum(name: str, group: Group, q: QuantizedTensor, code: DTypeCode | None) -> Tensor:
     out = "bfloat16" if code is None else kind_of(code, "output_dtype")
-    call = bind_collective(name, group.size, q.shape, q.format, "floor", {"out_dtype": out}, SUMS)
-    require_machine(partial(refusals, call), group.machine)
-    return as_torch(perform(group.comm, call, q)[1])
+    return as_torch(group.run(name, lambda _: {"x": q, "out_dtype": out}))

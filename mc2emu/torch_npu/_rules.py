@@ -6,13 +6,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mc2emu._limits import rank_count
+from mc2emu._operators import OPERATORS
+from mc2emu.calls._call import Arguments, Call, bind
+from mc2emu.machines._chips import chip_of
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._scope import Refusal
 from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
-from mc2emu.runtime._agreement import refusing_together
-from mc2emu.runtime._communicator import Communicator, links_of, machine_of
+from mc2emu.machines._target import target_of
+from mc2emu.runtime._agreement import RefusingTogether
+from mc2emu.runtime._communicator import Communicator, links_of, machine_of, perform, target_on
 from mc2emu.runtime._registry import own_communicators
 
 
@@ -70,11 +75,22 @@ def require_machine(
     """
     reasons = []
     for machine in candidate_machines(own or _machine_here()):
-        if not (why := " and ".join(objections(machine))):
+        if not (why := list(objections(machine))):
             return machine
-        reasons.append(why if why.startswith(machine.name) else f"on {machine.name}, {why}")
+        is_named = isinstance(why[0], Refusal) and why[0].subject == machine.name
+        reasons.append(("" if is_named else f"on {machine.name}, ") + " and ".join(why))
     rule(False, "; ".join(reasons))
     return None
+
+
+def require_feature(flag: str, what: str, own: Machine | None = None) -> None:
+    """Require a machine whose Chip has `flag` set. `what` names the feature."""
+
+    def objections(machine: Machine) -> list[Refusal]:
+        lacks = (chip := chip_of(machine)) is not None and not getattr(chip, flag)
+        return [Refusal(machine.name, flag, f"has no {what}")] * lacks
+
+    require_machine(objections, own)
 
 
 class Group(NamedTuple):
@@ -98,6 +114,26 @@ class Group(NamedTuple):
             )
         return self.found
 
+    def bind(self, op: str, arguments: Arguments, machine: Machine | None) -> Call:
+        """Bind a call of this group on a machine."""
+        target = target_on(self.found, machine) if self.found else target_of(machine)
+        return bind(OPERATORS[op], self.size, arguments, target)
+
+    def run(
+        self,
+        op: str,
+        arguments_on: Callable[[Machine | None], Arguments],
+        own_rules: Callable[[Machine], Iterable[str]] = lambda _: (),
+    ) -> Any:
+        """Run an operator as the first machine that accepts the call would."""
+
+        def objections(machine: Machine) -> list[str]:
+            return [*self.bind(op, arguments_on(machine), machine).refusals, *own_rules(machine)]
+
+        machine = require_machine(objections, self.machine)
+        call = self.bind(op, arguments := arguments_on(machine), machine)
+        return perform(self.comm, call, arguments)[1]
+
 
 @contextmanager
 def calling(function: str) -> Iterator[None]:
@@ -111,11 +147,11 @@ def calling(function: str) -> Iterator[None]:
 
 @contextmanager
 def calling_on(
-    function: str, hcom: str, world_size: int | EllipsisType = ..., reduce_op: str | None = None
+    hcom: str, world_size: int | EllipsisType = ..., reduce_op: str | None = None
 ) -> Iterator[Group]:
-    """Like `calling`, for a collective call: if one rank raises, all ranks raise."""
+    """Find the group of a collective call. If one rank raises in the block, all ranks raise."""
     comm = own_communicators().get(hcom) if isinstance(hcom, str) else None
-    with calling(function), refusing_together(links_of(comm)) if comm else nullcontext():
+    with RefusingTogether(links_of(comm)) if comm else nullcontext():
         if comm and world_size not in (..., comm.size):
             raise ValueError(f"world_size is {world_size!r}, but hcom has {comm.size} ranks")
         either("sum" if reduce_op is None else reduce_op, "reduce_op", "sum")

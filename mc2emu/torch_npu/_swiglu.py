@@ -9,8 +9,9 @@ import torch
 
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu._kinds import HALVES
 from mc2emu.torch_npu._rules import calling
-from mc2emu.torch_npu._tensors import HALVES, Given, Tensor, as_torch, given
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch
 
 
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
@@ -22,7 +23,7 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operand: Tensor, dim: int) -> Tensor:
         with calling("npu_swiglu"), np.errstate(all="ignore"):
-            a, sigmoid, b = _halves(x := given(operand, "x"), dim)
+            a, sigmoid, b = _halves(x := arg(operand, "x"), dim)
             ctx.save_for_backward(operand)
             ctx.dim = dim
             return as_torch((a * sigmoid * b).astype(x.array.dtype)).to(operand.device).detach()
@@ -36,13 +37,13 @@ class _Swiglu(torch.autograd.Function):
 @np.errstate(all="ignore")
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
     """Return the gradient of npu_swiglu's operand."""
-    a, sigmoid, b = _halves(x := given(self, "x"), dim)
-    g, swish = given(grad_output, "grad_output").array.astype(FLOAT32), a * sigmoid
+    a, sigmoid, b = _halves(x := arg(self, "x"), dim)
+    g, swish = arg(grad_output, "grad_output").array.astype(FLOAT32), a * sigmoid
     halves = g * b * (sigmoid + swish * (1 - sigmoid)), g * swish
     return as_torch(np.concatenate(halves, dim).astype(x.array.dtype))
 
 
-def _halves(x: Given, dim: int) -> tuple[Array, Array, Array]:
+def _halves(x: TensorArg, dim: int) -> tuple[Array, Array, Array]:
     """Return a, sigmoid(a) and b."""
     x.expect_kind(*HALVES, "float32")
     if x.shape[np.lib.array_utils.normalize_axis_index(dim, len(x.shape))] % 2:

@@ -1,4 +1,4 @@
-"""Torch tensors as NumPy arrays, and the vendor's codes for their element types."""
+"""Torch tensors as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -9,41 +9,16 @@ import torch
 
 from mc2emu.formats._dtypes import Array
 from mc2emu.npu._scale_word import scales_in
-from mc2emu.torch_npu import _codes
+from mc2emu.torch_npu._kinds import AS_BYTES, E8M0, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._rules import rule
 
 Tensor: TypeAlias = torch.Tensor
-DTypeCode: TypeAlias = int | torch.dtype
-
-HALVES = "float16", "bfloat16"
-FP8 = "float8_e4m3fn", "float8_e5m2"
-FP4 = "float4_e2m1fn", "float4_e1m2"
-E8M0 = "float8_e8m0fnu"
-WORDS = "int64", "uint64"
 ND, FRACTAL_NZ = 2, 29
 
-_KINDS = {
-    # torch's own numbers, which is how torch.ops.npu passes a dtype on
-    0: "uint8",
-    1: "int8",
-    3: "int32",
-    5: "float16",
-    6: "float32",
-    15: "bfloat16",
-    23: "float8_e5m2",
-    24: "float8_e4m3fn",
-    44: E8M0,
-    45: "float4_e2m1fn",
-    **{code: name for name, code in vars(_codes).items() if not name.startswith("_")},
-    _codes.float4_e2m1fn_x2: "float4_e2m1fn",
-    _codes.float4_e1m2fn_x2: "float4_e1m2",
-}
-# These stay uint8: NumPy has no type for them, or none that packs two to a byte.
-AS_BYTES = "int4", "hifloat8", *FP4
 _NAN_BYTES = {"hifloat8": 0x80, E8M0: 0xFF}
 
 
-class Given(NamedTuple):
+class TensorArg(NamedTuple):
     """A tensor argument. Its array shares the tensor's memory and strides."""
 
     name: str
@@ -80,24 +55,12 @@ class Given(NamedTuple):
         rule(self.shape in shapes, f"{self.name} must have shape {wanted}, got {self.shape}")
 
 
-def kind_of(code: DTypeCode, argument: str) -> str:
-    """Name the element type that a code or a torch dtype stands for."""
-    if isinstance(code, torch.dtype):
-        return str(code).removeprefix("torch.").removesuffix("_x2")
-    if not isinstance(code, int) or code not in _KINDS:
-        raise ValueError(
-            f"{argument} must be a torch dtype or one of the codes such as torch_npu.hifloat8 "
-            f"({_codes.hifloat8}); got {code!r}"
-        )
-    return _KINDS[code]
-
-
 def on_host(x: Tensor) -> Tensor:
     """Return a CPU tensor on the same memory, without a gradient."""
     return torch.ops.mc2emu.host_alias(x.detach()) if x.device.type == "npu" else x.detach()
 
 
-def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
+def arg(x: Tensor, name: str, code: DTypeCode | None = None) -> TensorArg:
     """Wrap a tensor argument. A `code` reinterprets its bytes as another element type."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
@@ -109,12 +72,12 @@ def given(x: Tensor, name: str, code: DTypeCode | None = None) -> Given:
         raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
     array = on_host(x).view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
     is_nz = getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ
-    return Given(name, array, kind, is_nz, kind_of(x.dtype, name))
+    return TensorArg(name, array, kind, is_nz, kind_of(x.dtype, name))
 
 
-def all_given(**tensors: Tensor | None) -> dict[str, Given]:
+def optional_args(**tensors: Tensor | None) -> dict[str, TensorArg]:
     """Wrap the optional tensor arguments that are not None."""
-    return {name: given(x, name) for name, x in tensors.items() if x is not None}
+    return {name: arg(x, name) for name, x in tensors.items() if x is not None}
 
 
 def padded(array: Array, rows: int, kind: str = "") -> Array:

@@ -82,9 +82,8 @@ class AttentionSchedule:
     causal: bool
     window: int | None
     cores: int
-    fold_shape: tuple[
-        int, int
-    ]  # one head's (rows, columns) of cells [blockNumPerCol, blockNumPerRow]
+    # One head's (rows, columns) of cells [blockNumPerCol, blockNumPerRow]
+    fold_shape: tuple[int, int]
     slot_blocks: int  # [blockNumPerCube]
     cells_per_loop: int  # [blockNumPerLoop]
     tasks: tuple[Task, ...] = field(repr=False)

@@ -41,7 +41,7 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
             yield Row(work, ms["bfloat16"], "Gloo, bfloat16", ms["Gloo bfloat16"], 1)
     ms = on_ranks(small, 2)
     work = f"{CALLS:,} all-reduces of 4 Ki float32, 2 ranks"
-    yield Row(work, ms["ours"], "`MPI_Allreduce`", ms["MPI"], 25, in_manual=True)
+    yield Row(work, ms["ours"], "`MPI_Allreduce`", ms["MPI"], 5, in_manual=True)
 
 
 def values(comm: mc2emu.Communicator) -> np.ndarray:

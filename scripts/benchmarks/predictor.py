@@ -8,9 +8,15 @@ from typing import Any
 
 import mc2emu
 from benchmarks.harness import Row, race
+from mc2emu._operators import FUSED
 from mc2emu.algorithms import BUILTIN, Algorithm
+from mc2emu.calls._call import bind
+from mc2emu.formats._dtypes import BFLOAT16
+from mc2emu.formats._tensor import Spec
+from mc2emu.machines._target import target_of
 
 LAYER: dict[str, Any] = {"m": 8192, "k": 3584, "n": 8192, "ranks": 8, "dtype": "bfloat16"}
+BINDS = 1000
 NAMES = map(str, itertools.count())
 
 
@@ -22,6 +28,9 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
         ms = race({"predict": partial(predict, name), "check": partial(check, name)}, rounds=1)
         work = f"Predicting a {name} all-reduce, 256 ranks"
         yield Row(work, ms["predict"], "Checking its schedules", ms["check"])
+    ms = race({"again": partial(binding, False), "anew": partial(binding, True)}, rounds=3)
+    work = f"Binding {BINDS:,} repeated `matmul_all_reduce` calls on atlas-a2"
+    yield Row(work, ms["again"], "Binding each anew", ms["anew"], 0.1)
 
 
 def fresh(name: str) -> Algorithm:
@@ -41,3 +50,10 @@ def predict(name: str) -> object:
 
 def check(name: str) -> object:
     return fresh(name).check("all_reduce", 256)
+
+
+def binding(anew: bool) -> None:
+    target, b = target_of("atlas-a2"), Spec((1024, 1024), BFLOAT16)
+    for step in range(BINDS):
+        a = Spec((1024 + step * anew, 1024), BFLOAT16)
+        bind(FUSED["matmul_all_reduce"], 8, {"a": a, "b": b}, target)

@@ -93,7 +93,7 @@ def on_the_model(model: Gpt2, windows: Sequence[np.ndarray]) -> str:
         [name, *(cost.COLUMNS[key].format(row[key]) for key in shown)]
         for name, row in zip(["unsharded", *named], cost.run(model, windows, settings), strict=True)
     ]
-    return table(["scheme", *(f">{key}" for key in shown)], lines, ["scheme"])
+    return table(["scheme", *(f">{key}" for key in shown)], lines, [], 100)
 
 
 def main() -> None:

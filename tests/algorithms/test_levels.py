@@ -8,7 +8,6 @@ import pytest
 
 import mc2emu
 from mc2emu import quantize, reference
-from mc2emu._operators import bind_collective
 from mc2emu.algorithms import (
     BUILTIN,
     Algorithm,
@@ -20,10 +19,9 @@ from mc2emu.algorithms import (
     hierarchical,
 )
 from mc2emu.collectives._program import Program
-from mc2emu.formats._format import parse_format
-from mc2emu.reference._orders import stated
+from mc2emu.reference._orders import reference_algorithm
 
-from support import BF16, assert_same, payloads
+from support import BF16, assert_same, bound, payloads
 
 LEVELS = ["fullmesh", "doublering", "switchwing", "halvingdoubling"]
 RINGS = "hierarchical:ranks_per_server=3:within=doublering:between=halvingdoubling"
@@ -46,7 +44,7 @@ def test_the_schedules_make_the_sums_that_the_reference_states(size):
         for op in "reduce_scatter", "all_reduce":
             got, wanted = (
                 [{piece: spelt(tree) for piece, tree in own.items()} for own in x.check(op, size)]
-                for x in (algorithm, stated(algorithm.name))
+                for x in (algorithm, reference_algorithm(algorithm.name))
             )
             assert got == wanted, algorithm.name
 
@@ -150,7 +148,7 @@ def test_a_fused_operator(op):
 
 def test_an_addition_names_its_sum():
     options = {"algorithm": hierarchical(2), "gather_format": "int8"}
-    call = bind_collective("all_reduce", 4, (512,), parse_format("int4"), "floor", options)
+    call = bound("all_reduce", 4, (512,), "int4", **options).turn
     ids = [[addition.sum_id for addition in step.additions] for step in Program(call, 3).steps]
     assert ids == [[(2, 2)] * 2, [(0, 4)] * 2, [(0, 4)], [(0, 4)] * 2]
 
@@ -227,6 +225,6 @@ def test_groups_that_do_not_divide_each_other(shape):
     codec = mc2emu.Codec("less_first", 24, 48, encode, lambda data: data.view("f2"))
     inputs = payloads(2, shape, "mxfp8")
     options = {"algorithm": hierarchical(1, between="doublering"), "gather_format": codec}
-    assert bind_collective("all_reduce", 2, shape, inputs[0].format, "floor", options).unit == 96
+    assert bound("all_reduce", 2, shape, "mxfp8", **options).turn.unit == 96
     total = quantize(reference.dequant_sum(inputs), codec).dequantize()
     assert_same(run("all_reduce", inputs, out_dtype="float32", **options), [total] * 2)

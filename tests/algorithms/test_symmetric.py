@@ -9,14 +9,13 @@ import pytest
 
 import mc2emu
 from mc2emu import reference
-from mc2emu._operators import bind_collective
 from mc2emu.algorithms import BUILTIN, Algorithm, Receive, ScheduleError, Send, Sum, symmetric
 from mc2emu.collectives._program import Program
-from mc2emu.formats._format import parse_encoding
 from mc2emu.machines._files import parse_machine
-from mc2emu.timing._routes import routed
+from mc2emu.timing._routes import assign_links
 from mc2emu.timing._traffic import load_of
 
+import support
 from support import assert_same, payloads
 
 OPS = "reduce_scatter", "all_gather", "all_reduce", "all_to_all"
@@ -47,8 +46,7 @@ def general(algorithm):
 
 
 def bound(op, size, algorithm, format="bfloat16", shape=(64, 256), **options):
-    payload, options = parse_encoding(format, "format"), {"algorithm": algorithm, **options}
-    return bind_collective(op, size, shape, payload, "floor", options)
+    return support.bound(op, size, shape, format, algorithm=algorithm, **options).turn
 
 
 @pytest.mark.parametrize(("algorithm", "op"), CALLS)
@@ -83,6 +81,8 @@ def assert_same_times(ours, theirs):
 @pytest.mark.parametrize("machine", ["atlas-a2", "atlas-a3", "ascend-950"])
 def test_the_same_prediction(algorithm, op, machine):
     rng, hidden = random.Random(f"{algorithm.name} {op} {machine}"), general(algorithm)
+    # A chip cuts a sum by bytes only under its own algorithm, which the hidden one is not.
+    machine = dataclasses.replace(parse_machine(machine), soc="")
     for ranks in 6, 16, 32:
         format = rng.choice(["bfloat16", "mxfp8"])
         scattered = rng.sample(range(64), ranks)
@@ -109,7 +109,7 @@ def test_the_same_plan(name):
 @pytest.mark.parametrize(("rows", "priced"), [(64, 8), (63, 64)])
 def test_one_server_stands_for_all_if_blocks_are_alike(rows, priced):
     load = load_of(bound("reduce_scatter", 64, "doublering", shape=(rows, 256)))
-    assert routed(load, parse_machine("atlas-a2"))[0].period == priced
+    assert assign_links(load, parse_machine("atlas-a2"))[0].period == priced
 
 
 @pytest.mark.parametrize("size", [1, 5, 8])

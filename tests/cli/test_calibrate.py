@@ -114,7 +114,7 @@ def test_any_cell_can_prove_the_decimal_mark(tmp_path, row, time_us):
     head = "op,ranks,dtype,bytes,time_us\nall_reduce,8,float32,".replace(",", delimiter)
     (tmp_path / "t.csv").write_text(head + row)
     [got] = read_timings(tmp_path / "t.csv", TRUE)
-    assert (got.time_us, got.call.shape) == (time_us, (83886080 // 4,))
+    assert (got.time_us, got.call.turn.shape) == (time_us, (83886080 // 4,))
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,8 @@ def test_tables_as_people_save_them(tmp_path, text):
     (tmp_path / "clean.csv").write_text(TABLE)
     (tmp_path / "other.csv").write_bytes(text.encode())
     got = read_timings(tmp_path / "other.csv", TRUE)
-    assert got == read_timings(tmp_path / "clean.csv", TRUE)
+    clean = read_timings(tmp_path / "clean.csv", TRUE)
+    assert [row.graph for row in got] == [row.graph for row in clean]
     assert [row.time_us for row in got] == [176.75, 1415.125, 339.125]
 
 

@@ -58,9 +58,9 @@ def read(tmp_path, text, name="out.txt", **defaults):
         (
             row.op,
             row.call.ranks,
-            str(row.call.payload),
-            row.call.size_shape,
-            row.places,
+            str(row.call.turn.payload),
+            row.call.turn.size_shape,
+            row.call.machine.places,
             row.time_us,
         )
         for row in read_timings(tmp_path / name, A2, defaults)
@@ -180,7 +180,7 @@ def test_the_files_name_and_the_flags_say_what_the_output_does_not(tmp_path):
     [
         (HCCL.partition("\n")[2], "line 3: the row has no op; add that column or give --op"),
         (HCCL.replace("-n 16", "").replace("-p 8", ""), "give --ranks"),
-        (HCCL.replace("alltoall", "broadcast"), "op must be one of"),
+        (HCCL.replace("alltoall", "barrier"), "op must be one of"),
         (HCCL.replace("success", "failed"), "line 4: the benchmark's own check failed"),
         (NCCL.replace("N/A", "12"), "line 14: the benchmark's own check failed"),
         (HCCL.replace("125.31", "1000.00").replace("1764.55", "1000.00"), "simulator"),
@@ -226,7 +226,9 @@ def test_garbled_output_is_read_or_named(tmp_path, blows):
 def test_a_row_with_no_algorithm_has_the_machines(tmp_path):
     rows = (f"all_reduce,8,bf16,{1 << power},50" for power in (12, 20, 28))
     (path := tmp_path / "t.csv").write_text("\n".join(["op,ranks,dtype,bytes,time_us", *rows]))
-    got = [row.call.algorithm.name for row in read_timings(path, A3)]
+    got = [
+        row.call.turn.algorithm.name for row in read_timings(path, parse_machine("atlas-a3-aiv"))
+    ]
     assert got == ["oneshot", "fullmesh", "doublering"]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mc2emu import load, quantize, save
-from mc2emu._operators import METHODS
+from mc2emu._operators import COLLECTIVES, FUSED, ROUTED
 
 from support import MC2EMU, ROOT, SIGN, assert_same, run
 
@@ -19,7 +19,7 @@ half = Codec("half", 1, 2, lambda x: x.astype("f2").view("u1"), lambda data: dat
 
 
 @pytest.mark.parametrize("format", [FILE, "uint3_bf16_g16_sr", "nvfp4"])
-@pytest.mark.parametrize("op", METHODS)
+@pytest.mark.parametrize("op", COLLECTIVES | FUSED | ROUTED)
 def test_every_operator_matches_the_reference(report, op, format):
     sizes = "--m 24 --k 64 --n 96" if "matmul" in op else ""
     got = report(f"{op} --ranks 2 {sizes} --format", format)

@@ -1,15 +1,17 @@
-"""What commands print fits the terminal, and nothing is left out."""
+"""What commands print fits the terminal."""
 
 import re
 from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies as st
+from rich.cells import cell_len
 
 from mc2emu.cli import _job_output
 from mc2emu.cli._bench_table import BenchTable
-from mc2emu.cli._columns import table, width_of, wrapped
+from mc2emu.cli._columns import table, wrapped
 from mc2emu.cli.commands._app import _parser
+from mc2emu.machines._scope import Refusal
 
 from support import MC2EMU, run
 
@@ -35,7 +37,7 @@ TIMES = "op,ranks,dtype,bytes,time_us\n" + "".join(
 
 
 def widest(text):
-    return max(map(width_of, text.splitlines()))
+    return max(map(cell_len, text.splitlines()))
 
 
 def test_every_command_is_tried():
@@ -56,11 +58,16 @@ def test_the_report_of_exec_fits_80_columns(monkeypatch):
     figures = {"count": 10**6, "min_bytes": 4, "max_bytes": 1 << 32, "wire_bytes": 1 << 42}
     figures |= {"predicted_us": 1e9, "sqnr_db": 30.0, "ranks": 1024}
     call = {"op": "matmul_all_reduce_add_rms_norm", "format": LONG, "algorithm": "halvingdoubling"}
-    notes = {"refusals": ["because " * 20], "uncalibrated": [], "typical_error": None}
-    text = _job_output.as_text(
-        {"machine": "atlas-a2", "notes": ["as " * 40], "calls": [call | figures | notes]} | figures
-    )
-    assert (widest(text) <= 80, call["op"] in text, "4 to 4,294,967,296" in text) == (True,) * 3
+    notes = {
+        "refusals": [Refusal("it", "op", "because " * 20)],
+        "uncalibrated": [],
+        "typical_error": None,
+    }
+    report = {"machine": "atlas-a2", "notes": ["as " * 40], "calls": [call | figures | notes]}
+    text, whole = (_job_output.as_text(report | figures, whole) for whole in (False, True))
+    assert widest(text) <= 80
+    assert "A wider terminal also shows: algorithm, bytes." in text
+    assert "4 to 4,294,967,296" in whole
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "all_gather"])
@@ -78,15 +85,17 @@ def test_a_pipe_has_80_columns(monkeypatch):
     assert 60 < widest(run(MC2EMU, "plan", "matmul_all_reduce").stdout) <= 80
 
 
-@pytest.mark.parametrize(("columns", "parts"), [(50, 3), (80, 2), (160, 1)])
-def test_a_narrower_table_has_the_same_figures(cli, monkeypatch, columns, parts):
+@pytest.mark.parametrize("columns", [60, 80, 160])
+def test_a_narrower_table_names_the_columns_that_it_leaves_out(cli, monkeypatch, columns):
     line = "compare all_reduce --error-rows 1 --formats int8,mxfp4"
-    figures = re.compile(r"[\d,]+\.\d+x?")
-    wanted = sorted(figures.findall(cli(line)[1]))
+    figures = re.compile(r"[\d,]+\.\d+x|[RU]\d")
+    monkeypatch.setenv("COLUMNS", "200")
+    wanted = figures.findall(cli(line)[1])
     monkeypatch.setenv("COLUMNS", str(columns))
     text = cli(line)[1]
-    assert (widest(text) <= columns, sorted(figures.findall(text))) == (True, wanted)
-    assert len(text.split("\n\n")[1:-1]) == parts
+    assert widest(text) <= columns
+    assert sorted(figures.findall(text)) == sorted(wanted)
+    assert bool(re.search(r"A wider terminal also shows:.*bound", text, re.S)) == (columns < 160)
 
 
 @pytest.mark.parametrize("columns", [80, 200])
@@ -104,14 +113,12 @@ WORDS = st.text("ab 名_", max_size=90).map(str.strip)
 @given(text=WORDS, width=st.integers(2, 40))
 def test_wrapping_keeps_every_letter(text, width):
     lines = wrapped(text, width)
-    assert max(map(width_of, lines)) <= width
+    assert max(map(cell_len, lines)) <= width
     assert "".join(lines).replace(" ", "") == text.replace(" ", "")
 
 
-@given(cells=st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=9), width=st.integers(40, 99))
-def test_any_table_fits(monkeypatch, cells, width):
-    monkeypatch.setenv("COLUMNS", str(width))
-    headings = [f">column {i}" for i in range(len(cells))]
-    text = table(headings, list(zip(*cells, strict=True)), [])
+@given(cells=st.lists(st.tuples(WORDS, WORDS), min_size=1, max_size=6), width=st.integers(40, 99))
+def test_a_table_of_text_fits_and_keeps_every_letter(cells, width):
+    text = table([f"c{i}" for i in range(len(cells))], list(zip(*cells, strict=True)), [], width)
     assert widest(text) <= width
     assert all(text.count(letter) == str(cells).count(letter) for letter in "ab名")

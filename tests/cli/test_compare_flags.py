@@ -60,11 +60,11 @@ def test_the_table_shows_ceil_where_it_changes_a_scale(cli, options, shown):
     assert (status, "ceil scales" in out) == (0, shown)
 
 
-def test_a_schemes_algorithm_is_fullmesh_unless_it_asks_for_the_machines(cli):
+def test_a_schemes_algorithm_is_the_named_machines(cli):
     line = "compare all_reduce --ranks 16 --machine atlas-a3 --error-rows 1 --json"
     _, out, _ = cli(line, "--scheme", "x:", "--scheme", "y: algorithm=auto")
     rows = {row["scheme"]: row for row in json.loads(out)}
-    assert (rows["x"]["algorithm"], rows["x"]["auto"]) == ("fullmesh", False)
+    assert (rows["x"]["algorithm"], rows["x"]["auto"]) == ("doublering", False)
     assert rows["y"]["auto"]
     assert rows["y"]["is_baseline"]
 

@@ -93,7 +93,7 @@ def test_on_mpi_ranks(tmp_path):
         ("quant_all_reduce --shape 8,768", "takes h 1,024 to 8,192 in steps of 128, not 768"),
         ("quant_all_reduce --ranks 3", "takes ranks 2, 4 or 8"),
         ("quant_all_reduce --format mxfp4", "not mxfp4_e2m1"),
-        ("quant_all_reduce --format bfloat16", "takes a quantized --format"),
+        ("quant_all_reduce --format bfloat16", "takes a quantized format"),
         ("quant_all_reduce --machine atlas-a2", "atlas-a2 has no quant_all_reduce"),
         ("quant_all_reduce --algorithm fullmesh", "--algorithm does not apply"),
         ("all_gather --expect d.bin", "--expect does not apply"),

@@ -17,7 +17,7 @@ OPS = "moe_dispatch", "moe_combine", "moe_combine_add_rms_norm", "alltoallv_gmm"
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("flags", ["--ranks 3 --format mxfp8 --skew 2", "--ranks 2 --as-device"])
+@pytest.mark.parametrize("flags", ["--ranks 3 --format mxfp8 --skew 2", "--ranks 2"])
 def test_run(report, op, flags):
     got = report(f"{op} {SIZES} {flags} --machine ascend-950")
     assert got["matches_reference"]

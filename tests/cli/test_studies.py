@@ -108,9 +108,7 @@ def test_plan_predicts_the_collective_that_run_runs(cli, report, call):
     planned, ran = json.loads(out), report(call)
     assert (status, Path("steps.png").read_bytes().startswith(PNG)) == (0, True)
     assert planned["predicted"]["wire_bytes"] == ran["wire_bytes"]
-    # The call that run makes gets a payload that is quantized already.
-    converting = planned["predicted"]["time_us"] - ran["predicted"]["time_us"]
-    assert 0 < converting < 3 if "--format" in call else converting == 0
+    assert planned["predicted"] == ran["predicted"]
 
 
 def test_a_users_name_stays_text(cli):
@@ -221,7 +219,7 @@ def test_bench_counts_wrong_elements(cli, monkeypatch):
         ("compare all_reduce --scheme a:colour=red", "scheme 'a' has the option 'colour'"),
         ("compare all_reduce --scheme a:format=int8 --baseline b", "one of the schemes a"),
         ("compare all_reduce --formats none.py:x", "none.py: No such file"),
-        ("plan matmul", "OP must be one of matmul_all_reduce"),
+        ("plan barrier", "OP must be one of reduce_scatter"),
         ("plan all_reduce --tile-m 64", "--tile-m does not apply to all_reduce"),
         ("plan all_reduce --shape 4,4 --m 4", "but not both"),
         ("plan matmul_all_reduce --shape 4,4", "--shape does not apply"),

@@ -113,7 +113,7 @@ def test_the_vendors_cut_needs_a_machine_with_a_known_chip(tmp_path):
     with pytest.raises(TypeError, match="'vendor' where a machine is given"):
         mc2emu.spawn(lambda comm: comm.matmul_all_reduce(x, x, tile_m="vendor"), 2)
     (path := tmp_path / "mine.toml").write_text("cube_cores = 4\nl2_mib = 8")
-    with pytest.raises(ValueError, match="the chip of mine is not known: its soc is ''"):
+    with pytest.raises(ValueError, match="not known for mine, whose soc '' names no known chip"):
         plan(AR, m=8, k=8, n=8, ranks=2, dtype="float16", tile_m="vendor", machine=path)
 
 

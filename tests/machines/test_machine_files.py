@@ -86,9 +86,9 @@ def test_a_constant_over_a_base_holds_for_its_engines_unless_one_is_given_its_ow
         call = {"shape": 64, "format": "bf16", "ranks": 8, "machine": machine}
         return predict_collective("all_gather", **call).time_us
 
-    head = "base = 'atlas-a3'\ncollective_launch_us = 1000\n"
+    head = "base = 'atlas-a3-aiv'\ncollective_launch_us = 1000\n"
     rest = small_us(machine_of(head)) - 1000
-    assert 0 < rest < small_us("atlas-a3")
+    assert 0 < rest < small_us("atlas-a3-aiv")
     own = machine_of(head + "[engines.aiv]\ncollective_launch_us = 70")
     assert small_us(own) == pytest.approx(70 + rest)
 
@@ -140,7 +140,7 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
                 ("[engines.x]\ntopology = 'mesh'", "unknown key 'engines.x.topology'"),
                 ("[auto]\nengine = 'host'", "begin each with"),
                 ("[[auto]]\nengine = 'host'", "auto.ops must be a list"),
-                ("[[auto]]\nops = ['gather']", "did you mean all_gather"),
+                ("[[auto]]\nops = ['allgather']", "did you mean all_gather"),
                 ("[[auto]]\nops = ['all_gather']\nengine = 'x'", "there is no engine 'x'"),
                 ("[[auto]]\nops = ['all_gather']\nalgorithm = 'x'", "algorithm must be one of"),
                 ("[measured.all_reduce]\nrows = 3", "median_error must be a number"),
@@ -155,3 +155,16 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
 def test_a_bad_file_is_named_with_its_key(machine_of, text, message):
     with pytest.raises(ValueError, match=f"mine.toml.*{message}"):
         machine_of(text)
+
+
+def test_a_version_1_file_that_tunes_the_aiv_engines_is_in_aiv_mode(machine_of):
+    engines = "[engines.aiv]\nstep_us = 1"
+    assert machine_of(f"base = 'atlas-a3'\n{engines}").mode == "aiv"
+    assert machine_of(f"version = 2\nbase = 'atlas-a3'\n{engines}").mode == "default"
+    assert machine_of("base = 'atlas-a3'").mode == "default"
+
+
+def test_a_version_1_file_with_hccls_collectives_has_those_with_a_root(machine_of):
+    machine = machine_of("cube_cores = 1\nl2_mib = 1\n[accepts.all_gather]\nranks = [2]")
+    call = {"shape": 8, "format": "float16", "ranks": 2, "machine": machine}
+    assert predict_collective("broadcast", **call).refusals == ()

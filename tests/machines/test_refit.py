@@ -47,17 +47,17 @@ def test_a_fit_rewrites_its_own_constants_and_no_other_line(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("machine", "op", "ranks", "size", "measured_us"),
     [
-        ("atlas-a3", "all_reduce", 8, 3072, 5.16),
-        ("atlas-a3", "all_gather", 8, 4194304, 34.83),
-        ("atlas-a3", "all_gather", 8, 6291456, 158.7),
-        ("atlas-a3", "all_gather", 2, 1 << 30, 4335),
-        ("atlas-a3", "all_to_all", 32, 32768, 20.21),
+        ("atlas-a3-aiv", "all_reduce", 8, 3072, 5.16),
+        ("atlas-a3-aiv", "all_gather", 8, 4194304, 34.83),
+        ("atlas-a3-aiv", "all_gather", 8, 6291456, 158.7),
+        ("atlas-a3-aiv", "all_gather", 2, 1 << 30, 4335),
+        ("atlas-a3-aiv", "all_to_all", 32, 32768, 20.21),
         ("atlas-a2", "all_gather", 2, 8192, 38.24),
         ("atlas-a2", "reduce_scatter", 8, 476837184, 32390),
     ],
 )
 def test_the_built_in_machines_meet_some_published_times(machine, op, ranks, size, measured_us):
-    format, elements = ("bf16", size // 2) if machine == "atlas-a3" else ("fp32", size // 4)
+    format, elements = ("bf16", size // 2) if "a3" in machine else ("fp32", size // 4)
     shape = elements // ranks if op == "all_gather" else elements
     got = predict_collective(
         op, shape=shape, format=format, ranks=ranks, machine=machine, algorithm="auto"

@@ -16,15 +16,15 @@ from mc2emu.runtime._links import Links
 RANKS = 19
 
 
-def test_an_agreement_gives_every_length_in_two_messages_a_rank():
+def test_an_agreement_gives_every_table_in_two_messages_a_rank():
     sent, send = [], Links.send
 
     def job(comm):
         links = links_of(comm)
         links.send = lambda *message: sent.append(message) or send(links, *message)
-        return agree(links, Signature({}), 10 * comm.rank, comm.rank == 7)
+        return agree(links, Signature({}), 10 * comm.rank)
 
-    assert mc2emu.spawn(job, RANKS) == [(tuple(range(0, 10 * RANKS, 10)), True)] * RANKS
+    assert mc2emu.spawn(job, RANKS) == [list(range(0, 10 * RANKS, 10))] * RANKS
     assert len(sent) == 2 * (RANKS - 1)
 
 

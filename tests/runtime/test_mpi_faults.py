@@ -325,7 +325,7 @@ def test_buffers_that_overflow_shared_memory_are_ordinary_ones():
         for buffer in buffers:
             buffer.fill(1)
             assert comm.all_reduce(buffer, out=buffer).min() == 2
-        say(f"shared {sum(comm._executor.sharing.holds(x) for x in buffers)}")
+        say(f"shared {sum(comm._runner.executor.sharing.holds(x) for x in buffers)}")
     """
     done = job(script, ranks=2, wrapper=with_tmpfs("/dev/shm", "200m"))
     assert len(re.findall(r"shared [12]\n", done.stdout)) == 2, done.stderr + done.stdout
@@ -387,7 +387,7 @@ def test_buffers_on_two_hosts():
         own, out = (comm.empty(1 << 20, "float32") for _ in range(2))
         own[:] = np.arange(own.size) + rank
         right = (comm.all_reduce(own, out=out) == 3 * np.arange(own.size) + 3).all()
-        say(f"right {right}, shared {comm._executor.sharing.holds(own)}")
+        say(f"right {right}, shared {comm._runner.executor.sharing.holds(own)}")
     """
     done = job(script, wrapper=["env", "MPIR_CVAR_NUM_CLIQUES=2"])
     counts = [done.stdout.count(f"right True, shared {shared}") for shared in (True, False)]

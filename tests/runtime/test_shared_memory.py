@@ -17,10 +17,10 @@ from routers import assert_same_fields, choices, results_for, rows
 import mc2emu
 from mc2emu import RankExitError, RankTimeoutError, quantize, reference
 from mc2emu.algorithms import Algorithm, Receive, Send
+from mc2emu.calls._row_exchange import Arrivals
 from mc2emu.formats import _kernel
 from mc2emu.formats._tensor import stored
-from mc2emu.moe._carrier import Arrivals
-from mc2emu.runtime import _courier, _executor
+from mc2emu.runtime import _executor, _transfers
 from mc2emu.runtime.transports import _arena
 from mc2emu.runtime.transports._mpi_transport import MpiTransport
 from mc2emu.runtime.transports._threads import ThreadTransport
@@ -69,9 +69,9 @@ def hosts(monkeypatch):
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """Count the payload bytes that go in messages, and those that a courier copies."""
+    """Count the payload bytes that go in messages, and those that a transfer copies."""
     counts = {"messages": [], "copies": []}
-    post, copy = _courier.Courier._post, _courier._copy
+    post, copy = _transfers.MessageTransfer._post, _transfers._copy
 
     def counted_post(self, start, transfers):
         counts["messages"] += [len(self._buffers[t.slot].planes[0]) for t in transfers]
@@ -81,8 +81,8 @@ def traffic(monkeypatch):
         counts["copies"].append(len(source.planes[0]))
         copy(source, target)
 
-    monkeypatch.setattr(_courier.Courier, "_post", counted_post)
-    monkeypatch.setattr(_courier, "_copy", counted_copy)
+    monkeypatch.setattr(_transfers.MessageTransfer, "_post", counted_post)
+    monkeypatch.setattr(_transfers, "_copy", counted_copy)
     return lambda kind: sum(counts[kind])
 
 

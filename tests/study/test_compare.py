@@ -14,13 +14,11 @@ from mc2emu import (
     save,
     spawn,
 )
-from mc2emu._operators import bind_collective
 from mc2emu.algorithms import BUILTIN, hierarchical
-from mc2emu.formats._format import parse_encoding
 from mc2emu.npu._cube import Cube
 from mc2emu.study.compare._replay import replayed_sums
 
-from support import SIGN, assert_same, example, payloads
+from support import SIGN, assert_same, bound, example, payloads
 
 MESHES = "fullmesh", "oneshot"
 XS = payloads(4, (16, 1024), "bfloat16")
@@ -100,12 +98,12 @@ def test_a_scheme_pays_from_where_it_beats_what_the_machine_runs(algorithm):
         own = {"algorithms": algorithm, "formats": "mxfp4", "error_rows": 1, "machine": machine}
         return compare("all_reduce", m=m, n=1024, **own)[0]
 
-    start = row(1, "atlas-a3")["pays_from_m"]
+    start = row(1, "atlas-a3-aiv")["pays_from_m"]
     for m in start - 1, start:
-        call = {"shape": (m, 1024), "ranks": 8, "machine": "atlas-a3"}
+        call = {"shape": (m, 1024), "ranks": 8, "machine": "atlas-a3-aiv"}
         usual = predict_collective("all_reduce", **call, format="bf16", algorithm="auto").time_us
         own = predict_collective("all_reduce", **call, format="mxfp4", algorithm=algorithm).time_us
-        assert (row(m, "atlas-a3")["speedup"], own < usual) == (usual / own, m == start)
+        assert (row(m, "atlas-a3-aiv")["speedup"], own < usual) == (usual / own, m == start)
     # On a mesh, a quantized ring beats a plain ring, which the machine does not run.
     assert (row(1, "atlas-a2")["pays_from_m"] is None) == (algorithm == "doublering")
 
@@ -188,7 +186,7 @@ def test_the_sums_have_the_bits_that_ranks_give(algorithm, ranks, shape):
         wanted = getattr(reference, op)(xs, **options)
         if op == "reduce_scatter":
             wanted = [np.concatenate(wanted)]
-        call = bind_collective(op, ranks, shape, parse_encoding(format, "format"), "floor", options)
+        call = bound(op, ranks, shape, format, **options).turn
         got = replayed_sums(call, xs)
         assert_same(got, wanted[:1] if algorithm.gathers else wanted)
 
@@ -203,7 +201,7 @@ def test_so_have_sums_with_a_format_for_each_level(algorithm, levels):
     options = {"algorithm": algorithm, "partial_format": levels, "gather_format": levels[0]}
     xs = [quantize(x, levels[0]) for x in payloads(6, (7, 256), "float32")]
     wanted = spawn(lambda comm: comm.all_reduce(xs[comm.rank], **options), 6)
-    call = bind_collective("all_reduce", 6, (7, 256), xs[0].format, "floor", options)
+    call = bound("all_reduce", 6, (7, 256), xs[0].format, **options).turn
     assert_same(replayed_sums(call, xs), wanted[:1])
 
 
@@ -234,7 +232,7 @@ def test_a_file_gives_what_its_tensors_do(tmp_path):
 @pytest.mark.parametrize(
     ("op", "options", "message"),
     [
-        ("matmul", {}, "op must be one of"),
+        ("barrier", {}, "op must be one of"),
         ("all_reduce", {"k": 4}, "k does not apply"),
         ("all_reduce", {"m": [4, 0]}, "m must be at least 1"),
         ("all_reduce", {"formats": []}, "formats is empty"),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from mc2emu import QuantizedTensor, reference
-from mc2emu.study._inputs import Generated
+from mc2emu.calls._workload import generated
+from mc2emu.formats._tensor import Spec
 from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.testing import assert_matches
 
@@ -17,9 +18,10 @@ QAR, QRS, W, SHAPE = "quant_all_reduce", "quant_reduce_scatter", 8, (16, 1024)
 
 def inputs_of(pattern, format):
     format = reference.quantize([0], format).format
-    source = Generated(SHAPE, np.dtype("float32"), 0)
-    if pattern != "normal":
-        source = PATTERNS[pattern](SHAPE, np.dtype("float32"), 0, payload=format)
+    spec = Spec(SHAPE, np.dtype("float32"))
+    if pattern == "normal":
+        return [reference.quantize(generated(spec, 0, rank), format) for rank in range(W)]
+    source = PATTERNS[pattern](*spec[:2], 0, payload=format)
     return [reference.quantize(source.read(rank, W)[rank], format) for rank in range(W)]
 
 

@@ -24,12 +24,12 @@ def test_a_recording_predicts_what_was_called_and_counts_what_was_sent(world, tm
             comm.all_reduce(x, algorithm="doublering")
         sent = comm.stats.bytes_sent - before
         comm.all_reduce(x)
-        recording.save_trace(tmp_path / f"{comm.rank}.json", "atlas-a3")
+        recording.save_trace(tmp_path / f"{comm.rank}.json")
         trace = json.loads((tmp_path / f"{comm.rank}.json").read_text())
-        each, total = recording.predict_each("atlas-a3"), recording.predict("atlas-a3")
+        each, total = recording.predict_each(), recording.predict()
         return sent, recording.ops, inner.ops, each, total, trace
 
-    outcomes = world.run(job)
+    outcomes = world.run(job, machine="atlas-a3")
     _, ops, inner, each, total, trace = outcomes[0]
     assert (ops, inner) == (("matmul_all_reduce", "all_gather", "all_reduce"), ("all_gather",))
     assert total.bytes_sent == tuple(outcome[0] for outcome in outcomes)

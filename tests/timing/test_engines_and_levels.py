@@ -131,10 +131,10 @@ def test_unaligned_slices(extra, share):
         ("all_to_all", 64 * MIB, 8, {}, "fullmesh", "aiv_all_to_all"),
     ],
 )
-def test_what_auto_takes_on_atlas_a3(op, size, ranks, options, algorithm, engine):
-    got = predicted(op, size, ranks, "atlas-a3", algorithm="auto", **options)
+def test_what_atlas_a3_takes_in_aiv_mode(op, size, ranks, options, algorithm, engine):
+    got = predicted(op, size, ranks, "atlas-a3-aiv", **options)
     assert (got.algorithm, got.engine) == (algorithm, engine)
-    assert got == predicted(op, size, ranks, "atlas-a3", algorithm=algorithm, **options)
+    assert got == predicted(op, size, ranks, "atlas-a3-aiv", algorithm=algorithm, **options)
 
 
 def test_auto_elsewhere():
@@ -145,12 +145,12 @@ def test_auto_elsewhere():
     fused = [predict_fused(plan("all_gather_matmul", dtype=x, **layer)) for x in ("bf16", "int8")]
     got = [(each.algorithm, each.engine) for each in fused]
     assert got == [("doublering", "ai_cpu"), ("fullmesh", "aiv_fused")]
-    with pytest.raises(ValueError, match="'auto' is for predictions"):
+    with pytest.raises(ValueError, match="'auto' is a machine's choice"):
         mc2emu.spawn(lambda comm: comm.all_reduce(np.ones(4, "f4"), algorithm="auto"), 2)
 
 
 def test_the_commands_take_auto(cli):
-    flags = "--machine atlas-a3 --ranks 4 --json"
+    flags = "--machine atlas-a3-aiv --ranks 4 --json"
     rows = json.loads(
         cli(f"compare all_reduce --m 1,4096 --algorithms auto --formats bf16 {flags}")[1]
     )
@@ -190,7 +190,7 @@ def test_two_ranks_talk_at_the_rate_of_their_level(places, level, rate):
 
 
 def test_bytes_by_level():
-    got = predicted("all_gather", 8 * KIB, 8, LAYERED).bytes_by_level
+    got = predicted("all_gather", 8 * KIB, 8, LAYERED, algorithm="fullmesh").bytes_by_level
     assert got == {"package": 8 * KIB, "server": 16 * KIB, "network": 32 * KIB}
     problem = {"m": 4, "k": 128, "n": 8, "ranks": 2, "dtype": "bf16", "machine": LAYERED}
     fused = predict_fused(plan("all_gather_matmul", places=[0, 4], **problem))
@@ -220,7 +220,7 @@ def test_a_split_communicator_is_timed_at_its_ranks_places(world):
         ({"places": [1, 1]}, "each die once"),
         ({"places": [0, -1]}, "at least 0"),
         ({"places": 3}, "must be a list"),
-        ({"engine": "ccu"}, "no engine 'ccu'; the machine names ai_cpu, ai_cpu_two_levels, aiv"),
+        ({"engine": "ccu"}, "no engine 'ccu'; the machine names ai_cpu, ai_cpu_two_levels"),
     ],
 )
 def test_bad_places_and_engines(options, message):
@@ -246,7 +246,7 @@ def test_the_bound_is_the_slow_part(key, bound):
 def test_a_prediction_has_a_typical_error_or_a_reason():
     def verdict(**options):
         call = {"format": "bfloat16", "algorithm": "auto"} | options
-        got = predicted("all_reduce", 4 * MIB, 4, "atlas-a3", **call)
+        got = predicted("all_reduce", 4 * MIB, 4, "atlas-a3-aiv", **call)
         return got.typical_error, got.p90_error, got.uncalibrated
 
     median, p90, reasons = verdict()

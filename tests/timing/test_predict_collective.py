@@ -57,7 +57,7 @@ def test_a_slower_network_between_servers():
     two = dataclasses.replace(BARE, ranks_per_server=4, network_gb_per_s=0.1)
     slow_block = SIZE / 8 / 100
     # A port carries a block for each of four remote peers, or half of one in each step of a ring.
-    assert time_us("all_gather", two) == pytest.approx(4 * slow_block)
+    assert time_us("all_gather", two, algorithm="fullmesh") == pytest.approx(4 * slow_block)
     assert time_us("all_gather", two, algorithm="doublering") <= 3.5 * slow_block * (1 + 1e-9)
     # A user's algorithm: two blocks on each link of a server, then one through the port, and back.
     layered = time_us("all_reduce", two, algorithm=example("two_level")(4))
@@ -170,7 +170,8 @@ def test_what_the_real_operator_refuses(options, reason):
         ({"algorithm": "switchwing"}, "algorithm doublering, not switchwing"),
         ({"format": "mxfp8"}, "format plain, not mxfp8_e4m3"),
         ({"ranks": 32, "algorithm": "auto"}, None),
-        ({"shape": (1, 4096), "algorithm": "auto"}, None),
+        ({"shape": (1, 4096), "algorithm": "auto", "machine": "atlas-a3-aiv"}, None),
+        ({"shape": (1, 4096), "algorithm": "auto"}, "not 131,072"),
         ({"shape": (1 << 18, 4096), "ranks": 2}, "not 2,147,483,648"),
         ({"places": [*range(0, 16, 2), *range(1, 16, 2)]}, "placement adjacent, not scattered"),
         ({"machine": "ascend-950"}, "no all_gather was measured on ascend-950"),

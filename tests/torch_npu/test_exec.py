@@ -26,7 +26,8 @@ int64 uint8 uint16 uint32 uint64"""
 
 
 def test_the_public_names():
-    assert sorted(npu.__all__) == sorted(PUBLIC.split() + CODES.split())
+    names = {name for name in vars(npu) if name[0] != "_" or "npu_" in name}
+    assert names - {"c10d", "device"} == set(PUBLIC.split() + CODES.split())
 
 
 def test_operator_tests_pass_unchanged_and_none_is_skipped():

@@ -38,7 +38,7 @@ class Layer:
         own = {"expand_scales": self.got[6]} | self.options | own
         return on_ranks(function or COMBINE[self.version], self.ranks, *tensors, **own)
 
-    def stated(self, **options):
+    def reference_algorithm(self, **options):
         return reference.moe_combine(self.made, self.ids, self.weights, self.experts, **options)
 
 
@@ -93,7 +93,7 @@ def test_there_and_back_with_a_rank_that_gets_nothing(machine, ranks, version):
     by_ordinals = version == 1 or machine in ("atlas-a2", "any")
     tables = [each[5 if by_ordinals else 3].ravel() for each in wanted]
     assert_same(written(info, tables), tables)
-    assert_same(layer.combine(), layer.stated())
+    assert_same(layer.combine(), layer.reference_algorithm())
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_quantized_tokens_travel_with_their_scales():
 )
 def test_comm_quant_modes_after_another_chips_dispatch(mode, format):
     (layer := Layer(2, 4)).dispatch()
-    wanted = layer.stated(comm_format=format, machine="ascend-950")
+    wanted = layer.reference_algorithm(comm_format=format, machine="ascend-950")
     assert_same(layer.combine(comm_quant_mode=mode), wanted)
 
 
@@ -145,7 +145,7 @@ def test_masks_and_special_experts(machine, axes, inactive):
     mask = np.array([[1, 0, 1], [1, 1, 1], [0, 0, 0]] if axes == 2 else [1, 1, 0], bool)
     layer = Layer(2, 2, 4, x_active_mask=mask, zero_expert_num=1, copy_expert_num=1)
     layer.dispatch()
-    wanted = layer.stated(mask=mask, zero_experts=1, copy_experts=1, original=layer.x)
+    wanted = layer.reference_algorithm(mask=mask, zero_experts=1, copy_experts=1, original=layer.x)
     for own in wanted:
         own[2] = inactive
     assert_same(layer.combine(ori_x=layer.x), wanted)
@@ -161,7 +161,7 @@ def test_shared_ranks(version, shared):
     wanted = [own[0] for own in reference.moe_dispatch(layer.x, layer.ids, 4, **options)]
     assert [len(own) for own in x] == [6 * shared] * 2 + [24] * 2
     assert_same(written(x, wanted), wanted)
-    assert_same(layer.combine(), layer.stated(**options))
+    assert_same(layer.combine(), layer.reference_algorithm(**options))
 
 
 @pytest.mark.parametrize(("machine", "server"), [("atlas-a2", 8), ("atlas-a3", 16)])
@@ -171,7 +171,10 @@ def test_the_hierarchy_takes_the_weights_that_dispatch_was_given(machine, server
     layer = Layer(16, 16, comm_alg="hierarchy")
     layer.dispatch(expert_scales=layer.weights)
     options = {"server_ranks": server, "machine": machine}
-    wanted = layer.stated(**options), layer.stated(comm_format="combine_int8", **options)
+    wanted = (
+        layer.reference_algorithm(**options),
+        layer.reference_algorithm(comm_format="combine_int8", **options),
+    )
     layer.weights = [own * 0 for own in layer.weights]
     assert_same((layer.combine(), layer.combine(comm_quant_mode=2)), wanted)
 
@@ -187,7 +190,7 @@ def test_the_hierarchy_of_atlas_a3_takes_only_equal_batches(monkeypatch):
 def test_one_server_of_atlas_a2_has_no_hierarchy():
     npu.set_machine("atlas-a2")
     (layer := Layer(8, 8, comm_alg="hierarchy")).dispatch()
-    assert_same(layer.combine(), layer.stated())
+    assert_same(layer.combine(), layer.reference_algorithm())
     [row] = compare("moe_combine", hidden=H, algorithms=["hierarchy"], formats=["bfloat16"])
     assert "never the hierarchy" in str(row)
 
@@ -243,7 +246,7 @@ def test_a_call_that_overflows_the_window_is_told_the_size(monkeypatch):
         ({"moe_expert_num": 0}, ValueError, ": moe_expert_num must"),
         ({"shared_expert_rank_num": -1}, ValueError, ": shared_expert_rank_num must"),
         ({"zero_expert_num": 0.5}, TypeError, "^zero_expert_num must"),
-        ({"moe_expert_num": 2}, ValueError, "outside 0 to 1"),
+        ({"moe_expert_num": 2}, ValueError, "takes top_k 1 to 2, not 3"),
     ],
 )
 def test_refusals(options, error, message):

@@ -5,7 +5,14 @@ from typing import Annotated, Literal
 import typer
 
 from mc2emu._operators import COLLECTIVES
-from mc2emu.cli.commands._options import JSON, MACHINE, TIMEOUT_HELP, TRANSPORT_HELP, panels
+from mc2emu.cli.commands._options import (
+    ALGORITHM_HELP,
+    JSON,
+    MACHINE,
+    TIMEOUT_HELP,
+    TRANSPORT_HELP,
+    panels,
+)
 from mc2emu.cli.on_ranks import _bench
 
 _nccl, _ours = panels("As in nccl-tests and hccl_test", "Options")
@@ -39,10 +46,10 @@ def bench(
     nthreads: int = _nccl(1, "See -g.", "-t", "--nthreads", min=0),
     npus: int = _nccl(0, "Number of ranks, as in hccl_test.", "-p", "--npus", min=0),
     ignored: list[str] | None = _nccl(None, "", *_IGNORED.split(), hidden=True),
-    algorithm: str = _ours("fullmesh", "A built-in name, auto, or file.py:name."),
+    algorithm: str | None = _ours(None, ALGORITHM_HELP),
     format: str | None = _ours(None, "Quantize the data to this format: a name or file.py:name."),
     gather_format: str | None = _ours(None, "Format of the all-gather phase."),
-    machine: str = MACHINE,
+    machine: str | None = MACHINE,
     ranks: int | None = _ours(None, "Number of ranks; by default from -g or -p, else 8.", min=1),
     transport: Literal["mpi", "threads"] = _ours("mpi", TRANSPORT_HELP),
     timeout: float = _ours(300, TIMEOUT_HELP),

@@ -14,8 +14,8 @@ from mc2emu.calibration._calibrate import FOLDS, Calibration
 from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._tables import read_timings
 from mc2emu.cli._flags import check_no_overwrite, writable
-from mc2emu.cli._output import as_paragraphs, emit, print_json, print_table, progress
-from mc2emu.cli.commands._options import JSON, MACHINE, flag, panels
+from mc2emu.cli._output import as_paragraphs, as_table, emit, print_json, progress
+from mc2emu.cli.commands._options import JSON, MACHINES, flag, panels
 from mc2emu.files._atomic import write_atomically
 from mc2emu.files._rankfiles import path_of
 from mc2emu.machines._files import as_toml, parse_machine
@@ -35,7 +35,7 @@ def calibrate(
             "dtype, time_us, and bytes or m, k and n.",
         ),
     ],
-    machine: str = MACHINE,
+    machine: str = flag("atlas-a2", f"The machine to start from: {MACHINES}."),
     output: str | None = flag(None, "Write the fitted machine, as .toml."),
     as_json: bool = JSON,
     op: str | None = _default(None, "The operator, such as all_reduce."),
@@ -83,21 +83,14 @@ def calibrate(
     for label, table in ("fitted", constants), ("not determined by the rows", undetermined):
         if table:
             cells = [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in table.items()]
-            print_table([label, ">before", ">after"], cells, label)
-            emit("\n")
+            emit(as_table([label, ">before", ">after"], cells) + "\n")
     clocks = (
         f"The host clock of {file} adds {us:.1f} us, which no prediction includes."
         for file, us in done.host_us.items()
     )
     emit(as_paragraphs(*clocks, "Error of the predicted time, as median / 90th percentile:"))
-    print_table(
-        ["op", ">rows", ">before", ">after", ">left out of the fit"],
-        [
-            [op, str(e["rows"]), *(_formatted(e[stage]) for stage in _STAGES)]
-            for op, e in errors.items()
-        ],
-        "op",
-    )
+    cells = [[op, str(e["rows"]), *(_formatted(e[x]) for x in _STAGES)] for op, e in errors.items()]
+    emit(as_table(["op", ">rows", ">before", ">after", ">left out of the fit"], cells))
 
 
 def _own_algorithms(specs: Sequence[str]) -> dict[str, str | Algorithm]:

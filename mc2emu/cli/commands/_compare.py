@@ -9,6 +9,7 @@ import typer
 from mc2emu._arguments import parse_int
 from mc2emu._limits import read_small
 from mc2emu._plugins import load_algorithm, load_format
+from mc2emu.calls._workload import FORMATS, VENDOR
 from mc2emu.cli._comparison_table import as_text
 from mc2emu.cli._flags import (
     check_no_overwrite,
@@ -24,10 +25,9 @@ from mc2emu.cli.commands._options import EXPERT_IDS_HELP, JSON, MACHINE, SKEW_HE
 from mc2emu.cli.figures._comparison import SWEPT, draw_curves, draw_tradeoff
 from mc2emu.cli.figures._style import drawing, target
 from mc2emu.files._atomic import write_atomically
-from mc2emu.fused._call import VENDOR
 from mc2emu.study._input_errors import as_input_error
-from mc2emu.study.compare._compare import COMPARED, comparison
-from mc2emu.study.compare._grid import FORMATS
+from mc2emu.study.compare._compare import Comparison
+from mc2emu.study.compare._grid import COMPARED
 from mc2emu.study.compare._schemes import SCHEME_OPTIONS
 
 _sizes, _moe, _choices, _data, _output = panels(
@@ -40,7 +40,7 @@ def compare(
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(COMPARED))],
     m: str | None = _sizes(None, "Rows on each rank (4096), as in 1,32,8192."),
     k: str | None = _sizes(None, "Columns of a fused operator's a (1024)."),
-    n: str | None = _sizes(None, "Columns of the tensor, or of b (4096)."),
+    n: str | None = _sizes(None, "Columns of the tensor, or of b (4096); an expert's width (256)."),
     ranks: str | None = _sizes(None, "Number of ranks; by default that of the data, or 8."),
     shape: str | None = _sizes(None, "One tensor shape, in place of --m and --n."),
     tokens: str | None = _moe(None, "Tokens on each rank (128): a number or a list."),
@@ -49,7 +49,7 @@ def compare(
     top_k: int | None = _moe(None, "Experts for each token (8).", min=1),
     skew: float | None = _moe(None, SKEW_HELP),
     expert_ids: str | None = _moe(None, EXPERT_IDS_HELP),
-    machine: str = MACHINE,
+    machine: str | None = MACHINE,
     algorithms: list[str] | None = _choices(
         None,
         "Names, auto or file.py:name; by default MC2's own algorithms.",
@@ -105,23 +105,23 @@ def compare(
             raise ValueError("--csv and --json cannot both be printed; give --csv a file")
         table = writable(None if csv == "-" else csv, "--csv", ".csv")
         plot_path, curves_path = target(plot), target(curves, "--curves")
-        given: dict[str, Any] = {**context.params, "op": parse_op(op, COMPARED)}
-        given |= {x: parse_counts(given[x], x) for x in ("m", "k", "n", "ranks", "tokens")}
+        arguments: dict[str, Any] = {**context.params, "op": parse_op(op, COMPARED)}
+        arguments |= {x: parse_counts(arguments[x], x) for x in ("m", "k", "n", "ranks", "tokens")}
         if tile_m is not None:
             rest, vendors = re.subn(rf"(?i)\s*\b{VENDOR}\b\s*,?", "", tile_m)
             heights = parse_counts(rest, "tile_m") if rest or not vendors else None
-            given["tile_m"] = [*(heights or ()), *([VENDOR] if vendors else [])]
-        given["shape"] = None if shape is None else parse_shape(shape)
-        given["algorithms"] = [
+            arguments["tile_m"] = [*(heights or ()), *([VENDOR] if vendors else [])]
+        arguments["shape"] = None if shape is None else parse_shape(shape)
+        arguments["algorithms"] = [
             load_algorithm(x, read_small) for x in split_lists(algorithms)
         ] or None
-        given["formats"] = [load_format(x, read_small) for x in split_lists(formats)] or None
-        given |= {x: parse_formats(given[x]) for x in ("partial_format", "gather_format")}
-        given["schemes"] = _schemes(schemes) if schemes else None
+        arguments["formats"] = [load_format(x, read_small) for x in split_lists(formats)] or None
+        arguments |= {x: parse_formats(arguments[x]) for x in ("partial_format", "gather_format")}
+        arguments["schemes"] = _schemes(schemes) if schemes else None
         if baseline and "=" in baseline:
-            given["baseline"] = _scheme_options(baseline, "--baseline")
-        over = _swept(given) if curves else ""
-        work = comparison(**given)
+            arguments["baseline"] = _scheme_options(baseline, "--baseline")
+        over = _swept(arguments) if curves else ""
+        work = Comparison(arguments)
         check_no_overwrite([table, plot_path, curves_path], machine, input, a, b, expert_ids)
         with progress("Comparing", work.steps) as tick:
             rows = work.rows(tick)
@@ -183,9 +183,9 @@ def _schemes(texts: Sequence[str]) -> dict[str, dict[str, Any]]:
     return schemes
 
 
-def _swept(given: Mapping[str, Any]) -> str:
+def _swept(arguments: Mapping[str, Any]) -> str:
     """Choose the size that curves run over: the one with the most values."""
-    counts = {name: len(set(given[name] or ())) for name in SWEPT}
+    counts = {name: len(set(arguments[name] or ())) for name in SWEPT}
     if max(counts.values()) < 2:
         raise ValueError("--curves needs a list of sizes, such as --m 8,64,512 or --ranks 2,4,8")
     return max(counts, key=counts.__getitem__)

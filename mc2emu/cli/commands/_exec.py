@@ -19,7 +19,7 @@ from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.cli import _job_output, _output
 from mc2emu.cli._flags import writable
-from mc2emu.cli.commands._options import flag, panels
+from mc2emu.cli.commands._options import MACHINES, flag, panels
 from mc2emu.cli.launch._child import become, wait_for
 from mc2emu.files._atomic import check_no_overwrite, write_atomically
 from mc2emu.files._rankfiles import path_of
@@ -29,7 +29,7 @@ from mc2emu.formats._format import parse_encoding
 from mc2emu.job._ledger import read_ledger
 from mc2emu.job._report import summary, timelines
 from mc2emu.job._settings import FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
-from mc2emu.machines._files import BUILTIN_MACHINES, machine_file
+from mc2emu.machines._files import machine_files
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
 from mc2emu.study._input_errors import as_input_error
 
@@ -49,7 +49,7 @@ def exec_(
     ],
     machine: str | None = flag(
         None,
-        f"The machine whose bits and limits apply: {', '.join(BUILTIN_MACHINES)} or a .toml file. "
+        f"The machine whose algorithms, bits, times and refusals apply: {MACHINES}. "
         f"`{ANY}` (the default) accepts a call if any built-in machine does, and `{RELAXED}` "
         "lifts the limits.",
     ),
@@ -96,17 +96,15 @@ def exec_(
             "PATH": _prepended(Path(sys.executable).parent, "PATH"),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         } | ({NPUS: str(npus)} if npus else {})
-        targets = (
-            writable(None if report == "-" else report, "--report"),
-            writable(trace, "--trace"),
-        )
-        check_no_overwrite(
-            filter(None, targets), [machine_file(variables[VARIABLE]), *_named(command)]
-        )
+        file = None if report == "-" else report
+        targets = writable(file, "--report"), writable(trace, "--trace")
+        inputs = *machine_files(variables[VARIABLE]), *_named(command)
+        check_no_overwrite(filter(None, targets), inputs)
         if as_json:
             _output.print_json({"command": command, "environment": variables | job.variables()})
             return 0
         os.environ.update(variables)
+        usual_machine()  # checks HCCL's variables
         changes_sums = bool(format or gather_format or algorithm)
         if not (changes_sums or report or trace):
             become(command, job.variables())
@@ -169,27 +167,26 @@ def _write(
     report: Path | None,
     trace: Path | None,
 ) -> None:
-    machine = usual_machine().name
+    figures = summary(read_ledger(ledger))
+    machines = dict.fromkeys(row["machine"] for row in figures["calls"])
+    machine = " and ".join(machines) or usual_machine().name
     if name:
         settings = {k: x for k, x in job._asdict().items() if k not in ("ledgers", "watchers")}
-        fields = {"machine": machine, **settings, "status": status, **summary(read_ledger(ledger))}
-        fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(
-            job, fields["left_plain"]
-        )
-        render = _output.as_json if name.lower().endswith(".json") else _job_output.as_text
+        fields = {"machine": machine, **settings, "status": status, **figures}
+        fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(job, figures)
+        text = _job_output.as_text(fields, whole=bool(report))
+        text = _output.as_json(fields) if name.lower().endswith(".json") else text
         if report:
-            write_atomically(report, lambda file: file.write(render(fields).encode()))
+            write_atomically(report, lambda file: file.write(text.encode()))
         else:
-            _output.emit(render(fields))
+            _output.emit(text)
     if trace:
-        write_atomically(
-            trace, partial(write_trace, timelines(read_ledger(ledger)), f"predicted for {machine}")
-        )
+        slices = timelines(read_ledger(ledger))
+        write_atomically(trace, partial(write_trace, slices, f"predicted for {machine}"))
 
 
-def _left_plain(job: JobSettings, count: int) -> list[str]:
-    limit = (
-        f"{FEWEST_QUANTIZED} elements" if job.plain_below is None else f"{job.plain_below} bytes"
-    )
+def _left_plain(job: JobSettings, figures: dict[str, Any]) -> list[str]:
+    count, size = figures["left_plain"], job.plain_below
+    limit = f"{FEWEST_QUANTIZED} elements" if size is None else f"{size} bytes"
     note = f"Sums of fewer than {limit} stayed plain: {count:,} of them. See --plain-below."
     return [note] if count else []

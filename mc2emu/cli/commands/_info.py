@@ -31,14 +31,8 @@ def info(as_json: bool = JSON) -> None:
     if as_json:
         algorithms = {name: algorithm.ops for name, algorithm in BUILTIN.items()}
         facts = {"versions": versions, "mpi": mpi, "kernel_path": kernel_path()}
-        print_json(
-            {
-                **facts,
-                "formats": FORMAT_NAMES,
-                "algorithms": algorithms,
-                "machines": list(BUILTIN_MACHINES),
-            }
-        )
+        names = {"formats": FORMAT_NAMES, "algorithms": algorithms, "machines": [*BUILTIN_MACHINES]}
+        print_json(facts | names)
         return
     print_fields(
         {

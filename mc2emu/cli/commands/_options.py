@@ -35,5 +35,10 @@ SKEW_HELP = "The i-th most popular expert is chosen in proportion to 1 / i^skew 
 EXPERT_IDS_HELP = "A tensor file of (ranks, tokens, top_k), or of (all ranks' tokens, top_k)."
 TRANSPORT_HELP = "Run the ranks as MPI processes, or as threads, which need no MPI."
 TIMEOUT_HELP = "Fail after this many seconds without progress."
-MACHINE_HELP = f"The machine to model: {', '.join(BUILTIN_MACHINES)} or a .toml file."
-MACHINE = flag("atlas-a2", MACHINE_HELP)
+MACHINES = f"{', '.join(BUILTIN_MACHINES)} or a .toml file"
+MACHINE = flag(
+    None,
+    f"The machine whose algorithms, bits, times and refusals apply: {MACHINES}. Without one, a "
+    "call has mc2emu's defaults, and is timed on atlas-a2; a quant_ operator is ascend-950's.",
+)
+ALGORITHM_HELP = "A name, auto or file.py:name; by default the machine's, or else fullmesh."

@@ -9,11 +9,10 @@ from mc2emu.cli.commands._options import (
     COMM_MODE_HELP,
     EXPERT_IDS_HELP,
     JSON,
-    MACHINE_HELP,
+    MACHINE,
     SKEW_HELP,
     TIMEOUT_HELP,
     TRANSPORT_HELP,
-    flag,
     panels,
 )
 from mc2emu.cli.on_ranks import _run
@@ -27,8 +26,8 @@ def run(
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
     algorithm: str | None = _numerics(
         None,
-        "fullmesh (the default), doublering, switchwing, oneshot, halvingdoubling, "
-        "hierarchical, hierarchical:ranks_per_server=N or file.py:name.",
+        "fullmesh, doublering, switchwing, oneshot, halvingdoubling, hierarchical, "
+        "hierarchical:ranks_per_server=N or file.py:name. By default the machine's, or fullmesh.",
     ),
     format: str | None = _numerics(
         None,
@@ -105,14 +104,7 @@ def run(
     transport: Literal["mpi", "threads"] = _ranks("mpi", TRANSPORT_HELP),
     timeout: float = _ranks(300, TIMEOUT_HELP),
     link_gb_per_s: float | None = _ranks(None, "Limit each link to this many GB/s."),
-    machine: str | None = flag(
-        None, f"{MACHINE_HELP} By default atlas-a2, or ascend-950 for a quant_ operator."
-    ),
-    as_device: bool | None = flag(
-        None,
-        "Default to --machine's own algorithm, order, rounding, turns and kernel.",
-        "--as-device",
-    ),
+    machine: str | None = MACHINE,
     as_json: bool = JSON,
 ) -> int:
     """Run one operator on real ranks, and check it against the reference.

@@ -29,7 +29,7 @@ PLACEMENT = {"launched", "ranks", "transport", "timeout", "link_gb_per_s"}
 _PROCESS_BYTES = 32 << 20
 
 
-class Workload(Protocol):
+class RankWork(Protocol):
     """Work for all ranks."""
 
     def ranks(self) -> int:
@@ -43,12 +43,12 @@ class Workload(Protocol):
 
 
 def run_on_ranks(
-    prepare: Callable[[Reader], Workload],
+    prepare: Callable[[Reader], RankWork],
     conclude: Callable[[list[Any]], int],
     flags: Flags,
     module: str,
 ) -> int:
-    """Run a workload on the ranks that the PLACEMENT flags select, and return the exit status.
+    """Run work on the ranks that the PLACEMENT flags select, and return the exit status.
 
     `conclude` runs in one process only. If this starts MPI ranks, each calls `module`.main(flags).
     """
@@ -65,19 +65,19 @@ def run_on_ranks(
             unlink_shared_memory()
             if ranks not in (None, comm.size):
                 raise InputError(f"--ranks is {ranks}, but the launcher started {comm.size}")
-            workload = on_all_ranks(comm, partial(prepare, partial(_read_on_rank_0, comm)))
-            outcomes = workload.run(comm)
+            work = on_all_ranks(comm, partial(prepare, partial(_read_on_rank_0, comm)))
+            outcomes = work.run(comm)
         return conclude(outcomes) if outcomes else 0
     restore_signals()
 
     with as_input_error():
-        workload = prepare(read_small)
-        ranks = rank_count(ranks or workload.ranks(), "the number of ranks")
+        work = prepare(read_small)
+        ranks = rank_count(ranks or work.ranks(), "the number of ranks")
         if transport == "mpi":
             require_memory(ranks * _PROCESS_BYTES, f"{ranks} MPI processes", in_this_process=False)
-        workload.check(ranks)
+        work.check(ranks)
     if transport == "threads":
-        return conclude(spawn(workload.run, ranks, timeout, link_gb_per_s)[0])
+        return conclude(spawn(work.run, ranks, timeout, link_gb_per_s)[0])
     return run_as_job(ranks, module, flags)
 
 

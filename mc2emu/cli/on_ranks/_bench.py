@@ -15,6 +15,7 @@ from mc2emu.cli._output import emit, print_json
 from mc2emu.cli.launch._placement import Flags, run_on_ranks
 from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._format import Format, parse_encoding, parse_format
+from mc2emu.machines._target import USUAL_MACHINE
 from mc2emu.study._input_errors import as_input_error
 from mc2emu.study._sweep import Row, Sweep
 
@@ -31,7 +32,10 @@ def main(flags: Flags) -> int:
     with as_input_error():
         op = parse_op(re.sub("_(perf|test)$", "", flags["op"]), COLLECTIVES)
         largest = max(_sizes(flags))
-    table = BenchTable(op, flags["algorithm"], flags["machine"], largest)
+    about = {name: flags[name] for name in ("algorithm", "machine", "transport")}
+    about["algorithm"] = flags["algorithm"] or ("auto" if flags["machine"] else "fullmesh")
+    about["machine"] = flags["machine"] or USUAL_MACHINE
+    table = BenchTable(op, about["algorithm"], about["machine"], largest)
 
     def report(row: Row) -> None:
         if not flags["as_json"]:
@@ -40,7 +44,6 @@ def main(flags: Flags) -> int:
     def conclude(rows: list[Row]) -> int:
         wrong = sum(row["wrong"] or 0 for row in rows)
         if flags["as_json"]:
-            about = {name: flags[name] for name in ("algorithm", "machine", "transport")}
             print_json({"op": op, **about, "rows": rows})
         else:
             check = f"{wrong} {'FAILED' if wrong else 'OK'}" if flags["check"] else "not checked"
@@ -59,20 +62,23 @@ def _sweep(op: str, flags: Flags, report: Callable[[Row], None], read: Reader) -
     if isinstance(kind, Format) and format is not None:
         raise ValueError(f"-d {datatype} is a quantized format already; leave out --format")
     dtype = BFLOAT16 if isinstance(kind, Format) else kind
-    options: dict[str, Any] = {"algorithm": load_algorithm(flags["algorithm"], read)}
+    options: dict[str, Any] = {
+        "comm_format": kind if format is None else parse_format(load_format(format, read))
+    }
+    if flags["algorithm"] is not None:
+        options["algorithm"] = load_algorithm(flags["algorithm"], read)
     if sums:
         options["out_dtype"] = dtype
     if flags["gather_format"] is not None:
         options["gather_format"] = load_format(flags["gather_format"], read)
     return Sweep(
-        op=op,
+        operator=COLLECTIVES[op].check_options(options.keys() - {"comm_format"}),
         sizes=_sizes(flags),
         element_bytes=1 if datatype in _BYTE_TYPES else dtype.itemsize,
         dtype=dtype,
         usual_ranks=next(
             (n for n in (flags["ngpus"] * flags["nthreads"], flags["npus"]) if n > 1), 8
         ),
-        format=kind if format is None else parse_format(load_format(format, read)),
         options=options,
         machine=flags["machine"],
         warmups=flags["warmup_iters"],

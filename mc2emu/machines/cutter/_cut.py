@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines._chips import A950
+from mc2emu.machines.cutter._ascend_950 import ascend_950_cut
+from mc2emu.machines.cutter._atlas import atlas_cut
 from mc2emu.machines.cutter._input import HostInput, Phase
-from mc2emu.machines.cutter._newer import newer_cut
-from mc2emu.machines.cutter._older import older_cut
 from mc2emu.machines.cutter._tiles import Tiles
 
 # The most bytes that the Ascend 950 moves in a turn.
@@ -14,15 +14,22 @@ _TURN_BYTES = 2**28
 _CCU_TURNS = 62
 
 
+class UnknownCutError(ValueError):
+    """The vendor's rules do not cover a call. The argument names what they do not cover."""
+
+    def __str__(self) -> str:
+        return f"the vendor's cut is not known for {self.args[0]}"
+
+
 def vendor_cut(work: HostInput) -> tuple[int, int, int, int]:
     """Return (number of main turns, rows in each, number of tail turns, rows in each)."""
     if uncovered := list(work.uncovered()):
-        raise ValueError(f"the vendor's cut is not known for {', nor for '.join(uncovered)}")
+        raise UnknownCutError(", nor for ".join(uncovered))
     if not work.rows:
         return 1, 0, 0, 0
     on_950, gathers = work.chip is A950, work.phase is Phase.GATHER
     newer = on_950 and (gathers or work.ranks in A950.own_sum_ranks)
-    tiles = newer_cut(work) if newer else older_cut(work)
+    tiles = ascend_950_cut(work) if newer else atlas_cut(work)
     if tiles.short == tiles.long:
         tiles.split(tiles.long)
     if on_950 and gathers:

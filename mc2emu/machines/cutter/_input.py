@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from typing import cast
 
 from mc2emu.formats._dtypes import FLOAT32, DType
 from mc2emu.formats._format import Encoding, Format, distinct_name
-from mc2emu.machines._chips import A2, A3, A950, Chip, known_chip
-from mc2emu.machines._machine import Machine
+from mc2emu.machines._chips import A2, A3, A950, Chip, chip_of
+from mc2emu.machines._machine import Machine, accepted
 from mc2emu.machines._scope import CallFacts
 
 _OPERAND_BYTES = {"float16": 2, "bfloat16": 2, "int8": 1, "float8_e4m3fn": 1, "float8_e5m2": 1}
@@ -45,8 +46,8 @@ class HostInput:
 
     @property
     def chip(self) -> Chip:
-        """The machine's chip."""
-        return known_chip(self.machine)
+        """The machine's chip, which is known unless the call is uncovered."""
+        return cast(Chip, chip_of(self.machine))
 
     @property
     def element(self) -> int:
@@ -82,7 +83,10 @@ class HostInput:
 
     def uncovered(self) -> Iterator[str]:
         """Name each property of the call for which the vendor's cut is not known."""
-        chip, name, reduces = self.chip, self.machine.name, self.phase is Phase.REDUCE
+        chip, name, reduces = chip_of(self.machine), self.machine.name, self.phase is Phase.REDUCE
+        if chip is None:
+            yield f"{name}, whose soc {self.machine.soc!r} names no known chip"
+            return
         if not self.element or self.element != _operand_bytes(self.b):
             yield f"{distinct_name(self.a)} @ {distinct_name(self.b)} operands"
         elif self.element == 1 and not reduces and chip is not A950:
@@ -105,13 +109,11 @@ class HostInput:
         yield from self._refused()
 
     def _refused(self) -> Iterator[str]:
-        accepts = self.machine.accepts
-        scope = next((scope for scope in accepts or () if scope.op == self.op), None)
-        if scope:
+        if scope := accepted(self.machine, self.op):
             sizes = {"ranks": self.ranks, "m": self.m, "k": self.k, "n": self.n}
             for name, value, inside in scope.misses(CallFacts(self.op, sizes)):
                 yield f"{name} {value}, as {self.machine.name} takes {inside}"
-        elif accepts is not None or (self.chip is A3 and self.phase is Phase.REDUCE):
+        elif self.machine.accepts is not None or (self.chip is A3 and self.phase is Phase.REDUCE):
             yield f"{self.op}, which {self.machine.name} does not have"
         if not scope and not self.slices:
             yield "a gather on one rank"

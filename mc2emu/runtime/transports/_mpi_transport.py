@@ -81,21 +81,32 @@ class MpiTransport(Transport["MPI.Request"]):
         return self._comm.Irecv(buffer, source, tag)
 
     def wait(self, requests: Sequence[MPI.Request], seconds: float = _POLL_SECONDS) -> list[int]:
+        # A blocking wait spins, and starves the ranks with work when ranks outnumber cores. So
+        # this yields the core between tests, and sleeps once nothing has finished for a while.
+        start = time.monotonic()
         try:
-            return self._poll(requests, seconds)
+            while not self._test_all(requests):
+                waited = time.monotonic() - start
+                if waited > seconds or waited > _POLL_SECONDS:
+                    left = [index for index, request in enumerate(requests) if not request.Test()]
+                    self._stalled = len(left) == len(requests)
+                    return left
+                if waited < _SPIN_SECONDS and not self._stalled:
+                    os.sched_yield()
+                else:
+                    time.sleep(_SLEEP_SECONDS)
         except self._mpi_error as error:
             # A large message is read from its sender's memory, which may be gone by then.
             raise RankExitError(
                 f"MPI failed a request of rank {self.rank}, as it does when a rank has died or "
                 f"too many communicators are open: {error}"
             ) from error
+        self._stalled = False
+        return []
 
     def exit_notice(self, peer: int) -> ExitNotice | None:
-        return (
-            ExitNotice.from_bytes(self._notices[peer])
-            if self._notice_receives[peer].Test()
-            else None
-        )
+        has_left = self._notice_receives[peer].Test()
+        return ExitNotice.from_bytes(self._notices[peer]) if has_left else None
 
     def subgroup(self, members: Sequence[int], name: str, timeout: float) -> MpiTransport:
         # Create_group has no nonblocking form, but all members have just answered a message.
@@ -124,23 +135,6 @@ class MpiTransport(Transport["MPI.Request"]):
         arena = None if mapping is None else Arena(mapping, members, self.rank)
         return arena if arena and arena.claim_flag() else None
 
-    def _poll(self, requests: Sequence[MPI.Request], seconds: float) -> list[int]:
-        # A blocking wait spins, and starves the ranks with work when ranks outnumber cores. So
-        # this yields the core between tests, and sleeps once nothing has finished for a while.
-        start = time.monotonic()
-        while not self._test_all(requests):
-            waited = time.monotonic() - start
-            if waited > min(seconds, _POLL_SECONDS):
-                left = [index for index, request in enumerate(requests) if not request.Test()]
-                self._stalled = len(left) == len(requests)
-                return left
-            if waited < _SPIN_SECONDS and not self._stalled:
-                os.sched_yield()
-            else:
-                time.sleep(_SLEEP_SECONDS)
-        self._stalled = False
-        return []
-
     def _leave(self, notice: ExitNotice, abandoned: Sequence[MPI.Request]) -> None:
         note = notice.to_bytes()
         # The library may still use the buffers of abandoned requests, so those must stay alive.
@@ -152,10 +146,8 @@ class MpiTransport(Transport["MPI.Request"]):
         if not self.closed or self._abandoned:
             return
         if self._test_all([*self._notice_sends, *self._notice_receives.values()]):
-            if all(
-                (notice := self.exit_notice(p)) and notice.phases == self.phases
-                for p in self._notices
-            ):
+            notices = map(self.exit_notice, self._notices)
+            if all(notice and notice.phases == self.phases for notice in notices):
                 self._comm.Free()
             _transports.remove(self)
 

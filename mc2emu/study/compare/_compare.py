@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -13,38 +13,28 @@ from numpy.typing import ArrayLike
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
-from mc2emu._operators import COLLECTIVES, FUSED
 from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.collectives._collective import Collective
-from mc2emu.formats._format import EncodingLike, Format
+from mc2emu.algorithms._builtin import is_auto
+from mc2emu.calls._call import Call
+from mc2emu.calls._workload import VENDOR, Workload
+from mc2emu.formats._format import EncodingLike
+from mc2emu.formats._layout import bits_per_element
 from mc2emu.formats._tensor import Tensor
-from mc2emu.fused._call import VENDOR, Fused
-from mc2emu.machines._device import knows_cut, with_vendor_cut
-from mc2emu.machines._files import MachineLike, parse_machine
-from mc2emu.machines._rules import refusals
+from mc2emu.machines._files import MachineLike
+from mc2emu.machines.cutter._cut import UnknownCutError
+from mc2emu.moe._kernels import WINDOW
 from mc2emu.study._measures import Errors
-from mc2emu.study.compare._grid import DEFAULT, PLANNED, UNFUSED, Grid, Sizes, Tiling
-from mc2emu.study.compare._moe import MOE, MOE_ARGUMENTS, MoeComparison
-from mc2emu.study.compare._rows import (
-    Row,
-    bits_per_element,
-    mean_bits,
-    note_fields,
-    parse_error_rows,
-    ranked,
-    runs_on_device,
-)
+from mc2emu.study.compare._grid import DEFAULT, PLANNED, UNFUSED, Grid, Tiling
+from mc2emu.study.compare._rows import Row, ranked
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.study.compare._schemes import Scheme, SchemeOptions
-from mc2emu.tiling._turns import even_cut
-from mc2emu.timing._predict import predict, predict_unfused, timer, unfused_stages
-from mc2emu.timing._search import best_cut
-from mc2emu.timing._stages import duration
+from mc2emu.timing._predict import bfloat16_bytes, predict
+from mc2emu.timing._search import with_best_cut
+from mc2emu.timing._timetable import Timetable
 
 Lengths: TypeAlias = int | Iterable[int] | None
-
-COMPARED = [*COLLECTIVES, *FUSED, *MOE]
 _MOST_ROWS = 1 << 16  # the largest m that the search for pays_from_m tries
+_MOST_ERROR_ROWS = 1 << 16
 
 
 def compare(
@@ -59,7 +49,7 @@ def compare(
     formats: EncodingLike | Iterable[EncodingLike] | None = None,
     schemes: Mapping[str, SchemeOptions] | None = None,
     baseline: str | SchemeOptions | None = None,
-    machine: MachineLike = "atlas-a2",
+    machine: MachineLike | None = None,
     dtype: EncodingLike | None = None,
     input: str | os.PathLike[str] | Sequence[Tensor] | None = None,
     a: str | os.PathLike[str] | Sequence[Tensor] | None = None,
@@ -83,6 +73,7 @@ def compare(
     maps a name to its options: algorithm, format, scale_rule, and where the operator has them
     partial_format, gather_format, out_dtype, deterministic, tile_m and comm_mode. Speed-up is over
     `baseline`: a scheme's name, or a dict of options. By default it is what the machine runs.
+    Each row is the call that those options make with `machine`, as in `predict_collective`.
 
     `m`, `k`, `n`, `ranks` and `tile_m` are each a number or a list; a `tile_m` of "vendor" adds
     the vendor's cut where it is known. A collective's tensor is (m, n), or `shape`. Time is
@@ -93,157 +84,156 @@ def compare(
     `partial_format`, `gather_format` and `scale_rule` apply to every quantized format, and
     `gather_format="same"` gathers each in its own format.
 
-    The op "moe" gives the rows of dispatch and then those of combine. It takes the arguments from
-    `tokens` on, as `predict_moe` does, and also has the algorithm "hierarchy".
+    The expert-parallel operators take the arguments from `tokens` on, as `predict_moe` does, and
+    dispatch and combine have the algorithm "hierarchy". The op "moe" gives the rows of both.
 
     >>> ring = {"algorithm": "doublering", "format": "int8", "gather_format": "same"}
     >>> rows = compare("all_reduce", schemes={"ring": ring}, machine="atlas-a3", error_rows=16)
     >>> [(row["scheme"], row["bits_per_element"], row["speedup"] > 1) for row in rows]
     [('ring', 8.25, True), ('atlas-a3', 16.0, False)]
     """
-    return comparison(**locals()).rows()
-
-
-def comparison(op: str, **given: Any) -> Comparison | MoeComparison:
-    """Check the arguments of `compare`, and return the object that computes its rows."""
-    if op not in COMPARED:
-        raise ValueError(f"op must be one of {', '.join(COMPARED)}, got {op!r}")
-    return MoeComparison(op, **given) if op in MOE else Comparison(op, **given)
+    return Comparison(locals()).rows()
 
 
 class Comparison:
-    """The work of `compare` for a collective or a fused operator."""
+    """The work of `compare`, whose arguments it checks."""
 
-    def __init__(self, op: str, **given: Any) -> None:
-        for name in MOE_ARGUMENTS:
-            if given[name] is not None:
-                raise ValueError(f"{name} does not apply to {op}")
-        self._machine = parse_machine(given["machine"])
-        self.grid = Grid(op, given, self._machine)
-        data, problems = self.grid.data, self.grid.problems
-        self.steps = len(self.grid.schemes) * len(problems)
-        available = data.rows or max(sizes.m for sizes in problems)
-        rows = min(parse_error_rows(given["error_rows"]), available)
-        self._sampler = Sampler(data, rows, whole_number(given["seed"], "seed", 0))
-        self._source = None if isinstance(data.kind, Format) else data.kind
-        self._shows_baseline = given["schemes"] is not None or given["baseline"] is not None
-        self._pays_from = cache(self._break_even)
-        self._time = cache(self._time_us)
-        self._tiled = cache(self._cut)
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._grid = grid = Grid(arguments)
+        self.steps = sum(len(grid.schemes(problem)) for problem in grid.problems)
+        rows = whole_number(arguments["error_rows"], "error_rows", 1, _MOST_ERROR_ROWS)
+        self._sampler = Sampler(grid.data, grid.problems, rows, grid.seed)
+        self._shows_baseline = arguments["schemes"] is not None or arguments["baseline"] is not None
+        self._call, self._baseline = cache(self._bound), cache(self._fastest_baseline)
+        self._resized = cache(lambda problem, m: problem.with_rows(m))
+        self._pays_from: dict[object, int | None] = {}
 
     def rows(self, tick: Callable[[], None] = lambda: None) -> list[Row]:
         """Measure and predict, calling `tick` after each scheme of each problem."""
         rows = []
-        for sizes in self.grid.problems:
+        for problem in self._grid.problems:
             problem_rows: list[Row] = []
-            for scheme in self.grid.schemes:
+            for scheme in self._grid.schemes(problem):
                 with scheme.named_in_errors():
-                    problem_rows += self._rows(sizes, scheme, self.grid.tilings(scheme))
+                    problem_rows += self._rows(problem, scheme, self._grid.tilings(scheme))
                 tick()
-            scheme, tiling = self._baseline(sizes)
+            scheme, tiling = self._baseline(problem)
             if self._shows_baseline and not any(row["is_baseline"] for row in problem_rows):
-                problem_rows += self._rows(sizes, scheme, [tiling])
-            rows += ranked(problem_rows, self._predicted(sizes, scheme, tiling))
+                problem_rows += self._rows(problem, scheme, [tiling])
+            rows += ranked(problem_rows, self._predicted(problem, scheme, tiling))
         return rows
 
-    def _rows(self, sizes: Sizes, scheme: Scheme, tilings: Sequence[Tiling]) -> Iterator[Row]:
-        call, baseline = self.grid.call(sizes, scheme), self._baseline(sizes)
-        errors = self._sampler.errors(call)
+    def _rows(self, problem: Workload, scheme: Scheme, tilings: Sequence[Tiling]) -> Iterator[Row]:
+        errors = self._sampler.errors(problem, self._call(problem, scheme, None))
+        baseline = self._identity(problem, *self._baseline(problem))
         for tiling in tilings:
-            if tiling == VENDOR and len(tilings) > 1 and not self._knows_cut(call):
+            if tiling == VENDOR and len(tilings) > 1 and not self._knows_cut(problem, scheme):
                 continue
-            tiled = self._tiled(sizes, scheme, tiling)
+            identity = self._identity(problem, scheme, tiling)
             may_repeat = tiling == DEFAULT and PLANNED in tilings
-            if may_repeat and tiled == self._tiled(sizes, scheme, PLANNED):
+            if may_repeat and identity == self._identity(problem, scheme, PLANNED):
                 continue
-            same = tiled == self._tiled(sizes, *baseline)
-            yield self._predicted(sizes, scheme, tiling) | {
+            key = problem.ranks, *{**problem.sizes, "m": 0}.values(), scheme, tiling
+            if key not in self._pays_from:
+                self._pays_from[key] = self._break_even(problem, scheme, tiling)
+            yield self._predicted(problem, scheme, tiling) | {
                 **errors._asdict(),
-                "pays_from_m": self._pays_from(sizes._replace(m=0), scheme, tiling),
-                "is_baseline": same and (tiling == UNFUSED) == (baseline[1] == UNFUSED),
+                "pays_from_m": self._pays_from[key],
+                "is_baseline": identity == baseline,
             }
 
-    def _predicted(self, sizes: Sizes, scheme: Scheme, tiling: Tiling) -> Row:
+    def _predicted(self, problem: Workload, scheme: Scheme, tiling: Tiling) -> Row:
         """Return a row in which the errors and pays_from_m are still None."""
-        call, turns = self._tiled(sizes, scheme, tiling), None
-        if isinstance(call, Collective):
-            prediction = predict(call, self._machine, self._source)
-        elif tiling == UNFUSED:
-            prediction = predict_unfused(call, self._machine)
-        else:
-            prediction, turns = predict(call, self._machine), str(call.cut)
-        turn, options = call.turn, call.describe()
-        bits = bits_per_element(turn.payload, width := turn.size_shape[-1])
+        call = self._call(problem, scheme, tiling)
+        prediction, turn, options = predict(call, tiling != UNFUSED), call.turn, call.describe()
+        # The table has a column for the window that a call needs.
+        refusals = [reason for reason in prediction.refusals if reason.argument != WINDOW]
+        plain, window = bfloat16_bytes(call), call.window_mib()
         return {
-            "op": call.op,
-            "machine": self._machine.name,
-            **sizes._asdict(),
-            "algorithm": turn.algorithm.name,
-            "format": str(turn.payload),
+            "op": problem.operator.name,
+            "machine": call.machine.name,
+            "ranks": call.ranks,
+            **problem.sizes,
+            **{name: options[name] for name in ("algorithm", "format")},
             "tiling": f"tile_m={tiling}" if isinstance(tiling, int) else tiling,
-            "turns": turns,
+            "turns": _turns(call, tiling),
             "predicted_time_us": prediction.time_us,
             "bound": prediction.bound,
             "wire_bytes": prediction.wire_bytes,
             **dict.fromkeys([*Errors._fields, "pays_from_m"]),
-            **note_fields(prediction),
-            "auto": scheme.options["algorithm"] is None,
+            "pareto": False,
+            "refusals": refusals,
+            "uncalibrated": list(prediction.uncalibrated),
+            "typical_error": prediction.typical_error,
+            "auto": is_auto(scheme.options.get("algorithm")),
             "engine": prediction.engine,
+            **({} if window is None else {"hccl_buffsize_mib": window}),
             "scheme": scheme.name,
             "partial_format": options["partial_format"] if turn.rounds_partial_sums else None,
             **{name: options[name] for name in ("gather_format", "scale_rule", "deterministic")},
-            "bits_per_element": mean_bits(call, prediction, bits),
-            "payload_bits_per_element": bits,
+            "bits_per_element": round(16 * prediction.wire_bytes / plain, 4)
+            if plain
+            else call.payload_bits,
+            "payload_bits_per_element": call.payload_bits,
             "gather_bits_per_element": options["gather_format"]
-            and bits_per_element(turn.gather, width),
-            "runs_on_device": runs_on_device(prediction, self._machine),
+            and bits_per_element(turn.gather, turn.size_shape[-1]),
+            "runs_on_device": None if call.machine.accepts is None else not refusals,
         }
 
-    def _baseline(self, sizes: Sizes) -> tuple[Scheme, Tiling]:
+    def _fastest_baseline(self, problem: Workload) -> tuple[Scheme, Tiling]:
         """Return the user's baseline, or else what the machine runs: fused if it accepts that."""
-        if chosen := self.grid.baseline:
-            return chosen, self.grid.tilings(chosen)[0]
-        own = self.grid.machine_scheme
-        if not self.grid.operator.family:
-            return own, None
-        if refusals(call := self.grid.call(sizes, own), self._machine):
-            return own, UNFUSED
-        return own, VENDOR if self._knows_cut(call) else DEFAULT
+        if chosen := self._grid.baseline:
+            return chosen, self._grid.tilings(chosen)[0]
 
-    def _knows_cut(self, call: Collective | Fused) -> bool:
-        return isinstance(call, Fused) and knows_cut(call, self._machine)
+        def merit(scheme: Scheme) -> tuple[bool, float]:
+            refusals = self._call(problem, scheme, None).refusals
+            return any(x.argument != WINDOW for x in refusals), self._time(problem, scheme, None)
 
-    def _time_us(self, sizes: Sizes, scheme: Scheme, tiling: Tiling) -> float:
-        call = self._tiled(sizes, scheme, tiling)
-        if isinstance(call, Fused) and tiling == UNFUSED:
-            return duration(unfused_stages(call, self._machine))
-        return timer(call, self._machine, self._source)(self._machine)
+        scheme, *others = self._grid.machine_schemes(problem)
+        scheme = min(scheme, *others, key=merit) if others else scheme
+        if self._grid.tilings(scheme) == [None]:
+            return scheme, None
+        if self._call(problem, scheme, None).refusals:
+            return scheme, UNFUSED
+        return scheme, VENDOR if self._knows_cut(problem, scheme) else DEFAULT
 
-    def _cut(self, sizes: Sizes, scheme: Scheme, tiling: Tiling) -> Collective | Fused:
-        call = self.grid.call(sizes, scheme)
-        if isinstance(call, Collective) or tiling == UNFUSED:
-            return call
-        if tiling == VENDOR:
-            return with_vendor_cut(call, self._machine)
+    def _knows_cut(self, problem: Workload, scheme: Scheme) -> bool:
+        with suppress(UnknownCutError):
+            return bool(self._call(problem, scheme, VENDOR))
+        return False
+
+    def _bound(self, problem: Workload, scheme: Scheme, tiling: Tiling) -> Call:
         if tiling == PLANNED:
-            return replace(call, cut=best_cut(call, self._machine))
-        return replace(call, cut=even_cut(call.problem, _height(tiling)))
+            return with_best_cut(self._call(problem, scheme, None))
+        return self._grid.call(problem, scheme, None if tiling in (DEFAULT, UNFUSED) else tiling)
 
-    def _break_even(self, sizes: Sizes, scheme: Scheme, tiling: Tiling) -> int | None:
+    def _time(self, problem: Workload, scheme: Scheme, tiling: Tiling) -> float:
+        call = self._call(problem, scheme, tiling)
+        return Timetable(
+            call.unfused()[0] if tiling == UNFUSED else call.graph(), call.machine
+        ).time()
+
+    def _identity(self, problem: Workload, scheme: Scheme, tiling: Tiling) -> object:
+        """Return what is equal for two rows that are the same call."""
+        call = self._call(problem, scheme, tiling)
+        return call.describe(), _turns(call, tiling), self._time(problem, scheme, tiling)
+
+    def _break_even(self, problem: Workload, scheme: Scheme, tiling: Tiling) -> int | None:
         """Find the m from which a scheme always beats the baseline."""
-        tilings = tiling, self._baseline(sizes)[1] if self.grid.baseline else None
-        if VENDOR in tilings or (self.grid.shape and len(self.grid.shape) == 1):
+        sizes, is_users = problem.sizes, self._grid.baseline
+        tilings = tiling, self._baseline(problem)[1] if is_users else None
+        if VENDOR in tilings or problem.with_rows(1) is None:
             return None
-        most = min(_MOST_ROWS, ELEMENTS // max(sizes.n, sizes.k or 1))
+        most = min(_MOST_ROWS, ELEMENTS // max(sizes["n"], sizes["k"] or 1))
         lengths: Sequence[int] = range(1, most + 1)
         if tiling is not None:  # a search for the turns is too slow to be made for every m
-            step = sizes.ranks if self.grid.operator.contract.scatters else 1
-            most = min(most, *(64 * (_height(own) or most) for own in tilings))
+            step = problem.ranks if problem.operator.contract.scatters else 1
+            most = min(most, *(64 * own if isinstance(own, int) else most for own in tilings))
             lengths = sorted({step * round(2 ** (x / 4)) for x in range(4 * most.bit_length())})
             lengths = [m for m in lengths if m <= most]
 
         def pays(m: int) -> bool:
-            other = sizes._replace(m=m)
+            other = self._resized(problem, m)
             return self._time(other, scheme, tiling) < self._time(other, *self._baseline(other))
 
         if not lengths or not pays(lengths[-1]):
@@ -259,5 +249,5 @@ class Comparison:
         return lengths[bisect.bisect_left(lengths, True, least, last, key=pays)]
 
 
-def _height(tiling: Tiling) -> int | None:
-    return tiling if isinstance(tiling, int) else None
+def _turns(call: Call, tiling: Tiling) -> str | None:
+    return None if tiling in (None, UNFUSED) else str(call.summary()["matmul"]["turns"])

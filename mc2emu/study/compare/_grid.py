@@ -1,39 +1,31 @@
-"""Turns the arguments of a comparison into its calls."""
+"""Turns the arguments of a comparison into its problems, schemes and calls."""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, partial
+from typing import Any, TypeAlias
 
-from mc2emu._arguments import whole_number
+import numpy as np
+
+from mc2emu._arguments import one_of, whole_number
 from mc2emu._limits import rank_count
-from mc2emu._operators import METHODS, bind_fused
-from mc2emu.algorithms._algorithm import Algorithm, require_offered
-from mc2emu.algorithms._builtin import AUTO, OF_MC2, is_auto, parse_algorithm
-from mc2emu.collectives._collective import Collective
-from mc2emu.formats._dtypes import BFLOAT16, PLAIN_DTYPES
-from mc2emu.formats._format import Encoding, Format, parse_encoding
+from mc2emu._operators import OPERATORS
+from mc2emu.algorithms._builtin import AUTO, is_auto, is_builtin, parse_algorithm
+from mc2emu.calls._call import Call, Operator
+from mc2emu.calls._workload import VENDOR, Workload
 from mc2emu.formats._layout import as_shape
-from mc2emu.fused._call import VENDOR, Fused
-from mc2emu.machines._auto import fused_algorithm
+from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.study.compare._schemes import (
-    Scheme,
-    SchemeOptions,
-    chosen_baseline,
-    named_schemes,
-    several,
-    wants_combinations,
-)
+from mc2emu.study._inputs import read_expert_ids
+from mc2emu.study.compare._schemes import Scheme, chosen_baseline, named_schemes, several
 from mc2emu.study.compare._user_data import read_user_data
-from mc2emu.timing._plan import check_predictable
-from mc2emu.timing._predict import collective_of
 
-FORMATS = ("int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1")
-_DEFAULTS = {"m": 4096, "k": 1024, "n": 4096}
+# What can be compared, and the operators that it stands for.
+COMPARED = {name: [name] for name in OPERATORS} | {"moe": ["moe_dispatch", "moe_combine"]}
+_LISTS = "m", "k", "n", "tokens"  # the sizes that may have several values
+_SIZES = *_LISTS, "shape", "hidden", "experts", "top_k", "skew", "expert_ids"
 
 # How a fused operator is cut into turns: one of these, or the rows of a turn.
 Tiling: TypeAlias = str | int | None
@@ -49,155 +41,125 @@ def _tiling(tile_m: object) -> Tiling:
     return tile_m.lower()
 
 
-def _algorithm(spec: str | Algorithm | None) -> Algorithm | None:
-    """Parse an algorithm. "auto" gives None, for the machine's choice, and None gives fullmesh."""
-    return None if is_auto(spec) else parse_algorithm(spec)
-
-
-class Sizes(NamedTuple):
-    """The sizes of one problem. All schemes are compared on each problem."""
-
-    ranks: int
-    m: int
-    k: int | None
-    n: int
-
-
 class Grid:
-    """The problems and the schemes that the arguments of `compare` give, checked.
+    """All schemes are compared on each problem, which is an operator with its sizes."""
 
-    In its schemes, an algorithm of None is the machine's choice, and a format of None is what the
-    operator sends by default.
-    """
-
-    def __init__(self, op: str, given: Mapping[str, Any], machine: Machine) -> None:
-        self.operator, self._given, self._machine = METHODS[op], given, machine
-        family = self.operator.family
-        inapplicable = ["shape"] if family else ["k", "a", "b"]
-        inapplicable += sorted(
-            {"tile_m", "partial_format", "gather_format"} - self.operator.options
-        )
-        for name in inapplicable:
-            if given[name] is not None:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        op = one_of(arguments["op"], "op", COMPARED)
+        operators = [OPERATORS[name] for name in COMPARED[op]]
+        self._arguments, self._options = arguments, (first := operators[0]).options
+        takes = {*first.workload.usual, *first.family.operands, *first.options}
+        for name in *_SIZES, "a", "b", "tile_m", "partial_format", "gather_format":
+            if arguments[name] is not None and name not in takes:
                 raise ValueError(f"{name} does not apply to {op}")
-
-        self.data = read_user_data(self.operator, given)
-        # A collective's tensor keeps its axes, on which ownership depends.
-        held = () if family else self.data.tensors.get("input", ())
-        self.shape = held[0].shape if held else None
-        if given["shape"] is not None:
-            lengths = as_shape(given["shape"]) or (1,)
-            self.shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
-        self._more_tilings = (
-            [] if given["tile_m"] is None else several(given, "tile_m", (), _tiling)
+        self.seed = whole_number(arguments["seed"], "seed", 0)
+        self._machine = (
+            None if arguments["machine"] is None else parse_machine(arguments["machine"])
         )
-        self.problems = list(map(Sizes._make, itertools.product(self._ranks(), *self._sizes())))
-
-        named = {own: self._parsed(own) for own in named_schemes(given, self.operator.options)}
-        combined = self._combinations() if wants_combinations(given) else []
-        self.schemes = [*named.values(), *combined]
-        baseline = chosen_baseline(given, named, self.operator.options, machine.name)
-        self.baseline = baseline and (named.get(baseline) or self._parsed(baseline))
-        self.machine_scheme = self._parsed(Scheme(machine.name, {"algorithm": AUTO}))
-        for sizes in self.problems:
-            for scheme in *self.schemes, *filter(None, [self.baseline]):
+        self.data = read_user_data(first, arguments)
+        self._more_tilings = (
+            [] if arguments["tile_m"] is None else several(arguments, "tile_m", (), _tiling)
+        )
+        self.problems = [
+            self._problem(operator, ranks, dict(zip(_LISTS, sizes, strict=True)))
+            for ranks, *sizes in itertools.product(self._ranks(), *map(self._lengths, _LISTS))
+            for operator in operators
+        ]
+        self._named = named_schemes(arguments, self._options)
+        self.baseline = chosen_baseline(arguments, self._named, self._options, self._npu().name)
+        self._made: dict[tuple[object, ...], Scheme] = {}
+        self.schemes = cache(self._schemes)
+        for problem in self.problems:
+            for scheme in filter(None, [*self.schemes(problem), self.baseline]):
                 with scheme.named_in_errors():
-                    self.call(sizes, scheme)
+                    self.call(problem, scheme, None).agreed()
+
+    def machine_schemes(self, problem: Workload) -> list[Scheme]:
+        """Return the ways in which the machine itself may run a problem."""
+        algorithms = problem.machine_algorithms(npu := self._npu())
+        return [self._scheme(npu.name, algorithm, None) for algorithm in algorithms]
 
     def tilings(self, scheme: Scheme) -> list[Tiling]:
         """Return the tilings to predict for a scheme, its main one first."""
-        if not self.operator.family:
+        if "tile_m" not in self._options:
             return [None]
         if "tile_m" in scheme.options:
-            return [scheme.options["tile_m"]]
+            with scheme.named_in_errors():
+                return [_tiling(scheme.options["tile_m"])]
         usual = [PLANNED] if scheme.name else [PLANNED, DEFAULT]
         unfused = [] if scheme.name else [UNFUSED]
         return list(dict.fromkeys([*usual, *self._more_tilings, *unfused]))
 
-    def call(self, sizes: Sizes, scheme: Scheme) -> Collective | Fused:
-        """Return a scheme's call; a fused one has the default turns."""
-        ranks, m, k, n = sizes
-        op, kind = self.operator.name, self.data.kind
-        options = {name: value for name, value in scheme.options.items() if name != "tile_m"}
-        format, algorithm = options.pop("format"), options["algorithm"]
-        if k is None:
-            shape = self.shape if self.shape and math.prod(self.shape[:-1]) == m else (m, n)
-            payload = kind if format is None else format
-            options["algorithm"] = algorithm or AUTO
-            return collective_of(op, shape, payload, ranks, self._machine, **options)
-        options["comm_format"] = format
-        given = op, ranks, (m, k, n), (kind, kind), options
-        options["algorithm"] = algorithm or fused_algorithm(self._machine, *given)
-        call = bind_fused(*given)
-        check_predictable(call)
-        return call
-
-    def _combinations(self) -> list[Scheme]:
-        contract, (own, fixed) = self.operator.contract, self._unconverted()
-        offered = [algorithm for algorithm in OF_MC2 if contract.name in algorithm.ops]
-        algorithms = several(self._given, "algorithms", offered, _algorithm)
-        formats = several(self._given, "formats", [own, *(() if fixed else FORMATS)], self._format)
-        pairs = itertools.product(algorithms, formats)
-        return [Scheme(None, self._completed({"algorithm": a, "format": f})) for a, f in pairs]
-
-    def _parsed(self, scheme: Scheme) -> Scheme:
-        options = dict(scheme.options)
-        with scheme.named_in_errors():
-            options["algorithm"] = _algorithm(options.get("algorithm"))
-            options["format"] = self._format(options["format"]) if "format" in options else None
-            if "tile_m" in options:
-                options["tile_m"] = _tiling(options["tile_m"])
-            return Scheme(scheme.name, self._completed(options))
-
-    def _completed(self, own: SchemeOptions) -> SchemeOptions:
-        """Fill in the options that were given for all quantized formats."""
-        algorithm, format = own["algorithm"], own["format"]
-        if algorithm:
-            require_offered(algorithm, self.operator.contract.name)
-        options = {"scale_rule": self._given["scale_rule"]}
-        if isinstance(format, Format):
-            options["partial_format"] = self._given["partial_format"]
-            if algorithm is None or algorithm.gathers:
-                options["gather_format"] = self._given["gather_format"]
-        options |= own
+    def call(self, problem: Workload, scheme: Scheme, tile_m: Tiling) -> Call:
+        """Return a scheme's call, with the options that were given for all quantized formats."""
+        options = {"scale_rule": self._arguments["scale_rule"], **scheme.options, "tile_m": tile_m}
+        options["comm_format"] = format = problem.comm_format(options.pop("format", None))
+        if format is not None and not isinstance(format, np.dtype):
+            options.setdefault("partial_format", self._arguments["partial_format"])
+            algorithm = options.get("algorithm")
+            gathers = "gather_format" in self._options
+            if gathers and (is_auto(algorithm) or parse_algorithm(algorithm).gathers):
+                options.setdefault("gather_format", self._arguments["gather_format"])
+        if "algorithm" not in self._options and not is_auto(options.get("algorithm", AUTO)):
+            raise ValueError(f"algorithm does not apply to {problem.operator.name}")
         if isinstance(gather := options.get("gather_format"), str) and gather == "same":
             options["gather_format"] = format
-        given = {name: value for name, value in options.items() if value is not None}
-        return {"algorithm": None, "format": None} | given
+        return problem.call(options, problem.target(self._machine, options))
 
-    def _ranks(self) -> list[int]:
-        held = self.data.ranks
-        counts = several(self._given, "ranks", held or 8, rank_count)
-        if held and max(counts) > held:
-            raise ValueError(f"the data is for {held} ranks, so ranks cannot be {max(counts)}")
+    def _npu(self) -> Machine:
+        return self.problems[0].target(self._machine, {}).machine
+
+    def _schemes(self, problem: Workload) -> list[Scheme]:
+        """With named schemes, the default is not to try each algorithm with each format."""
+        arguments = self._arguments
+        if self._named and arguments["algorithms"] is arguments["formats"] is None:
+            return self._named
+        algorithms = several(arguments, "algorithms", problem.algorithms(self._npu()), _algorithm)
+        formats = several(arguments, "formats", problem.formats(), problem.comm_format)
+        return [
+            *self._named,
+            *(self._scheme(None, *pair) for pair in itertools.product(algorithms, formats)),
+        ]
+
+    def _scheme(self, name: str | None, algorithm: Any, format: Any) -> Scheme:
+        """Return the same scheme for every problem, so that they share its break-even point."""
+        options = {"algorithm": algorithm, "format": format}
+        scheme = Scheme(name, {key: value for key, value in options.items() if value is not None})
+        return self._made.setdefault((name, algorithm, format), scheme)
+
+    def _ranks(self) -> list[int | None]:
+        held = self.data.ranks if "m" in self.data.lengths else None
+        counts = several(
+            self._arguments, "ranks", [held], lambda x: None if x is None else rank_count(x)
+        )
+        if held and (most := max(filter(None, counts))) > held:
+            raise ValueError(f"the data is for {held} ranks, so ranks cannot be {most}")
         return counts
 
-    def _sizes(self) -> list[list[int] | list[None]]:
-        defaults = _DEFAULTS | self.data.lengths
-        if self._given["shape"] is not None and self.shape:
-            if self._given["m"] is not None or self._given["n"] is not None:
-                raise ValueError("give shape, or m and n, but not both")
-            defaults |= {"m": math.prod(self.shape[:-1]), "n": self.shape[-1]}
-        sizes = {name: self._lengths(name, defaults[name]) for name in "mkn"}
+    def _lengths(self, name: str) -> list[int] | list[None]:
+        if self._arguments[name] is None:
+            return [None]
+        return several(self._arguments, name, None, partial(whole_number, argument=name, least=1))
+
+    def _problem(self, operator: Operator, ranks: int | None, lists: Mapping[str, Any]) -> Workload:
+        sizes = {name: self._arguments[name] for name in _SIZES} | {**lists, "seed": self.seed}
+        if sizes["expert_ids"] is not None:
+            sizes["expert_ids"] = read_expert_ids(sizes["expert_ids"], ranks)
+        if sizes["shape"] is not None:
+            lengths = as_shape(sizes["shape"]) or (1,)
+            sizes["shape"] = shape = tuple(whole_number(x, "a length of shape", 1) for x in lengths)
+        asked = sizes | ({"n": shape[-1]} if sizes["shape"] else {})
         for name, length in self.data.lengths.items():
-            if name != "m" and sizes[name] != [length]:
-                raise ValueError(f"the data has {name} = {length}, so it cannot be {sizes[name]}")
-        return [sizes["m"], sizes["k"] if self.operator.family else [None], sizes["n"]]
+            if name != "m" and asked[name] not in (None, length):
+                raise ValueError(f"the data has {name} = {length}, so it cannot be {asked[name]}")
+        all_rows = sizes["m"] in (None, self.data.lengths.get("m"))
+        if sizes["shape"] is None and self.data.shape and all_rows:  # ownership depends on the axes
+            sizes |= {"shape": self.data.shape, "m": None, "n": None}
+        elif sizes["shape"] is None:
+            sizes |= {name: sizes[name] or length for name, length in self.data.lengths.items()}
+        return operator.workload.of(operator, ranks, sizes | {"dtype": self.data.kind})
 
-    def _unconverted(self) -> tuple[Encoding, bool]:
-        """Return what the operator sends by default, and whether it can send nothing else."""
-        kind, family = self.data.kind, self.operator.family
-        if not isinstance(kind, Format) and kind in PLAIN_DTYPES:
-            return kind, False
-        fixed = family.sends_a if family else not self.operator.contract.reduces
-        return kind if fixed else BFLOAT16, fixed
 
-    def _format(self, spec: Any) -> Encoding | None:
-        own, fixed = self._unconverted()
-        if fixed and str(spec) == str(own):
-            return None
-        format = parse_encoding(spec, "format")
-        return None if format == own else format
-
-    def _lengths(self, name: str, default: int | None) -> list[int]:
-        return several(self._given, name, default, partial(whole_number, argument=name, least=1))
+def _algorithm(spec: Any) -> Any:
+    """Make equal algorithms equal. A name that only a workload knows is left as it is."""
+    return parse_algorithm(spec) if isinstance(spec, str) and is_builtin(spec) else spec

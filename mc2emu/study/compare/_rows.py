@@ -6,19 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from mc2emu._arguments import whole_number
-from mc2emu._operators import AnyCall
-from mc2emu.formats._format import Encoding
-from mc2emu.formats._layout import byte_count, whole
-from mc2emu.machines._machine import Machine
 from mc2emu.study._text import counted
-from mc2emu.study._wire_bytes import bfloat16_bytes
-from mc2emu.timing._prediction import Prediction
 
 Row: TypeAlias = dict[str, Any]
 
 MARGIN_DB = 0.1  # a smaller gain is the sample's noise
-_MOST_ERROR_ROWS = 1 << 16
 _TIME, _SQNR = "predicted_time_us", "median_row_sqnr_db"
 _SIZES = "m", "k", "n", "tokens", "hidden", "experts", "top_k"
 
@@ -33,37 +25,6 @@ def problem_of(row: Row, without: str | None = None) -> str:
 def baseline_of(row: Row) -> str:
     """Describe a row's baseline. One given as options is named "baseline", which is said once."""
     return f"baseline {row['baseline'].removeprefix('baseline: ')}"
-
-
-def note_fields(prediction: Prediction) -> Row:
-    """Return a row's refusals and calibration. "pareto" is a placeholder, which `ranked` sets."""
-    return {
-        "pareto": False,
-        "refusals": list(prediction.refusals),
-        "uncalibrated": list(prediction.uncalibrated),
-        "typical_error": prediction.typical_error,
-    }
-
-
-def runs_on_device(prediction: Prediction, machine: Machine) -> bool | None:
-    """Tell whether the machine's own operators take a call, if its file says what they take."""
-    return None if machine.accepts is None else not prediction.refusals
-
-
-def bits_per_element(encoding: Encoding, width: int) -> float:
-    """Return the bits per element of a row of `width` elements, including its scales."""
-    return 8 * byte_count(encoding, whole((1, width))) / width
-
-
-def mean_bits(call: AnyCall, prediction: Prediction, payload_bits: float) -> float:
-    """Return the bits per element of all that a call sends, or else those of its payload."""
-    plain = bfloat16_bytes(call)
-    return round(16 * prediction.wire_bytes / plain, 4) if plain else payload_bits
-
-
-def parse_error_rows(value: object) -> int:
-    """Check the number of rows on which error is measured."""
-    return whole_number(value, "error_rows", 1, _MOST_ERROR_ROWS)
 
 
 def ranked(rows: Sequence[Row], baseline: Row) -> list[Row]:

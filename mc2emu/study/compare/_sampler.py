@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
 
 from mc2emu._memory import require_memory
-from mc2emu.collectives._collective import Collective
+from mc2emu.calls._call import Call
+from mc2emu.calls._workload import Workload, generated
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import PLAIN_DTYPES, Array, contiguous, kernel_input
 from mc2emu.formats._format import Encoding, Format
+from mc2emu.formats._noise import rounding_seed
 from mc2emu.formats._rows import as_rows, take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
-from mc2emu.fused._call import Fused
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
 from mc2emu.npu._cube import Cube
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import accumulation_of, values_of
 from mc2emu.npu._weights import Weights
-from mc2emu.study._inputs import Generated, rounding_seed
-from mc2emu.study._measures import Errors, measure
+from mc2emu.reference._checks import reference_for
+from mc2emu.study._measures import Errors, decoded, measure
 from mc2emu.study.compare._replay import replayed_sums
 from mc2emu.study.compare._user_data import UserData
 
@@ -37,37 +39,49 @@ class Sampler:
     A rank's sample is multiplied once, whatever the number of ranks, algorithms and formats.
     """
 
-    def __init__(self, data: UserData, rows: int, seed: int) -> None:
-        self._given, self._kind, self._rows, self._seed = data.tensors, data.kind, rows, seed
-        self._checked_bytes = 0
+    def __init__(self, data: UserData, problems: Sequence[Workload], rows: int, seed: int) -> None:
+        available = data.lengths.get("m") or max(x.sizes.get("m", rows) for x in problems)
+        self._given, self._kind, self._seed = data.tensors, data.kind, seed
+        self._rows, self._checked_bytes = min(rows, available), 0
+        self._known: dict[object, Errors] = {}
         self._operand = cache(self._sampled)
         self._product = cache(self._multiplied)
         self._gather_errors = cache(self._multiplied_after_gather)
         self._total = lru_cache(1)(self._summed)
+        self._arguments = lru_cache(1)(lambda x: x.sample(self._rows, seed, self._given))
 
     @np.errstate(all="ignore")
-    def errors(self, call: Collective | Fused) -> Errors:
-        """Measure against float64 sums of the unquantized values. An RMS norm is left out."""
-        if isinstance(call, Collective):
-            *leading, width = call.largest_shapes[0]
-            rows, turn = math.prod(leading), call
-        else:
-            rows, width, turn = call.problem.m, call.problem.width, call.turn
-        rows = self._rows if self._given else min(rows, self._rows)
-        width = width if self._given or isinstance(call, Fused) else min(width, _WIDEST)
+    def errors(self, problem: Workload, call: Call) -> Errors:
+        """Measure against float64 arithmetic on the unquantized values."""
+        if (arguments := self._arguments(problem)) is None:
+            return self._replayed(problem, call)
+        bound, operator = call.request.arguments, problem.operator
+        names = (operator.options & bound.keys()) - {"algorithm", *arguments[0]}
+        options = {name: bound[name] for name in names}
+        if (key := (problem, *sorted(options.items(), key=str))) not in self._known:
+            options["machine"] = call.request.target.named_machine
+            reference = reference_for(operator.name, arguments, options)
+            values = [decoded(call.main_result(x)) for x in reference.results()]
+            self._known[key] = measure(values, reference.exact())
+        return self._known[key]
+
+    def _replayed(self, problem: Workload, call: Call) -> Errors:
+        """Replay one turn's collective. Any RMS norm after it is left out."""
+        turn, row = call.turn, problem.row_size(problem.operator)
+        rows, k, n = problem.sizes.values()
+        rows, width = self._rows if self._given else min(rows, self._rows), problem.sizes[row]
+        width = width if self._given or k else min(width, _WIDEST)
         need = _SAMPLE_BYTES * self._rows * width * turn.ranks
         if need > self._checked_bytes:  # a later call finds the sample in memory already
             require_memory(need, f"error_rows {self._rows} on {turn.ranks} ranks")
             self._checked_bytes = need
-
-        if isinstance(call, Fused) and call.sends_a:
-            shape = rows, call.problem.k, call.problem.n
-            return self._gather_errors(shape, turn.ranks, turn.payload, turn.scale_rule, call.out)
-        k = call.problem.k if isinstance(call, Fused) and "input" not in self._given else None
-        values = self._values(turn.ranks, rows, k, width)
+        if row == "k":
+            out = call.outputs(0)[0].encoding
+            return self._gather_errors((rows, k, n), turn.ranks, turn.payload, turn.scale_rule, out)
         # The seeds that `run` uses. A fused operator's sample is rounded as its first turn.
-        stream = (0,) if isinstance(call, Fused) else ()
-        seeds = [rounding_seed(self._seed, rank, *stream) for rank in range(turn.ranks)]
+        seeds = [rounding_seed(self._seed, rank, *[0] * bool(k)) for rank in range(turn.ranks)]
+        k = None if "input" in self._given else k
+        values = self._values(turn.ranks, rows, k, width)
         payloads = [
             convert(contiguous(x), turn.payload, turn.scale_rule, seed)
             for x, seed in zip(values, seeds, strict=True)
@@ -94,12 +108,10 @@ class Sampler:
         """Return rows of what a rank sends, or of its a."""
         tensors = self._given.get("input") or self._given.get("a")
         if tensors is None:
-            return Generated((self._rows, width), self._kind, self._seed).read(rank, 0)[rank]
+            return generated(Spec((self._rows, width), self._kind), self._seed, rank)
         x = as_rows(tensors[rank])
-        count = x.shape[0]
-        rows = np.random.default_rng(self._seed).choice(
-            count, min(count, self._rows), replace=False
-        )
+        count, rng = x.shape[0], np.random.default_rng(self._seed)
+        rows = rng.choice(count, min(count, self._rows), replace=False)
         return take_rows(x, np.sort(rows))
 
     def _weights(self, rank: int, k: int, n: int) -> Tensor:
@@ -107,7 +119,7 @@ class Sampler:
             return self._given["b"][rank]
         require_memory(12 * k * n, f"weights of shape {(k, n)}")
         shape = (n, k) if isinstance(self._kind, Format) else (k, n)
-        return Generated(shape, self._kind, self._seed, stream=1).read(rank, 0)[rank]
+        return generated(Spec(shape, self._kind), self._seed, rank, stream=1)
 
     def _multiplied(self, rank: int, k: int, n: int) -> Array:
         a = self._operand(rank, k)

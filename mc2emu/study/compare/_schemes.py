@@ -42,21 +42,16 @@ def several(
     arguments: Mapping[str, Any], name: str, default: object, parse: Callable[[Any], _T]
 ) -> list[_T]:
     """Read an argument that is one value or a list, and drop repeats."""
-    given = default if arguments[name] is None else arguments[name]
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    value = default if arguments[name] is None else arguments[name]
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not (values := list(dict.fromkeys(map(parse, items)))):
         raise ValueError(f"{name} is empty")
     return values
 
 
-def wants_combinations(given: Mapping[str, Any]) -> bool:
-    """Tell whether to try each algorithm with each format. With schemes, the default is not to."""
-    return given["schemes"] is None or not (given["algorithms"] is given["formats"] is None)
-
-
-def named_schemes(given: Mapping[str, Any], offered: Set[str]) -> list[Scheme]:
+def named_schemes(arguments: Mapping[str, Any], offered: Set[str]) -> list[Scheme]:
     """Read the argument `schemes`, for an operator with these options."""
-    if (schemes := given["schemes"]) is None:
+    if (schemes := arguments["schemes"]) is None:
         return []
     if not isinstance(schemes, Mapping):
         raise TypeError(
@@ -69,11 +64,11 @@ def named_schemes(given: Mapping[str, Any], offered: Set[str]) -> list[Scheme]:
 
 
 def chosen_baseline(
-    given: Mapping[str, Any], named: Iterable[Scheme], offered: Set[str], machine: str
+    arguments: Mapping[str, Any], named: Iterable[Scheme], offered: Set[str], machine: str
 ) -> Scheme | None:
     """Read the argument `baseline`. None stands for what `machine` runs by itself."""
     known = {scheme.name: scheme for scheme in named if scheme.name}
-    if not isinstance(baseline := given["baseline"], str):
+    if not isinstance(baseline := arguments["baseline"], str):
         name = machine if baseline is None else "baseline"
         if name in known:
             raise ValueError(

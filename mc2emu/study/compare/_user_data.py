@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mc2emu._operators import Operator
+from mc2emu.calls._call import Operator
+from mc2emu.calls._workload import as_operand
 from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._dtypes import BFLOAT16, kernel_input, plain_dtype
 from mc2emu.formats._format import Encoding, distinct_name
 from mc2emu.formats._layout import as_shape
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, as_tensor
 from mc2emu.npu._operands import operand_kind
-from mc2emu.study._inputs import Files, as_operand
+from mc2emu.study._inputs import read_ranks
 
 
 class UserData(NamedTuple):
@@ -22,17 +23,13 @@ class UserData(NamedTuple):
 
     tensors: dict[str, Sequence[Tensor]]
     kind: Encoding  # of a collective's input, or of the operands
-    lengths: dict[str, int]  # whichever of m, k and n the data determines
+    lengths: dict[str, int]  # the sizes that the data determines
+    shape: tuple[int, ...] | None = None  # if the operator takes one
 
     @property
     def ranks(self) -> int | None:
         """The number of ranks that the data is for."""
         return min(map(len, self.tensors.values()), default=None)
-
-    @property
-    def rows(self) -> int | None:
-        """How many rows each rank has."""
-        return self.lengths.get("m")
 
 
 def read_user_data(operator: Operator, arguments: Mapping[str, Any]) -> UserData:
@@ -40,22 +37,25 @@ def read_user_data(operator: Operator, arguments: Mapping[str, Any]) -> UserData
     roles = [role for role in ("input", "a", "b") if arguments[role] is not None]
     if roles not in ([], ["input"], ["a", "b"]):
         raise ValueError(f"give input, or both a and b, or none of them; got {' and '.join(roles)}")
-    spec, family = arguments["dtype"], operator.family
+    spec, sizes = arguments["dtype"], operator.workload.usual
+    multiplies, row = "k" in sizes, operator.workload.row_size(operator)
     kind = None
     if spec is not None:
-        kind = operand_kind(spec, "dtype") if family else plain_dtype(spec, "dtype")
+        kind = operand_kind(spec, "dtype") if multiplies else plain_dtype(spec, "dtype")
     if not roles:
         return UserData({}, BFLOAT16 if kind is None else kind, {})
 
     tensors = {role: _tensors(role, arguments) for role in roles}
     first = tensors[roles[0]][0]
     own = first.format if isinstance(first, QuantizedTensor) else first.dtype
-    lengths = {"m": math.prod(first.shape[:-1])}
+    lengths = {"m": math.prod(first.shape[:-1])} if "m" in sizes else {}
     if roles == ["input"]:
-        lengths["k" if family and family.sends_a else "n"] = first.shape[-1]
         # A product's type says nothing of its operands'.
-        natural = BFLOAT16 if family and not family.sends_a else own
-        return UserData(tensors, natural if kind is None else kind, lengths)
+        natural = BFLOAT16 if multiplies and row == "n" else own
+        shape = first.shape if "shape" in sizes else None
+        return UserData(
+            tensors, natural if kind is None else kind, lengths | {row: first.shape[-1]}, shape
+        )
     b, k = tensors["b"][0], first.shape[-1]
     rows_first = b.shape[::-1] if isinstance(b, QuantizedTensor) else b.shape
     if len(b.shape) != 2 or rows_first[0] != k:
@@ -73,9 +73,7 @@ def _tensors(role: str, arguments: Mapping[str, Any]) -> Sequence[Tensor]:
         name = os.fspath(source)
         raw = path_of(name, 0).suffix.lower() == ".bin"
         shape = as_shape(arguments["shape"]) if raw and arguments["shape"] is not None else None
-        files = Files(name, shape, arguments["dtype"])
-        count = files.ranks()
-        source = [x for rank in range(count) for x in files.read(rank, count).values()]
+        source = read_ranks(name, shape, arguments["dtype"])
     tensors = [_usable(role, x) for x in source]
     shapes = list(dict.fromkeys(x.shape for x in tensors))
     if len(shapes) != 1 or not shapes[0] or not math.prod(shapes[0]):

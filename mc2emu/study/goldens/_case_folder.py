@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import check_bool, parse_int, whole_number
+from mc2emu._arguments import check_bool, one_of, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
-from mc2emu._operators import SUMS, bind_collective
-from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu._operators import SUMS
+from mc2emu.algorithms._builtin import is_builtin
+from mc2emu.calls._call import Call, bind
 from mc2emu.collectives._collective import Collective
 from mc2emu.files._atomic import Writer, check_writable
 from mc2emu.files._rankfiles import Shape, path_of
@@ -32,15 +33,18 @@ from mc2emu.formats._format import (
 )
 from mc2emu.formats._layout import ceil_div, data_width, paired_scales
 from mc2emu.formats._levels import parse_levels
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
+from mc2emu.machines._files import BUILTIN_MACHINES, as_toml, machine_from, parse_machine
+from mc2emu.machines._machine import Machine
+from mc2emu.machines._target import target_of
 from mc2emu.study._inputs import Source
 
-# Stored cases must open in every later release: a change here needs a new version, and a reader
-# for each old one.
+# Stored cases must open in every later release: a new key must be optional, and any other change
+# needs a new version, and a reader for each old one.
 _VERSION = 1
 _MANIFEST = "manifest.json"
 _NEEDED = "version", "op", "ranks", "shape", "format"
-_OPTIONAL = "scale_rule", "options", "tensors"
+_OPTIONAL = "scale_rule", "options", "tensors", "machine"
 _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "algorithm": lambda name, _: str(name),
     "out_dtype": plain_dtype,
@@ -66,6 +70,7 @@ class CaseFolder(Source):
     payload: Encoding
     scale_rule: str
     options: Mapping[str, Any]
+    machine: Machine | None  # whose bits its goldens have
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
         if size != self.size:
@@ -78,13 +83,16 @@ class CaseFolder(Source):
             x = QuantizedTensor(x, scales[0], self.payload, self.shape, self.scale_rule)
         return {rank: x}
 
-    def goldens(self, call: Collective) -> str | None:
-        """Return the path of the case's goldens, or None if it has none for this call's options."""
-        usual = parse_algorithm(SUMS[self.op].vendor_algorithm).name
-        if self.options.get("algorithm", usual) != call.algorithm.name:
+    def goldens(self, call: Call) -> str | None:
+        """Return the path of the case's goldens, or None if they are not this call's."""
+        options = dict(self.options)
+        if options.get("algorithm") == call.turn.algorithm.name:
+            options["algorithm"] = call.turn.algorithm  # it may be a user's
+        elif not is_builtin(options.get("algorithm", "fullmesh")):
             return None
-        own = call.op, self.size, self.shape, self.payload, self.scale_rule
-        if bind_collective(*own, {**self.options, "algorithm": call.algorithm}) != call:
+        x = Spec(self.shape, self.payload, self.scale_rule)
+        saved = bind(SUMS[self.op], self.size, {**options, "x": x}, target_of(self.machine))
+        if saved.turn != call.turn:
             return None
         has_goldens = any(path.name.startswith("golden") for path in _tensor_files(self.folder))
         return file_of(self.folder, "golden") if has_goldens else None
@@ -116,8 +124,9 @@ def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFo
             parse_encoding(manifest["format"], "format"),
             parse_scale_rule(manifest.get("scale_rule", "floor")),
             {name: _OPTIONS[name](value, name) for name, value in options.items()},
+            _stored_machine(manifest.get("machine")),
         )
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is not the manifest of a case: {error}") from None
 
 
@@ -158,10 +167,11 @@ def check_saveable(folder: str, ranks: int) -> None:
 
 
 def case_writers(
-    folder: str, op: str, call: Collective, payloads: Sequence[Tensor], goldens: Sequence[Array]
+    folder: str, bound: Call, payloads: Sequence[Tensor], goldens: Sequence[Array]
 ) -> Iterator[tuple[Path, Writer]]:
     """Create the folder, and yield each file's path with the function that writes it."""
     path_of(folder, 0).mkdir(exist_ok=True)
+    call, (operator, _, _, (machine, named)) = bound.turn, bound.request
     for rank, (x, golden) in enumerate(zip(payloads, goldens, strict=True)):
         for name, array in {**_planes(x), "golden": golden}.items():
             path = path_of(file_of(folder, name), rank)
@@ -179,8 +189,12 @@ def case_writers(
         tensors["scales"]["holds"] = call.payload.scale
     shape = goldens[0].shape
     tensors["golden"] = {"file": file_of("", "golden"), "dtype": str(call.out), "shape": shape}
-    values = _VERSION, op, call.ranks, call.shape, str(call.payload), call.scale_rule
-    manifest = dict(zip(_NEEDED + _OPTIONAL, (*values, options, tensors), strict=True))
+    values = _VERSION, operator.name, call.ranks, call.shape, str(call.payload), call.scale_rule
+    manifest = dict(zip(_NEEDED + _OPTIONAL, (*values, options, tensors), strict=False))
+    if named and machine.name in BUILTIN_MACHINES and machine == parse_machine(machine.name):
+        manifest["machine"] = machine.name
+    elif named:
+        manifest["machine"] = {"name": machine.name, "toml": as_toml(machine, "", {})}
     text = json.dumps(manifest, indent=2) + "\n"
     yield path_of(folder, 0) / _MANIFEST, lambda file: file.write(text.encode())
 
@@ -192,6 +206,14 @@ def remove_leftovers(folder: str) -> None:
     kept = {path_of(file_of(folder, name), r) for name in tensors for r in range(case.size)}
     for path in set(_tensor_files(folder)) - kept:
         path.unlink()
+
+
+def _stored_machine(entry: Any) -> Machine | None:
+    """Read a built-in machine's name, or another's name and TOML. A case names no other file."""
+    if isinstance(entry, dict):
+        own = _checked_object(entry, "machine", ("name", "toml"), ())
+        return machine_from(str(own["toml"]), str(own["name"]))
+    return None if entry is None else parse_machine(one_of(entry, "machine", [*BUILTIN_MACHINES]))
 
 
 def _tensor_files(folder: str) -> list[Path]:

@@ -40,14 +40,11 @@ class Contributions:
 
     def scales(self, groups: Array) -> Array:
         """Return each rank's scales, which are 1 for a plain payload."""
-        return np.stack(
-            [
-                scale_values(x.scales.take(groups, mode="wrap"))
-                if isinstance(x, QuantizedTensor)
-                else np.ones(groups.shape, FLOAT32)
-                for x in self._payloads
-            ]
-        )
+        scales = [np.ones(groups.shape, FLOAT32)] * len(self._payloads)
+        for rank, x in enumerate(self._payloads):
+            if isinstance(x, QuantizedTensor):
+                scales[rank] = scale_values(x.scales.take(groups, mode="wrap"))
+        return np.stack(scales)
 
     @np.errstate(all="ignore")
     def values(self, at: Array) -> Array:

@@ -55,10 +55,8 @@ class Faults:
         yield "its own tensor is added twice", self._sum(right, [order[0], *order])
         yield "nothing is added or written", self._sum(right, [])
         for count in range(1, len(order)):
-            yield (
-                f"the sum stops after {count} ranks, starting with its own",
-                self._sum(right, order[:count]),
-            )
+            total = self._sum(right, order[:count])
+            yield f"the sum stops after {count} ranks, starting with its own", total
             yield f"the sum stops after rank {count - 1}", self._sum(right, range(count))
 
     def wrong_slices(self) -> Iterator[Fault]:
@@ -97,10 +95,8 @@ class Faults:
         for whose, borrowed in others.items():
             yield from self._misread(f"has {whose} scales", elements * borrowed)
         for factor in 2, 0.5:
-            yield (
-                f"every scale is multiplied by {factor}",
-                self._sum(self._right * factor, self._order),
-            )
+            total = self._sum(self._right * factor, self._order)
+            yield f"every scale is multiplied by {factor}", total
 
     def swapped_nibbles(self) -> Iterator[Fault]:
         terms, at = self._terms, self._at
@@ -119,16 +115,12 @@ class Faults:
         for dtype in {FLOAT16, BFLOAT16, FLOAT32} - {self._partial}:
             yield f"partial sums are kept in {dtype}", self._sum(self._right, order, dtype)
         scales = terms.scales(terms.group_of(self._at)).astype(np.float64)
-        yield (
-            "the multiply and the add are fused",
-            self._sum(terms.elements(self._at) * scales, order),
-        )
+        unrounded = terms.elements(self._at) * scales
+        yield "the multiply and the add are fused", self._sum(unrounded, order)
         if out == BFLOAT16:
             total = self._added(self._right, order, self._partial)
-            yield (
-                "the cast to bfloat16 truncates",
-                (total.view(np.uint32) >> 16 << 16).view(FLOAT32),
-            )
+            truncated = total.view(np.uint32) >> 16 << 16
+            yield "the cast to bfloat16 truncates", truncated.view(FLOAT32)
 
     def orders(self, first_run: Array | None) -> Iterator[Fault]:
         """Try the common orders, and any order that reproduces `first_run` of the dump."""
@@ -163,12 +155,8 @@ class Faults:
         # A read past the end is taken to wrap, so each slice lies both ahead and behind.
         around = [offset % size + back for back in (0, -size) for offset in self._slices if offset]
         for offset in dict.fromkeys([*sorted(around, key=abs), width, -width]):
-            yield (
-                _describe_offset(offset, "element")
-                if offset % width
-                else _describe_offset(offset // width, "row"),
-                offset,
-            )
+            count, unit = (offset, "element") if offset % width else (offset // width, "row")
+            yield _describe_offset(count, unit), offset
 
     def _misread(self, how: str, misread: Array) -> Iterator[Fault]:
         """Apply a misread to every rank's tensor, and then to each rank's alone."""

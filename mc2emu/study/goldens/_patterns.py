@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from mc2emu.formats._dtypes import FLOAT16, Array
+from mc2emu._memory import require_memory
+from mc2emu.calls._workload import generated
+from mc2emu.formats._dtypes import FLOAT16, Array, DType
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import ceil_div
-from mc2emu.formats._tensor import Tensor
-from mc2emu.study._inputs import Generated
+from mc2emu.formats._tensor import Spec, Tensor
+from mc2emu.study._inputs import Source
+from mc2emu.study._measures import CHECKED_BYTES
 
 _RUN = 32
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Pattern(Generated):
+@dataclass(frozen=True)
+class _Pattern(Source):
+    shape: tuple[int, ...]
+    kind: DType
+    seed: int
     payload: Encoding  # what the values will be converted to
+
+    def __post_init__(self) -> None:
+        require_memory(CHECKED_BYTES * math.prod(self.shape), f"a pattern of shape {self.shape}")
 
     def _run_and_offset(self, length: int) -> tuple[Array, Array]:
         """Return each element's run of `length` elements, and its offset in that run."""
@@ -69,11 +79,11 @@ class OrderSensitive(_Pattern):
         sign = (plus == rank).astype(np.int8) - (minus == rank)
         large = self._shared_generator(2).standard_normal(self.shape, np.float32)
         large *= 2.0**11 if FLOAT16 in (self.kind, self.payload) else 2.0**22
-        small = np.asarray(super().read(rank, size)[rank])
+        small = np.asarray(generated(Spec(self.shape, self.kind), self.seed, rank))
         return {rank: np.where(sign, (sign * large).astype(self.kind), small)}
 
     def __str__(self) -> str:
         return f"order-sensitive {self.kind}, seed {self.seed}"
 
 
-PATTERNS = {"position": PositionCoded, "order": OrderSensitive}
+PATTERNS: dict[str, Callable[..., Source]] = {"position": PositionCoded, "order": OrderSensitive}

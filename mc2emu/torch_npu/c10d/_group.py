@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from mc2emu.formats._dtypes import Array
-from mc2emu.runtime._communicator import Communicator, from_transport, links_of
+from mc2emu.runtime._communicator import Communicator, from_transport, journals_of, links_of
 from mc2emu.runtime.transports._gloo import GlooTransport
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._bytes import bytes_of, fill, snapshot
@@ -62,7 +62,7 @@ class ProcessGroup(distributed.ProcessGroup):
         """
         if self._hcom is None and init_comm:
             self._hcom = self._connect("operators")
-            links_of(self._hcom).journals.append(self._calls.ledger.note_operator)
+            journals_of(self._hcom).append(self._calls.ledger.note)
         return self._hcom.name if self._hcom else ""
 
     def shutdown(self) -> None:
@@ -73,7 +73,7 @@ class ProcessGroup(distributed.ProcessGroup):
     abort = shutdown
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> PendingCollective:
-        return self._run(opts, [], lambda: self._calls.gather("barrier", _NOTHING))
+        return self._run(opts, [], lambda: self._calls.move("all_gather", [_NOTHING], "barrier"))
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: timedelta | None = None
@@ -84,10 +84,7 @@ class ProcessGroup(distributed.ProcessGroup):
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> PendingCollective:
-        copies = list(map(snapshot, tensors))
-        return self._reduce(
-            "reduce", tensors if opts.rootRank == self.rank() else copies, copies, opts
-        )
+        return self._reduce("reduce", tensors, list(map(snapshot, tensors)), opts, opts.rootRank)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
@@ -101,7 +98,7 @@ class ProcessGroup(distributed.ProcessGroup):
                 )
             width = out.shape[-1] if out.dim() else 1
             rows.append(snapshot(x).view(x.numel() // width if width else self.size(), width))
-        return self._reduce("reduce_scatter", outputs, rows, opts, scatters=True)
+        return self._reduce("reduce_scatter", outputs, rows, opts)
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, opts: Any = None
@@ -119,15 +116,13 @@ class ProcessGroup(distributed.ProcessGroup):
         if len({x.shape for x in copies}) == 1:
             return self.reduce_scatter_single(out, torch.stack(copies), opts)
         padded = torch.nn.utils.rnn.pad_sequence([x.view(-1) for x in copies], batch_first=True)
-        return self._reduce("reduce_scatter", outputs, [padded], opts, scatters=True)
+        return self._reduce("reduce_scatter", outputs, [padded], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> PendingCollective:
-        """Broadcast, as an all-gather to which only the root contributes."""
-        root = opts.rootRank
-        data = bytes_of(tensors[0]) if root == self.rank() else _NOTHING
-        return self._receive_into(
-            opts, tensors, lambda: [self._calls.gather("broadcast", data)[root]]
+        send = partial(
+            self._calls.broadcast, bytes_of(tensors[0]), tensors[0].itemsize, opts.rootRank
         )
+        return self._receive_into(opts, tensors, lambda: [send()])
 
     def allgather(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
@@ -154,11 +149,10 @@ class ProcessGroup(distributed.ProcessGroup):
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> PendingCollective:
-        parts = [_NOTHING] * self.size()
-        [parts[opts.rootRank]] = map(bytes_of, inputs)
-        targets = outputs[0] if opts.rootRank == self.rank() else []
+        root, parts = opts.rootRank, list(map(bytes_of, inputs))
+        targets = outputs[0] if root == self.rank() else []
         return self._receive_into(
-            opts, targets, lambda: self._calls.exchange("gather", parts)[: len(targets)]
+            opts, targets, lambda: self._calls.move("gather", parts, root=root)
         )
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> PendingCollective:
@@ -166,13 +160,13 @@ class ProcessGroup(distributed.ProcessGroup):
         parts = list(map(bytes_of, inputs[0])) if root == self.rank() else [_NOTHING] * self.size()
         self._check_list(parts, "scatter_list")
         return self._receive_into(
-            opts, outputs, lambda: [self._calls.exchange("scatter", parts)[root]]
+            opts, outputs, lambda: self._calls.move("scatter", parts, root=root)
         )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> PendingCollective:
         self._check_list(parts := list(map(bytes_of, inputs)), "input_tensor_list")
         self._check_list(outputs, "output_tensor_list")
-        return self._receive_into(opts, outputs, lambda: self._calls.exchange("all_to_all", parts))
+        return self._receive_into(opts, outputs, lambda: self._calls.move("all_to_all", parts))
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Any, input_sizes: Any, opts: Any = None
@@ -180,14 +174,12 @@ class ProcessGroup(distributed.ProcessGroup):
         parts = list(map(bytes_of, self._split(input, input_sizes)))
         targets = self._split(output.data, output_sizes)
         return self._receive_into(
-            opts, targets, lambda: self._calls.exchange("all_to_all", parts), [output]
+            opts, targets, lambda: self._calls.move("all_to_all", parts), [output]
         )
 
     # The names of older releases of torch, which frameworks still call.
-    _allgather_base, allgather_into_tensor_coalesced = (
-        all_gather_single,
-        all_gather_single_coalesced,
-    )
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
@@ -220,7 +212,7 @@ class ProcessGroup(distributed.ProcessGroup):
 
     def _gathering(self, inputs: Tensors) -> Iterator[list[Array]]:
         """Copy the tensors now, and return an iterator that gathers each when it is reached."""
-        return map(partial(self._calls.gather, "all_gather"), list(map(bytes_of, inputs)))
+        return map(partial(self._calls.move, "all_gather"), [[bytes_of(x)] for x in inputs])
 
     def _run(self, opts: Any, results: Tensors, task: Callable[[], object]) -> PendingCollective:
         def finished() -> list[Tensor]:
@@ -239,14 +231,15 @@ class ProcessGroup(distributed.ProcessGroup):
         return self._run(opts, results or targets, task)
 
     def _reduce(
-        self, kind: str, outputs: Tensors, inputs: Tensors, opts: Any, scatters: bool = False
+        self, name: str, outputs: Tensors, inputs: Tensors, opts: Any, root: int | None = None
     ) -> PendingCollective:
         op = distributed.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
 
         def task() -> None:
             for out, x in zip(outputs, inputs, strict=True):
-                total = self._calls.reduce(kind, x, op, scatters)
-                out.data.copy_(total.reshape(-1)[: out.numel()].view(out.shape))
+                total = self._calls.reduce(name, x, op, root)
+                if root in (None, self.rank()):
+                    out.data.copy_(total.reshape(-1)[: out.numel()].view(out.shape))
 
         return self._run(opts, outputs, task)
 

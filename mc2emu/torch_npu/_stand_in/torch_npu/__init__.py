@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import mc2emu
+from mc2emu.torch_npu._codes import *  # noqa: F403
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
 from mc2emu.torch_npu.c10d import _backends
 from mc2emu.torch_npu.device import _handover, _library, _native, _schemas
@@ -43,10 +44,9 @@ _backends.install_hccl()
 _handover.install()
 
 _ours = importlib.import_module("mc2emu.torch_npu")
-if not hasattr(_ours, "__all__"):  # partly imported: its `import torch` is what imported us
+if not hasattr(_ours, "npu_swiglu"):  # partly imported: its `import torch` is what imported us
     importlib.reload(_ours)
-_public = {name: getattr(_ours, name) for name in _ours.__all__}
-_functions = {name: _on_the_device(f) for name, f in _public.items() if "npu_" in name}
-globals().update(_public | _functions)
+_functions = {name: _on_the_device(f) for name, f in vars(_ours).items() if "npu_" in name}
+globals().update(_functions, set_machine=_ours.set_machine)
 _schemas.install(_functions)
 torch.distributed.is_hccl_available = lambda: True

@@ -1,1 +1,0 @@
-"""One operator on real ranks, checked against the reference."""
