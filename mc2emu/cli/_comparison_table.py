@@ -37,7 +37,7 @@ def as_text(rows: Sequence[Row]) -> str:
         "Times are predicted for the NPU. The dB are measured: the SQNR of the sample's median "
         "and worst rows. Bits are per element, the mean of all that is sent, scales included."
     ]
-    if "pays" in text:
+    if "m" in first:
         legend += ["Pays from m: from this many rows on, the scheme is faster than the baseline."]
     if "hccl_buffsize_mib" in first:
         legend += [

@@ -17,7 +17,8 @@ from mc2emu.machines._machine import AIV, Machine
 
 VARIABLE = "MC2EMU_MACHINE"
 ANY, RELAXED = "any", "relaxed"
-_MODES = AIV, "ai_cpu", "aicpu_ts", "host", "host_ts", "ccu_ms", "ccu_sched"
+_AIV_MODES = AIV, "aiv_only"
+_MODES = *_AIV_MODES, "ai_cpu", "aicpu_ts", "host", "host_ts", "ccu_ms", "ccu_sched"
 
 
 def as_setting(spec: str | os.PathLike[str]) -> str:
@@ -75,7 +76,8 @@ def _with_settings(machine: Machine, window_mib: str | None, mode: str | None) -
         if not window_mib.isdecimal() or not int(window_mib):
             raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
         machine = replace(machine, window_mib=int(window_mib))
-    mode = mode and (AIV if one_of(mode, "HCCL_OP_EXPANSION_MODE", _MODES) == AIV else "default")
+    if mode:
+        mode = AIV if one_of(mode, "HCCL_OP_EXPANSION_MODE", _MODES) in _AIV_MODES else "default"
     if mode and mode != machine.mode and any(rule.mode for rule in machine.auto):
         name = machine.name.removesuffix(f"-{AIV}") + (f"-{AIV}" if mode == AIV else "")
         machine = replace(machine, mode=mode, name=name)
