@@ -31,6 +31,13 @@ def parse_int(value: object) -> object:
     return value
 
 
+def check_given(**values: object) -> None:
+    """Raise if any of these arguments is None."""
+    for name, value in values.items():
+        if value is None:
+            raise TypeError(f"{name} must be given, got None")
+
+
 def check_bool(value: object, argument: str) -> bool:
     """Check that `value` is a Python or NumPy boolean, and return it as a bool."""
     if not isinstance(value, bool | np.bool_):

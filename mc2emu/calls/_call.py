@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from mc2emu.algorithms._builtin import BUILTIN
+from mc2emu.algorithms._builtin import BUILTIN, is_auto
 from mc2emu.algorithms._contracts import Contract
 from mc2emu.calls._jobs import Job, JobGraph
 from mc2emu.calls._row_exchange import RowExchange
@@ -247,6 +247,11 @@ class Call(ABC):
     def describe(self) -> dict[str, Any]:
         """Return its options as text, by name. One that does not apply is None."""
         return self.turn.describe()
+
+    def choices(self) -> dict[str, Any]:
+        """Return options that spell out what "auto" and "vendor" have chosen."""
+        asked = is_auto(self.request.arguments.get("algorithm"))
+        return {"algorithm": self.turn.algorithm.name} if asked else {}
 
     def summary(self) -> dict[str, Any]:
         """Return its sizes for a report."""

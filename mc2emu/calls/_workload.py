@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, cast
 
@@ -27,7 +27,7 @@ from mc2emu.formats._rows import as_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._target import USUAL_MACHINE, Target, target_of
+from mc2emu.machines._target import Places, Target, target_of
 from mc2emu.npu._operands import is_integer, operand_kind
 
 FORMATS = "int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1"  # compared by default
@@ -77,13 +77,21 @@ class Workload(ABC):
         """Bind rank 0's call, as it is once the ranks have agreed."""
         return bind(self.operator, self.ranks, {**self.specs(), **options}, target)
 
-    def target(
-        self, machine: MachineLike | None, options: Arguments, places: Iterable[int] | None = None
-    ) -> Target:
-        """Return the target for a machine. Asking for a machine's choice names the usual one."""
+    def bound(self, options: Arguments, machine: MachineLike | None, places: Places = None) -> Call:
+        """Bind rank 0's call for a machine, or for none."""
+        target = self.target(machine, places)
+        return self.call(self.explicit(options, target), target)
+
+    def target(self, machine: MachineLike | None, places: Places = None) -> Target:
+        """Return the target for a machine. An operator that is one machine's own names it."""
+        return target_of(self.operator.machine if machine is None else machine, places)
+
+    def explicit(self, options: Arguments, target: Target) -> Arguments:
+        """With no machine named, "auto" and "vendor" take only those choices from the usual one."""
         asks = is_auto(options.get("algorithm")) or is_vendor(options.get("tile_m"))
-        usual = self.operator.machine or (USUAL_MACHINE if asks else None)
-        return target_of(usual if machine is None else machine, places)
+        if target.named or not asks:
+            return options
+        return {**options, **self.call(options, target._replace(named=True)).choices()}
 
     def summary(self, call: Call) -> dict[str, Any]:
         """Return a call's sizes for a report."""

@@ -12,7 +12,9 @@ from mc2emu.study._text import as_share
 from mc2emu.study.compare._rows import MARGIN_DB, Row, baseline_of, problem_of
 
 _PARETO, _DEVICE = "", " "  # the headings of the marks
-_SPARE = ">bits", ">pays from m", ">worst dB", ">wire MB", "bound", "turns"
+# The columns that a narrow terminal may leave out. A scheme's name stands for the first ones.
+_OF_A_SCHEME = "format", "algorithm", "gather"
+_SPARE = "options", ">bits", ">pays from m", ">worst dB", ">wire MB", "bound", "turns"
 
 
 def as_text(rows: Sequence[Row]) -> str:
@@ -22,11 +24,12 @@ def as_text(rows: Sequence[Row]) -> str:
         problem_rows = list(group)
         cells = [_cells(row, notes.marks(row)) for row in problem_rows]
         headings = [heading for heading in cells[0] if any(own[heading] for own in cells)]
+        named = _OF_A_SCHEME if all(row["scheme"] for row in problem_rows) else ()
         lines = [[own[heading] for heading in headings] for own in cells]
         fits = as_paragraphs(problem).count("\n") == 1
         title = [problem] if fits else problem.rsplit(": ", 1)
         text += as_paragraphs(*title, _baseline(problem_rows[0]))
-        text += f"\n{as_table(headings, lines, *_SPARE)}\n"
+        text += f"\n{as_table(headings, lines, *named, *_SPARE)}\n"
 
     legend = [
         f"* Pareto front: over {MARGIN_DB} dB above every faster row with a star, and finite."

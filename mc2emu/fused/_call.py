@@ -186,6 +186,11 @@ class Fused(MatmulCall):
             **{name: "given" if name in arguments else None for name in _SCALES},
         }
 
+    def choices(self) -> dict[str, Any]:
+        if not is_vendor(self.request.arguments.get("tile_m")):
+            return super().choices()
+        return super().choices() | {"tile_m": None, "msg": self.msg()}
+
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         summary["matmul"] |= {"turns": self.cut, "debug_mode": self.debug_mode}
@@ -264,7 +269,8 @@ class Fused(MatmulCall):
 
     def _limits(self, scope: Scope) -> list[Refusal]:
         """A machine does not refuse the algorithm that it has chosen."""
-        named = _hccl.given_algorithm(self.request) or "msg" in self.request.arguments
+        msg = self.request.arguments.get("msg")
+        named = _hccl.given_algorithm(self.request) or (msg and msg.comm_alg)
         return [x for x in super()._limits(scope) if named or x.argument != "algorithm"]
 
     def _rules(self) -> Iterator[Rule]:

@@ -14,6 +14,7 @@ from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import ADJACENT
 
 USUAL_MACHINE = "atlas-a2"
+Places = Iterable[int] | None
 
 
 class Target(NamedTuple):
@@ -36,7 +37,7 @@ class Target(NamedTuple):
         return chip_of(self.named_machine)
 
 
-def target_of(machine: MachineLike | None, places: Iterable[int] | None = None) -> Target:
+def target_of(machine: MachineLike | None, places: Places = None) -> Target:
     """Parse an optional machine, and put rank r on die places[r]."""
     parsed = parse_machine(USUAL_MACHINE if machine is None else machine)
     if places is not None:

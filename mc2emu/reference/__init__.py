@@ -4,7 +4,7 @@ Each function takes the same arguments as the operator of that name. A collectiv
 the ranks' inputs and returns a list of their results. A fused operator's other tensors may each be
 a list with one entry per rank, or one array for all. No function uses a native kernel, a built-in
 schedule or the planner. With `machine=`, the result has that chip's bits, and the turns come from
-the vendor's tiling rules.
+the vendor's tiling rules. A sum also takes `places=`, each rank's die, as a subgroup has them.
 
 The training operators are float64 formulas, with no rounding and none of the NPU's limits.
 """

@@ -9,10 +9,10 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array
 from mc2emu.machines._chips import A2, A3, A950, chip_of
-from mc2emu.machines._files import MachineLike, parse_machine
+from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import AutoRule, Machine, matching_rules
 from mc2emu.machines._scope import CallFacts
-from mc2emu.machines._target import placement_facts, ranks_in_a_server
+from mc2emu.machines._target import Places, placement_facts, ranks_in_a_server, target_of
 from mc2emu.reference._orders import OwnAlgorithm, is_offered, reference_algorithm
 
 
@@ -27,9 +27,9 @@ class ChipSumRules(NamedTuple):
     slices: str | None = None  # "aligned" or "floor", if it is cut as the vector cores do
 
 
-def named_machine(spec: MachineLike | None) -> Machine | None:
+def named_machine(spec: MachineLike | None, places: Places = None) -> Machine | None:
     """Parse a machine, if one is named."""
-    return None if spec is None else parse_machine(spec)
+    return target_of(spec, places).named_machine
 
 
 def ruling(

@@ -16,6 +16,7 @@ from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, as_tensor, spe
 from mc2emu.machines._chips import A950, chip_of
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._scope import CallFacts
+from mc2emu.machines._target import Places
 from mc2emu.reference._chips import (
     ChipSumRules,
     default_algorithm,
@@ -38,10 +39,13 @@ def reduce_scatter(
     deterministic: bool = False,
     seed: int | None = None,
     machine: MachineLike | None = None,
+    places: Places = None,
 ) -> list[Array]:
     """Compute what Communicator.reduce_scatter returns on each rank."""
-    options = algorithm, out_dtype, partial_format, None, deterministic, seed, machine
-    return reduction("reduce_scatter", inputs, *options).reduce_scatter()
+    options = algorithm, out_dtype, partial_format, None, deterministic, seed
+    return reduction(
+        "reduce_scatter", inputs, *options, named_machine(machine, places)
+    ).reduce_scatter()
 
 
 def all_reduce(
@@ -54,10 +58,11 @@ def all_reduce(
     gather_format: EncodingLike | None = None,
     seed: int | None = None,
     machine: MachineLike | None = None,
+    places: Places = None,
 ) -> list[Array]:
     """Compute what Communicator.all_reduce returns on each rank."""
-    options = algorithm, out_dtype, partial_format, gather_format, deterministic, seed, machine
-    return reduction("all_reduce", inputs, *options).all_reduce()
+    options = algorithm, out_dtype, partial_format, gather_format, deterministic, seed
+    return reduction("all_reduce", inputs, *options, named_machine(machine, places)).all_reduce()
 
 
 def reduction(

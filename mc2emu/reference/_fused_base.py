@@ -55,7 +55,7 @@ _OF_THE_SUM = {"partial_format", "gather_format", "deterministic"}
 _FORMATS = "comm_format", "partial_format", "gather_format"
 _OTHERS = {"out_dtype", "algorithm", "tile_m", "msg", "comm_format", "scale_rule", "accumulate"}
 _OTHERS |= {"transpose_b", "antiquant_group_size", "return_gathered", "epsilon"}
-_OTHERS |= {"machine", "comm_mode", "seed"}
+_OTHERS |= {"machine", "places", "comm_mode", "seed"}
 _COMM_ALGS = {1: "fullmesh", 2: "doublering", 3: "switchwing"}
 
 
@@ -83,7 +83,7 @@ class FusedReference(ABC):
             x.format if isinstance(x, QuantizedTensor) else x.dtype for x in (a[0], b[0])
         ]
         self._narrow_weights, self._block = _is_narrow(b[0]), _cube.block_of(a[0], b[0])
-        self._machine = machine = named_machine(options.get("machine"))
+        self._machine = machine = named_machine(options.get("machine"), options.get("places"))
         self._on_950 = chip_of(machine) is A950
         # Before the Ascend 950, an 8-bit scatter has kernels of its own, as "aiv" has.
         narrow = _is_narrow(a[0]) and self.phase is not Phase.REDUCE and not self._on_950

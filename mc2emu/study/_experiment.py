@@ -133,7 +133,7 @@ class Experiment:
         specs = {name: spec_of(as_operand(x)) for name, x in self._data(inputs).items()}
         workload = self.operator.workload.of(self.operator, ranks, sizes, specs)
         try:
-            call = workload.call(self._options(inputs), workload.target(self.machine, self.options))
+            call = workload.bound(self._options(inputs), self.machine)
         except MessageError as error:
             raise ValueError(f"{self.sources['msg']}: {error}") from None
         call.agreed()
@@ -163,7 +163,7 @@ class Experiment:
         if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
             suffix_of(path_of(self.output, rank))
             check_writable(path_of(self.output, rank))
-        options, target = self._options(inputs), workload.target(self.machine, self.options)
+        options = workload.explicit(self._options(inputs), target := workload.target(self.machine))
         arguments = workload.arguments(rank, self.seed, self._data(inputs), options)
         return bind(self.operator, workload.ranks, {**options, **arguments}, target), arguments
 
@@ -171,7 +171,8 @@ class Experiment:
         self, workload: Workload, call: Call, inputs: Arguments, outcomes: Sequence[Outcome]
     ) -> Report:
         target, results = call.request.target, [outcome.result for outcome in outcomes]
-        options = {**self._options(inputs), "machine": target.named_machine}
+        options = workload.explicit(self._options(inputs), target)
+        options = {**options, "machine": target.named_machine}
         reference = reference_for(self.operator.name, [x.arguments for x in outcomes], options)
         near = reference.adopt([outcome.timeline.products for outcome in outcomes])
         mismatches = sum(map(count_mismatches, results, reference.results()))

@@ -79,7 +79,7 @@ class Sweep:
         rows, width = (count // _ROW, _ROW) if count and count % _ROW == 0 else (1, count)
         shape = rows * (1 if contract.regathers else len(contract.holdings(0, ranks)[0])), width
         workload = operator.workload.of(operator, ranks, {"shape": shape, "dtype": self.dtype})
-        return workload, workload.call(self.options, workload.target(self.machine, self.options))
+        return workload, workload.bound(self.options, self.machine)
 
     def _time(self, comm: Communicator, call: Call, arguments: Arguments) -> tuple[float, Tensor]:
         def once() -> Tensor:
@@ -96,7 +96,8 @@ class Sweep:
 
     def _wrong(self, workload: Workload, call: Call, results: Sequence[Tensor]) -> int:
         arguments = [workload.arguments(rank, 0, {}, {}) for rank in range(len(results))]
-        options = {**self.options, "machine": call.request.target.named_machine}
+        target = call.request.target
+        options = {**workload.explicit(self.options, target), "machine": target.named_machine}
         wanted = (
             dequantize(x).astype(self.dtype) if isinstance(x, QuantizedTensor) else x
             for x in reference_for(self.operator.name, arguments, options).results()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from mc2emu._arguments import one_of
+from mc2emu._arguments import check_given, one_of
 from mc2emu._operators import FUSED
 from mc2emu.algorithms._algorithm import require_offered
 from mc2emu.calls._call import Call
@@ -80,9 +80,10 @@ def plan(
     (3, 1, 98304, 232)
     """
     operator = FUSED[one_of(op, "op", FUSED)].check_options(options)
+    check_given(m=m, k=k, n=n, ranks=ranks, dtype=dtype)
     sizes = {"m": m, "k": k, "n": n, "dtype": dtype, "b_dtype": b_dtype}
     workload = operator.workload.of(operator, ranks, sizes)
-    return plan_of(workload.call(options, workload.target(machine, options, places)))
+    return plan_of(workload.bound(options, machine, places))
 
 
 def plan_of(bound: Call) -> Plan:
@@ -115,7 +116,7 @@ def plan_of(bound: Call) -> Plan:
 
 
 def call_of(plan: Plan) -> Fused:
-    """Return a plan's call, with the turns in `plan.msg`, which the user may have edited."""
+    """Return a plan's call, with `plan.msg` and `plan.machine`, which the user may have edited."""
     if not isinstance(plan, Plan) or plan._call is None:
         raise TypeError(f"plan must be what mc2emu.plan returns, got {type(plan).__name__}")
     call = plan._call
@@ -124,7 +125,8 @@ def call_of(plan: Plan) -> Fused:
             f"plan.msg.comm_alg is {plan.msg.comm_alg}, but the plan was made for comm_alg "
             f"{call.comm_alg}; make a new plan with mc2emu.plan(..., msg=plan.msg)"
         )
-    return call.following(plan.msg)
+    target = call.request.target._replace(machine=plan.machine)
+    return replace(call.following(plan.msg), request=call.request._replace(target=target))
 
 
 def _hcomm_cfg(call: Fused, msg: Mc2Msg) -> MC2HcommCfg:

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from mc2emu._arguments import one_of
+from mc2emu._arguments import check_given, one_of
 from mc2emu._operators import EVERY_COLLECTIVE, ROUTED
 from mc2emu.formats._format import EncodingLike, Format, parse_encoding
 from mc2emu.machines._files import MachineLike
@@ -51,14 +51,14 @@ def predict_collective(
     operator = EVERY_COLLECTIVE[one_of(op, "op", EVERY_COLLECTIVE)].check_options(options)
     payload = parse_encoding(format, "format")
     held = dtype if dtype is not None and isinstance(payload, Format) else payload
+    check_given(shape=shape, ranks=ranks)
     workload = operator.workload.of(operator, ranks, {"shape": shape, "dtype": held})
-    npu, named = target = workload.target(machine, options, places)
+    npu, named = target = workload.target(machine, places)
     if engine is not None:
         rule = AutoRule((Scope(operator.contract.name, ()),), str(engine).lower())
         target = Target(replace(npu, auto=(rule, *npu.auto)), named)
-    return predict(
-        workload.call(options | {"comm_format": payload, "scale_rule": scale_rule}, target)
-    )
+    options |= {"comm_format": payload, "scale_rule": scale_rule}
+    return predict(workload.call(workload.explicit(options, target), target))
 
 
 def predict_fused(plan: Plan) -> Prediction:
@@ -104,4 +104,4 @@ def predict_moe(
     sizes = {"tokens": tokens, "hidden": hidden, "experts": experts, "top_k": top_k, "n": n}
     router = {"skew": skew, "expert_ids": expert_ids, "dtype": dtype, "seed": seed}
     workload = operator.workload.of(operator, ranks, sizes | router)
-    return predict(workload.call(options, workload.target(machine, options, places)))
+    return predict(workload.bound(options, machine, places))

@@ -12,7 +12,7 @@ from mc2emu.cli.figures._comparison import TIME_KEY, draw_curve_panel, legend_ke
 from mc2emu.cli.figures._points import draw_points
 from mc2emu.cli.figures._style import drawing
 
-MACHINES = {"atlas-a2": "a mesh of 8", "atlas-a3": "a switch of 16"}
+MACHINES = {"atlas-a2": "a mesh of 8", "atlas-a3-aiv": "a switch of 16"}
 ALGORITHMS = ["fullmesh", "doublering", "switchwing"]
 KIB = [2**power for power in range(4, 20)]
 # A row is one KiB.

@@ -1,14 +1,16 @@
 """A call on a machine has one algorithm and one time, whichever way it is asked for."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
 import mc2emu
+from mc2emu import reference
 from mc2emu._operators import OPERATORS
 
-from support import BF16, MC2EMU, TORCHRUN, run
+from support import BF16, MC2EMU, TORCHRUN, assert_same, payloads, run
 
 RANKS = 4
 MACHINES = None, "atlas-a2", "atlas-a2-aiv", "atlas-a3", "atlas-a3-aiv", "ascend-950"
@@ -204,3 +206,66 @@ def test_a_saved_case_keeps_its_machine(cli, report, machine, tmp_path):
     assert (again["expect"]["mismatches"], again["predicted"]) == (0, saved["predicted"])
     line = "run all_reduce --case case --expect ours{rank}.bin --transport threads"
     assert cli(line)[0] == (machine != "atlas-a3-aiv")  # AIV mode adds as the default fullmesh does
+
+
+def test_with_no_machine_auto_and_vendor_choose_only_the_algorithm_and_the_cut(cli, report):
+    sizes = {"formats": "bf16", "algorithms": "fullmesh", "error_rows": 1}
+    [row] = mc2emu.compare("all_reduce", shape=(7, 1000), **sizes)
+    assert (row["is_baseline"], row["speedup"]) == (True, 1)
+    rows = mc2emu.compare("matmul_all_reduce", ranks=RANKS, tile_m="vendor", **MATMUL, **sizes)
+    by_tiling = {row["tiling"]: row for row in rows}
+    assert by_tiling["planned"]["turns"] == by_tiling["vendor"]["turns"]
+    assert by_tiling["planned"]["speedup"] == 1
+    line = f"matmul_all_reduce {flags_of(None, **MATMUL)}"
+    assert json.loads(cli(f"plan {line} --json")[1])["vendor"]["gain"] == 1
+    found = answers(cli, report, f"{line} --tile-m vendor", [], [by_tiling["vendor"]])
+    assert found == [found[0]] * 3
+    assert report("all_reduce --ranks 16 --algorithm auto")["algorithm"] == "hierarchical"
+
+
+def test_a_plan_is_timed_on_its_machine_and_its_own_message_changes_nothing():
+    call = {"ranks": 16, "dtype": "bf16", "machine": "atlas-a2", **MATMUL}
+    plan = mc2emu.plan("matmul_all_reduce", tile_m=128, **call)
+    again = mc2emu.plan("matmul_all_reduce", msg=plan.msg, **call)
+    assert mc2emu.predict_fused(again) == (own := mc2emu.predict_fused(plan))
+    slower = dataclasses.replace(plan.machine, name="slower", launch_us=plan.machine.launch_us + 9)
+    other = mc2emu.predict_fused(dataclasses.replace(plan, machine=slower))
+    assert (other.machine, other.time_us) == ("slower", pytest.approx(own.time_us + 9))
+
+
+@pytest.mark.parametrize("machine", ["atlas-a2-aiv", "atlas-a3-aiv"])
+def test_aiv_mode_leaves_a_quantized_sum_as_it_is(machine):
+    xs = payloads(RANKS, (32, 1024), "int8")
+    got = mc2emu.spawn(lambda comm: comm.all_reduce(xs[comm.rank]), RANKS, machine=machine)
+    assert_same(got, reference.all_reduce(xs))
+    assert_same(got, reference.all_reduce(xs, machine=machine))
+
+
+def test_only_aiv_mode_has_oneshot():
+    call = {"shape": 1024, "format": "bf16", "ranks": RANKS, "algorithm": "oneshot"}
+    assert mc2emu.predict_collective("all_reduce", machine="atlas-a3", **call).refusals
+    assert not mc2emu.predict_collective("all_reduce", machine="atlas-a3-aiv", **call).refusals
+
+
+def test_the_reference_has_a_subgroups_bits():
+    xs, places = payloads(8, (64, 1024), "bfloat16"), range(0, 16, 2)
+    got = mc2emu.spawn(
+        lambda comm: comm.split(comm.rank % 2).all_reduce(xs[comm.rank // 2]),
+        16,
+        machine="atlas-a2",
+    )
+    assert_same(got[::2], reference.all_reduce(xs, machine="atlas-a2", places=places))
+    assert got[0].tobytes() != reference.all_reduce(xs, machine="atlas-a2")[0].tobytes()
+
+
+@pytest.mark.parametrize("op", ["all_gather_matmul", "all_to_all_matmul"])
+def test_compare_takes_integer_operands_that_travel(op):
+    rows = mc2emu.compare(op, dtype="int8", ranks=RANKS, error_rows=4, **MATMUL)
+    assert all(row["median_row_sqnr_db"] > 50 for row in rows)
+
+
+def test_a_size_that_is_needed_cannot_be_none():
+    with pytest.raises(TypeError, match="shape must be given"):
+        mc2emu.predict_collective("all_reduce", shape=None, format="bf16", ranks=2)
+    with pytest.raises(TypeError, match="ranks must be given"):
+        mc2emu.plan("matmul_all_reduce", ranks=None, dtype="bf16", **MATMUL)

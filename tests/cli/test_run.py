@@ -50,7 +50,8 @@ def test_the_report_is_what_the_output_shows(report):
 def test_a_refused_sum_comes_with_one_that_the_device_accepts(report, line, wanted):
     other = report(f"{line} --algorithm doublering --format mxfp8")["alternative"]
     assert [other[key] for key in ("algorithm", "format", "shape")] == wanted
-    own = report(f"{line} --algorithm {wanted[0]} --format {wanted[1]} --shape", str(wanted[2]))
+    line += f" --algorithm {wanted[0]} --format {wanted[1]} --dtype bfloat16"
+    own = report(line, "--shape", str(wanted[2]))
     assert (own["alternative"], own["predicted"]["refusals"]) == (None, [])
     assert (own["wire_bytes"], own["predicted"]["time_us"]) == (
         other["wire_bytes"],

@@ -73,9 +73,9 @@ def traffic(monkeypatch):
     counts = {"messages": [], "copies": []}
     post, copy = _transfers.MessageTransfer._post, _transfers._copy
 
-    def counted_post(self, start, transfers):
-        counts["messages"] += [len(self._buffers[t.slot].planes[0]) for t in transfers]
-        post(self, start, transfers)
+    def counted_post(self, start, transfer):
+        counts["messages"].append(len(self._buffers[transfer.slot].planes[0]))
+        post(self, start, transfer)
 
     def counted_copy(source, target):
         counts["copies"].append(len(source.planes[0]))

@@ -111,7 +111,7 @@ def test_unaligned_slices(extra, share):
     ("op", "size", "ranks", "options", "algorithm", "engine"),
     [
         ("all_reduce", 4 * KIB, 8, {}, "oneshot", "aiv"),
-        ("all_reduce", 4 * KIB, 8, {"format": "int8"}, "oneshot", "aiv"),
+        ("all_reduce", 4 * KIB, 8, {"format": "int8"}, "fullmesh", "aiv"),
         ("all_reduce", 4 * KIB, 8, {"gather_format": "int8"}, "fullmesh", "aiv"),
         ("all_reduce", 4 * KIB, 32, {}, "fullmesh", "aiv"),
         ("all_reduce", 4 * KIB, 2, {"places": [0, 16]}, "fullmesh", "aiv"),

@@ -18,6 +18,7 @@ from mc2emu.cli._flags import (
     parse_op,
     parse_options,
     parse_shape,
+    parse_tile_m,
     writable,
 )
 from mc2emu.cli._notes import by_engine, by_level, note_lines
@@ -51,6 +52,7 @@ _call, _moe, _output = panels("The call", "Expert parallelism", "Output")
 _COUNTS = "turn_num", "tail_num", "send_cnt", "recv_cnt", "tail_send_cnt", "tail_recv_cnt"
 _COMMON = {"op", "ranks", "format", "machine", "trace", "plot", "as_json"}
 _Lines = dict[str, str]
+_Fields = dict[str, Any]
 
 
 def plan(
@@ -102,13 +104,14 @@ def plan(
         workload = operator.workload.of(operator, ranks, sizes)
         options["comm_format"] = workload.comm_format(options.get("comm_format"))
         options["msg"] = None if msg is None else MessageFile(msg).read(0, 1)[0]
-        call = workload.call(options, workload.target(machine, options))
+        call = workload.bound(options, machine)
         planned = plan_of(call) if "tile_m" in operator.options else None
         call = call_of(planned) if planned else call
         prediction = predict(call)
         lines, found = _described(workload, call, prediction)
         if planned:
-            _add_tiling(planned, prediction, _other_cut(workload, options, machine), lines, found)
+            other = _other_cut(workload, options, machine)
+            _add_tiling(planned, prediction, other, flags, lines, found)
         lines["wire bytes"] = f"{prediction.wire_bytes:,} from all ranks{by_level(prediction)}"
         lines |= note_lines(prediction, call.machine)
         check_no_overwrite(targets, machine, msg, expert_ids)
@@ -165,13 +168,18 @@ def _other_cut(workload: Workload, options: Arguments, machine: str | None) -> F
     """Plan the vendor's cut, or ours if the flags ask for that one. Or say why it is not known."""
     other = {**options, "msg": None, "tile_m": None if options.get("tile_m") == VENDOR else VENDOR}
     try:
-        return call_of(plan_of(workload.call(other, workload.target(machine, other))))
+        return call_of(plan_of(workload.bound(other, machine)))
     except UnknownCutError as error:
         return f"not known for {error.args[0]}"
 
 
 def _add_tiling(
-    planned: Plan, p: Prediction, other: Fused | str, lines: _Lines, found: dict[str, Any]
+    planned: Plan,
+    p: Prediction,
+    other: Fused | str,
+    flags: Arguments,
+    lines: _Lines,
+    found: _Fields,
 ) -> None:
     """Add a fused operator's turns and structures, and its gain over the vendor's cut."""
     call, values = call_of(planned), vars(planned)
@@ -182,8 +190,7 @@ def _add_tiling(
     if isinstance(other, str):
         lines["vendor's cut"] = other
         return
-    flags, us = call.request.arguments, predict(other).time_us
-    is_vendors = flags.get("tile_m") == VENDOR
+    us, is_vendors = predict(other).time_us, parse_tile_m(flags.get("tile_m")) == VENDOR
     vendor, theirs, ours = (call, p.time_us, us) if is_vendors else (other, us, p.time_us)
     gain, algorithm = theirs / ours if ours else 1.0, vendor.turn.algorithm.name
     found["vendor"] = {

@@ -104,10 +104,10 @@ class Grid:
             raise ValueError(f"algorithm does not apply to {problem.operator.name}")
         if isinstance(gather := options.get("gather_format"), str) and gather == "same":
             options["gather_format"] = format
-        return problem.call(options, problem.target(self._machine, options))
+        return problem.bound(options, self._machine)
 
     def _npu(self) -> Machine:
-        return self.problems[0].target(self._machine, {}).machine
+        return self.problems[0].target(self._machine).machine
 
     def _schemes(self, problem: Workload) -> list[Scheme]:
         """With named schemes, the default is not to try each algorithm with each format."""

@@ -143,7 +143,8 @@ class Sampler:
         b = self._weights(0, k, n)
         weights = values_of(b).T if isinstance(self._kind, Format) else values_of(b)
         cube = Cube(Weights(weights), None, accumulation_of(self._kind, self._kind, {}))
-        return measure([convert(cube.multiply(sent), out)], [a.astype(np.float64) @ weights])
+        product = convert(kernel_input(cube.multiply(sent), "a product"), out)
+        return measure([product], [a.astype(np.float64) @ weights])
 
 
 def _plain(x: Tensor) -> Array:
