@@ -49,5 +49,5 @@ class Adder:
             return
         place = addition.sum_id, str(out.encoding)
         total = with_residual(self._feedback, place, terms, span, from_zero, rounding)
-        _kernel.add([_kernel.flat(total)], out, span, False, None, rule, noise, copies)
+        _kernel.add([_kernel.flat(total)], out, span, scale_rule=rule, noise=noise, copies=copies)
         keep_residual(self._feedback, place, total, out, span)

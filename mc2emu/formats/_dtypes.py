@@ -35,7 +35,7 @@ def parse_dtype(spec: object) -> DType | None:
             return None
     if not isinstance(spec, str | type | np.dtype):
         return None
-    return _in_native_order(np.dtype(spec))
+    return in_native_order(np.dtype(spec))
 
 
 def plain_dtype(spec: DTypeLike, argument: str) -> DType:
@@ -79,7 +79,7 @@ def contiguous(x: object) -> Array:
     array = as_array(x)
     if array.flags.c_contiguous and array.dtype.isnative:
         return array
-    return _copy(array, _in_native_order(array.dtype))
+    return _copy(array, in_native_order(array.dtype))
 
 
 def kernel_input(x: object, argument: str) -> Array:
@@ -109,5 +109,6 @@ def _copy(array: Array, dtype: DType) -> Array:
     return copy
 
 
-def _in_native_order(dtype: DType) -> DType:
+def in_native_order(dtype: DType) -> DType:
+    """Return a dtype in this host's byte order."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")

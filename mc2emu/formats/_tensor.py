@@ -20,6 +20,7 @@ from mc2emu.formats._dtypes import (
     bytes_of,
     contiguous,
     describe,
+    in_native_order,
     kernel_input,
     new_array,
     plain_dtype,
@@ -181,8 +182,8 @@ def spec_of(x: object) -> Spec:
         return Spec(x.shape, x.format, x.scale_rule)
     if isinstance(x, Spec):
         return x
-    dtype = (array := as_array(x)).dtype
-    return Spec(array.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+    array = as_array(x)
+    return Spec(array.shape, in_native_order(array.dtype))
 
 
 def empty(

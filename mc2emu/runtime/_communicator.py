@@ -20,7 +20,7 @@ from mc2emu.formats._format import EncodingLike, parse_encoding, parse_scale_rul
 from mc2emu.formats._levels import LevelsLike
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.fused._options import AllReduceOptions, MatmulOptions, ReduceScatterOptions
-from mc2emu.machines._files import MachineLike
+from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import Target, target_of
 from mc2emu.npu._rms_norm import EPSILON
@@ -93,7 +93,7 @@ class Communicator(ExpertMethods):
         try:
             check_settings(timeout, link_gb_per_s)
             shares = wants_shared_memory()
-            machine = None if spec is None else target_of(spec).machine
+            machine = None if spec is None else parse_machine(spec)
         except (TypeError, ValueError, OSError) as error:
             links = Links(connect(_TIMEOUT), _TIMEOUT, None)
             refuse(links, error)

@@ -207,7 +207,7 @@ class Links:
         self._transport.close(cause, isinstance(error, RankTimeoutError), abandoned)
 
     def _complete(self, transfers: list[tuple[Any, int]]) -> None:
-        progressed, interval = time.monotonic(), self._timeout / 8 if self._timeout < 8 else 1
+        progressed, interval = time.monotonic(), min(self._timeout / 8, 1)
         while unfinished := self._transport.wait([*map(_REQUEST, transfers)], interval):
             self._check_interrupt()
             if len(unfinished) < len(transfers):
