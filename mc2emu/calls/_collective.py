@@ -210,7 +210,8 @@ class _CollectiveWork(Work):
         self._out, self._feedback = arguments.get("out"), arguments.get("feedback")
         seed = parse_seed(arguments.get("seed"), seed_of(x))
         lengths: tuple[int, ...] = ()
-        self._counts = check_bool(arguments.get("return_counts") or False, "return_counts")
+        counts = arguments.get("return_counts")
+        self._counts = counts is not None and check_bool(counts, "return_counts")
         self._x = x = payload_of(turn, arguments)
         if self._feedback is not None:
             check_feedback(self._feedback, "sums", _use_of(turn, device.rank))

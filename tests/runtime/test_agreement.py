@@ -45,6 +45,7 @@ BAD = [
     (lambda c: c.all_gather(X, algorithm="oneshot"), ValueError, "not all_gather"),
     (lambda c: c.all_gather(np.array([{}])), TypeError, "Python objects"),
     (lambda c: c.all_gather(X[0, 0]), ValueError, "scalar"),
+    (lambda c: c.all_to_all(X, return_counts=0), TypeError, "return_counts must be True"),
 ]
 
 
