@@ -67,3 +67,12 @@ def either_of(values: Sequence[object]) -> str:
     """Join values as "a, b or c"."""
     *others, last = map(str, values)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def parse_deterministic(value: object, argument: str) -> bool | str:
+    """Check one of HCCL's levels of determinism."""
+    if not isinstance(value, str):
+        return check_bool(value, argument)
+    if value != "strict":
+        raise ValueError(f'{argument} must be False, True or "strict", got {value!r}')
+    return value

@@ -9,7 +9,7 @@ from mc2emu._core import _native
 from mc2emu.cli.commands._app import run_command
 from mc2emu.runtime._communicator import from_transport
 from mc2emu.runtime.transports import _mpi
-from mc2emu.runtime.transports._gloo import GlooTransport
+from mc2emu.runtime.transports._socket_transport import SocketTransport
 
 settings.register_profile(
     "seeded",
@@ -32,14 +32,14 @@ class Threads:
         return mc2emu.spawn(fn, self.size, **{"timeout": 60, **options})
 
 
-class Gloo(Threads):
-    """The same, with the threads talking through Gloo's sockets."""
+class Sockets(Threads):
+    """The same, with the threads talking through sockets."""
 
     def run(self, fn, timeout=60, link_gb_per_s=None, machine=None):
         store = pytest.importorskip("torch.distributed").HashStore()
 
         def rank_main(thread):
-            transport = GlooTransport(store, thread.rank, self.size, 60)
+            transport = SocketTransport(store, thread.rank, self.size, 60)
             with from_transport(lambda _: transport, timeout, link_gb_per_s, machine) as comm:
                 return fn(comm)
 
@@ -64,9 +64,9 @@ class Processes:
 
 @pytest.fixture
 def world(request):
-    """That many threads, three over Gloo, or the MPI job that this pytest is a rank of."""
-    if request.param == "gloo":
-        return Gloo(3)
+    """That many threads, three over sockets, or the MPI job that this pytest is a rank of."""
+    if request.param == "sockets":
+        return Sockets(3)
     return Processes() if request.param == "mpi" else Threads(request.param)
 
 
@@ -125,7 +125,7 @@ def pytest_generate_tests(metafunc):
         worlds = [1, 2, 3, 5, 8]
         if metafunc.definition.get_closest_marker("every_transport"):
             worlds += [
-                pytest.param("gloo", marks=pytest.mark.torch),
+                pytest.param("sockets", marks=pytest.mark.torch),
                 pytest.param("mpi", marks=pytest.mark.mpi),
             ]
         metafunc.parametrize("world", worlds, indirect=True)

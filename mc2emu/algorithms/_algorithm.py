@@ -12,7 +12,7 @@ from mc2emu._arguments import whole_number
 from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
 from mc2emu.algorithms._checker import Trace, trace
 from mc2emu.algorithms._contracts import CONTRACTS, SCHEDULED, Contract
-from mc2emu.algorithms._orders import FIXED_ORDERS, reordered
+from mc2emu.algorithms._orders import FixedOrder, reordered
 from mc2emu.algorithms._rooted import rooted_steps
 from mc2emu.algorithms._schedule import (
     ScheduleError,
@@ -129,9 +129,9 @@ _tracing = threading.RLock()
 
 
 def traced(
-    algorithm: Algorithm, contract: Contract, size: int, order: str | None, rank: int = 0
+    algorithm: Algorithm, contract: Contract, size: int, order: FixedOrder | None, rank: int = 0
 ) -> Trace:
-    """Return the checker's trace of a collective, with its sums in the fixed order named.
+    """Return the checker's trace of a collective, with its sums in a fixed order.
 
     A symmetric trace numbers ranks relative to the rank that runs it, while a fixed order names
     absolute ranks. With both, the trace is valid only for `rank`.
@@ -148,7 +148,7 @@ def _trace(
     algorithm: Algorithm,
     contract: Contract,
     size: int,
-    order: str | None,
+    order: FixedOrder | None,
     rotation: Rotation | None,
     rank: int = 0,
 ) -> Trace:
@@ -162,7 +162,7 @@ def _trace(
         )
     schedules = [algorithm._steps(contract, each, size) for each in range(1 if rotation else size)]
     if order:
-        terms = FIXED_ORDERS[order](size)
+        terms = order.terms(size)
         terms = rotation.terms(terms, -rank) if rotation else terms
         schedules = [reordered(schedule, terms) for schedule in schedules]
     try:

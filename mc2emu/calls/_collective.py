@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
@@ -25,7 +26,7 @@ from mc2emu.formats._noise import parse_seed
 from mc2emu.formats._out import checked_out
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, seed_of
 from mc2emu.machines._scope import PLAIN, CallFacts, Refusal, Scope
-from mc2emu.machines._target import ranks_in_a_server
+from mc2emu.machines._target import places_of, ranks_in_a_server
 
 # The algorithms of the vendor's quantized sums, and the format that they send by default.
 QUANT_ALGORITHMS = {ALL_REDUCE: "oneshot", REDUCE_SCATTER: "fullmesh"}
@@ -185,6 +186,11 @@ class CollectiveCall(Call):
             return
         if not _hccl.has_native_partials(turn, self.machine):
             yield "partial_format", "has no partial_format"
+        counts = Counter(
+            x // self.machine.ranks_per_server for x in places_of(self.machine, self.ranks)
+        )
+        if turn.deterministic == "strict" and self.ranks > 2 and len(set(counts.values())) > 1:
+            yield "deterministic", "needs as many ranks in each server for a strict sum"
         if turn.gather != turn.out:
             yield "gather_format", "has no gather_format"
         if not isinstance(turn.payload, Format):

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from mc2emu.algorithms._algorithm import Algorithm, offers
 from mc2emu.algorithms._builtin import hierarchical, is_auto, parse_algorithm
+from mc2emu.algorithms._orders import FixedOrder
 from mc2emu.calls._call import Call, Request
 from mc2emu.collectives._collective import ChipSum, Collective
 from mc2emu.formats._codec import Codec
@@ -30,13 +31,18 @@ def given_algorithm(request: Request) -> str | Algorithm | None:
 def ruling(call: Call) -> AutoRule | None:
     """Return the first matching rule with an algorithm that supports the call's options."""
     turn = call.turn
-    for rule in call.auto_rules:
+    for rule in () if is_by_server(turn, chip_of(call.machine)) else call.auto_rules:
         algorithm = parse_algorithm(rule.algorithm)
         ordered = algorithm.reorderable or not turn.deterministic
         gathers = algorithm.gathers or not needs_gather(call)
         if rule.algorithm and offers(algorithm, turn.contract) and ordered and gathers:
             return rule
     return None
+
+
+def is_by_server(turn: Collective, chip: Chip | None) -> bool:
+    """Tell whether a strict sum adds each server's ranks first. That overrides AIV mode."""
+    return turn.deterministic == "strict" and chip is not None and chip.strict_by_server
 
 
 def needs_gather(call: Call) -> bool:
@@ -71,7 +77,10 @@ def with_chip_sum(
         return turn
     if in_float32:
         partial = turn.partial if "partial_format" in request.arguments else FLOAT32
-        return replace(turn, partial=partial, chip_sum=ChipSum("ascending", from_zero))
+        return replace(turn, partial=partial, chip_sum=ChipSum(FixedOrder("ascending"), from_zero))
+    if is_by_server(turn, chip):
+        width = ranks_in_a_server(request.target.machine, turn.ranks)
+        return replace(turn, chip_sum=ChipSum(FixedOrder("halving", width)))
     return cut_by(turn, chip.byte_cut, request.target.machine)
 
 

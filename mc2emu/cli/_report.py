@@ -41,7 +41,7 @@ def as_lines(report: Report, transport: str) -> dict[str, str]:
     """Return a run's lines of text, by their labels."""
     machine, prediction = report["machine"], report["predicted"]
     ranks = counted(report["ranks"], "MPI rank" if transport == "mpi" else "thread rank")
-    how = [report["op"], report["algorithm"], "deterministic" * report["deterministic"]]
+    how = [report["op"], report["algorithm"], "deterministic" * bool(report["deterministic"])]
     how += [f"as {machine.name}" * report["as_device"], f"on {ranks}"]
     whole, median, worst, largest, lost = report["error"]
     wire, baseline = report["wire_bytes"], report["wire_bytes_bfloat16"]

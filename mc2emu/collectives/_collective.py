@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from mc2emu._arguments import check_bool, whole_number
+from mc2emu._arguments import parse_deterministic, whole_number
 from mc2emu.algorithms._algorithm import Algorithm, block_count, traced
 from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.algorithms._contracts import ALL_GATHER, Contract
+from mc2emu.algorithms._orders import FixedOrder
 from mc2emu.collectives._byte_cuts import BYTE_CUTS, ByteCut
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, as_array, plain_dtype
@@ -24,7 +25,7 @@ from mc2emu.formats._levels import parse_levels
 class ChipSum(NamedTuple):
     """The details of how a chip sums that no option of the call expresses."""
 
-    order: str | None = None  # one of FIXED_ORDERS
+    order: FixedOrder | None = None
     from_zero: bool = False  # whether the sum starts from +0.0, as quantized sums always do
     byte_cut: ByteCut | None = None  # replaces the split into near-equal blocks and lanes
 
@@ -42,7 +43,7 @@ class Collective:
     out: Encoding
     partial: Encoding  # at level 0
     gather: Encoding  # what finished pieces travel in
-    deterministic: bool = False
+    deterministic: bool | str = False
     lengths: tuple[int, ...] = ()  # of each block along axis 0; empty unless it moves rows
     lanes_by_rows: bool = False  # if False, a lane boundary may fall inside a row
     chip_sum: ChipSum = field(default_factory=ChipSum)
@@ -99,11 +100,11 @@ class Collective:
         return None if isinstance(self.partial, Format) or self.upper_partials else self.partial
 
     @property
-    def order(self) -> str | None:
+    def order(self) -> FixedOrder | None:
         """The fixed order of addition, if one was asked for."""
         if self.chip_sum.order or not self.deterministic:
             return self.chip_sum.order
-        return "ascending" if isinstance(self.payload, Format) else "halving"
+        return FixedOrder("ascending" if isinstance(self.payload, Format) else "halving")
 
     @property
     def byte_cut(self) -> ByteCut | None:
@@ -243,12 +244,12 @@ def _sum_fields(
             f"x must be a QuantizedTensor or a float32, float16 or bfloat16 array, got {payload}; "
             "quantize it or convert it"
         )
-    deterministic = check_bool(options.get("deterministic", False), "deterministic")
+    deterministic = parse_deterministic(options.get("deterministic", False), "deterministic")
     if deterministic and not algorithm.reorderable:
         choices = " or ".join(name for name, other in BUILTIN.items() if other.reorderable)
         raise ValueError(
-            f"deterministic=True cannot choose the order of addition in {algorithm.name}; "
-            f"use {choices}"
+            f"deterministic={deterministic!r} cannot choose the order of addition in "
+            f"{algorithm.name}; use {choices}"
         )
     if "gather_format" in options and not algorithm.gathers:
         raise ValueError(f"gather_format does not apply: {algorithm.name} has no all-gather phase")

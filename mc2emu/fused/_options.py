@@ -44,7 +44,7 @@ class ReduceScatterOptions(MatmulOptions, total=False):
 
     x3: ArrayLike | None
     partial_format: LevelsLike | None
-    deterministic: bool
+    deterministic: bool | str
 
 
 class AllReduceOptions(ReduceScatterOptions, total=False):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu.algorithms._orders import FixedOrder
 from mc2emu.calls import _hccl
 from mc2emu.calls._call import Rule
 from mc2emu.collectives._collective import ChipSum, Collective
@@ -51,7 +52,7 @@ def summed(call: Fused) -> Collective:
         return turn
     if isinstance(turn.payload, Format):
         ascends = chip.has_mx and turn.contract.regathers and _hccl.is_chips(turn.algorithm, chip)
-        return replace(turn, chip_sum=ChipSum("ascending")) if ascends else turn
+        return replace(turn, chip_sum=ChipSum(FixedOrder("ascending"))) if ascends else turn
     if turn.contract.regathers:
         narrow = element_size(call.matmul.b) < 2
         large_k = ccu and turn.ranks == 8 and narrow and call.problem.k >= 4608
@@ -80,7 +81,7 @@ def cut_of(call: Fused) -> Cut:
         out=call.out,
         comm_format=turn.payload if call.converts and turn.payload != problem.elements else None,
         static_int8=call.static_int8,
-        deterministic=turn.deterministic,
+        deterministic=bool(turn.deterministic),
         comm_mode=call.comm_mode,
     )
     return Cut(*vendor_cut(host))

@@ -17,13 +17,14 @@ _VARIABLE = "MC2EMU_JOB"
 
 
 class JobSettings(NamedTuple):
-    """How floating-point sums are sent, and where calls are logged."""
+    """How floating-point sums are sent, whether races raise, and where calls are logged."""
 
     # Each of the first three is a name, or file.py:name with an absolute path.
     format: str | None = None
     gather_format: str | None = None
     algorithm: str | None = None
     plain_below: int | None = None  # in bytes
+    ignores_races: bool = False
     # An `exec` within another adds its own folders to these.
     ledgers: tuple[str, ...] = ()
     watchers: tuple[str, ...] = ()  # for JOINED and QUANTIZED

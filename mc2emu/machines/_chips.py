@@ -21,7 +21,9 @@ class Chip:
     algorithm: str = "fullmesh"
     byte_cut: str | None = None  # how HCCL divides a sum's bytes among the ranks: see BYTE_CUTS
     always_deterministic: bool = False
+    strict_by_server: bool = False  # a strict sum has a tree in each server, not one of all ranks
     ccu_ranks: int = 0  # up to this many ranks, the CCU adds in float32 and rounds once
+    reduces_wide: bool = False  # whether torch.distributed reduces float64, and averages integers
 
     # The fused operators
     comm_modes: tuple[str, ...] = ("ai_cpu", "aiv")
@@ -44,7 +46,9 @@ class Chip:
     block_multiplies: bool = True  # it multiplies by reciprocals instead of dividing
 
 
-A2 = Chip(soc="Ascend910B", machine="atlas-a2", byte_cut="mesh", has_barrier=False)
+A2 = Chip(
+    soc="Ascend910B", machine="atlas-a2", byte_cut="mesh", strict_by_server=True, has_barrier=False
+)
 A3 = Chip(
     soc="Ascend910_93",
     machine="atlas-a3",
@@ -58,6 +62,7 @@ A950 = Chip(
     machine="ascend-950",
     always_deterministic=True,
     ccu_ranks=8,
+    reduces_wide=True,
     comm_modes=("ai_cpu", "ccu"),
     own_sum_ranks=(4, 8),
     reduces_empty=True,

@@ -6,9 +6,13 @@ The setting is an environment variable because such a program starts its own ran
 from __future__ import annotations
 
 import os
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from types import MappingProxyType
 
 from mc2emu._arguments import one_of
 from mc2emu.machines._chips import CHIPS, chip_of
@@ -17,6 +21,8 @@ from mc2emu.machines._machine import AIV, Machine
 
 VARIABLE = "MC2EMU_MACHINE"
 ANY, RELAXED = "any", "relaxed"
+# HCCL's variables, as the group whose operator is being called has set them for itself.
+GROUP_IN_USE = ContextVar[Mapping[str, str]]("group", default=MappingProxyType({}))
 _AIV_MODES = AIV, "aiv_only"
 _MODES = *_AIV_MODES, "ai_cpu", "aicpu_ts", "host", "host_ts", "ccu_ms", "ccu_sched"
 
@@ -39,15 +45,27 @@ def chosen_machines() -> tuple[Machine, ...]:
     return tuple(map(_as_hccl_is_set, _machines(os.environ.get(VARIABLE) or ANY)))
 
 
-def usual_machine() -> Machine:
-    """Return the machine that the device reports itself as, by default Atlas A2."""
-    return candidate_machines(None)[0]
+def usual_machine(variables: Mapping[str, str] | None = None) -> Machine:
+    """Return the machine that the device reports itself as, by default Atlas A2.
+
+    `variables` are a group's own, in place of the environment's.
+    """
+    machine = (_machines(os.environ.get(VARIABLE) or ANY) or _machines(ANY))[0]
+    return _as_hccl_is_set(machine, variables)
 
 
-def wants_fixed_order(machine: Machine | None, in_aiv_mode: bool = False) -> bool:
-    """Tell whether HCCL_DETERMINISTIC asks for an order that the chip does not always have."""
-    asked = os.environ.get("HCCL_DETERMINISTIC", "").lower() in ("true", "strict")
-    return asked and (in_aiv_mode or not ((chip := chip_of(machine)) and chip.always_deterministic))
+def fixed_order(machine: Machine | None, in_aiv_mode: bool = False) -> bool | str:
+    """Return the `deterministic` that HCCL is asked for, unless the chip has that anyway.
+
+    torch's own switch counts only if HCCL_DETERMINISTIC is not set.
+    """
+    if asked := os.environ.get("HCCL_DETERMINISTIC"):
+        asked = one_of(asked, "HCCL_DETERMINISTIC", ("false", "true", "strict"))
+    elif (torch := sys.modules.get("torch")) and torch.are_deterministic_algorithms_enabled():
+        asked = "true"
+    if asked != "true":
+        return asked == "strict" and asked
+    return in_aiv_mode or not ((chip := chip_of(machine)) and chip.always_deterministic)
 
 
 def candidate_machines(own: Machine | None) -> tuple[Machine, ...]:
@@ -64,10 +82,9 @@ def _machines(setting: str) -> tuple[Machine, ...]:
     return tuple(map(parse_machine, names))
 
 
-def _as_hccl_is_set(machine: Machine) -> Machine:
-    return _with_settings(
-        machine, *map(os.environ.get, ("HCCL_BUFFSIZE", "HCCL_OP_EXPANSION_MODE"))
-    )
+def _as_hccl_is_set(machine: Machine, variables: Mapping[str, str] | None = None) -> Machine:
+    own, names = variables or GROUP_IN_USE.get(), ("HCCL_BUFFSIZE", "HCCL_OP_EXPANSION_MODE")
+    return _with_settings(machine, *(own.get(name) or os.environ.get(name) for name in names))
 
 
 @lru_cache(maxsize=32)

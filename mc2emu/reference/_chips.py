@@ -25,6 +25,7 @@ class ChipSumRules(NamedTuple):
     mesh_window: int | None = None  # in bytes, if the sum is cut as on Atlas A2
     ring_window: int | None = None  # likewise for Atlas A3
     slices: str | None = None  # "aligned" or "floor", if it is cut as the vector cores do
+    server_ranks: int | None = None  # if a strict sum adds each server's ranks first
 
 
 def named_machine(spec: MachineLike | None, places: Places = None) -> Machine | None:
@@ -33,9 +34,17 @@ def named_machine(spec: MachineLike | None, places: Places = None) -> Machine | 
 
 
 def ruling(
-    machine: Machine, size: int, call: CallFacts, op: str, phase: str, ordered: bool, gathers: bool
+    machine: Machine,
+    size: int,
+    call: CallFacts,
+    op: str,
+    phase: str,
+    ordered: bool | str,
+    gathers: bool,
 ) -> AutoRule | None:
     """Find the first of a machine's rules whose algorithm can make the sum `phase` as asked."""
+    if ordered == "strict" and chip_of(machine) is A2:
+        return None
     facts = {**placement_facts(machine, size), **call.facts}
     facts["bytes_per_rank"] = -(-int(facts["bytes"]) // size)
     for rule in matching_rules(machine, CallFacts(call.op, facts), op):
@@ -46,13 +55,13 @@ def ruling(
     return None
 
 
-def default_algorithm(machine: Machine | None, quantized: bool, deterministic: bool) -> str:
+def default_algorithm(machine: Machine | None, quantized: bool, deterministic: bool | str) -> str:
     """Name the algorithm of a sum that goes through HCCL, if no rule names one."""
     ring = chip_of(machine) is A3 and not quantized and not deterministic
     return "doublering" if ring else "fullmesh"
 
 
-def in_levels(algorithm: str, machine: Machine, size: int, deterministic: bool) -> str:
+def in_levels(algorithm: str, machine: Machine, size: int, deterministic: bool | str) -> str:
     """Name the algorithm of a collective that may span the machine's servers."""
     if deterministic or not (width := ranks_in_a_server(machine, size)):
         return algorithm
@@ -73,7 +82,9 @@ def hccl_chip_sum(
         return (
             ChipSumRules(ascending=True, in_float32=True) if ccu and size <= 8 else ChipSumRules()
         )
-    return ChipSumRules(mesh_window=window) if chip is A2 else ChipSumRules(ring_window=window)
+    if chip is A2:
+        return ChipSumRules(mesh_window=window, server_ranks=ranks_in_a_server(machine, size))
+    return ChipSumRules(ring_window=window)
 
 
 def mesh_owners(count: int, itemsize: int, size: int, window: int) -> Array:

@@ -218,7 +218,7 @@ class FusedReference(ABC):
             out=self._out,
             comm_format=None if sent == self._out else sent,
             static_int8="comm_quant_scale_1" in options,
-            deterministic=options.get("deterministic", False),
+            deterministic=bool(options.get("deterministic")),
             comm_mode=options.get("comm_mode"),
         )
         if not asked and any(work.uncovered()):

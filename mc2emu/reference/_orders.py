@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 _PHASED = "reduce_scatter", "all_reduce", "all_gather"
 _OFFERED = {
@@ -172,11 +172,20 @@ def _two_levels(parameters: Sequence[str]) -> _BuiltinOrders:
     return _BuiltinOrders("hierarchical", given["within"], given["between"], width)
 
 
-def deterministic_order(size: int, ascending: bool) -> Tree:
-    """Return the order that all blocks share: ascending ranks, or else the halving tree."""
-    slots: list[int | Tree] = list(range(size))
-    if ascending:
-        return _SumNode(slots)
+def deterministic_order(size: int, ascending: bool, server_ranks: int | None = None) -> Tree:
+    """Return the order that all blocks share: ascending ranks, or else the halving tree.
+
+    With `server_ranks` there is a tree for each server, and one of their sums.
+    """
+    ranks: list[int | Tree] = list(range(size))
+    if ascending or size == 1:
+        return _SumNode(ranks)
+    width = server_ranks or size
+    return cast(Tree, _halving([_halving(ranks[i : i + width]) for i in range(0, size, width)]))
+
+
+def _halving(slots: list[int | Tree]) -> int | Tree:
+    size = len(slots)
     half = 1
     while 2 * half <= size:
         half *= 2
@@ -185,4 +194,4 @@ def deterministic_order(size: int, ascending: bool) -> Tree:
     while half := half // 2:
         for i in range(half):
             slots[i] = _SumNode([slots[i], slots[half + i]])
-    return _SumNode([0]) if isinstance(slots[0], int) else slots[0]
+    return slots[0]

@@ -53,7 +53,7 @@ class Reduction:
         out_dtype: DTypeLike | None = None,
         partial_format: LevelsLike | None = None,
         gather_format: EncodingLike | None = None,
-        deterministic: bool = False,
+        deterministic: bool | str = False,
         seed: int | None = None,
     ) -> None:
         if deterministic and not algorithm.reorderable:
@@ -144,7 +144,8 @@ class Reduction:
         """Return the units that each rank ends with, given their indices by block and lane."""
         size, fixed = len(self._values), None
         if self._deterministic or self._ascending:
-            fixed = deterministic_order(size, self._quantized or self._ascending)
+            width = self._chip_sum.server_ranks if self._deterministic == "strict" else None
+            fixed = deterministic_order(size, self._quantized or self._ascending, width)
         # Ranks that receive the same sum share a tree object, so each is computed only once.
         known: dict[tuple[int, int, int], Array] = {}
 

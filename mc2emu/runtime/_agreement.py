@@ -19,6 +19,10 @@ from mc2emu.runtime._links import Links
 
 _INLINE = 40  # a table of up to this many bytes travels in the record
 _RECORD = struct.Struct(f"<16sq{_INLINE}s")
+# A program's own call, as fields of the signature of the call that carries it.
+Purpose = tuple[tuple[str, object], ...]
+# If one of these differs, anything else may.
+_DECISIVE_FIELDS = "collective", "tensors' dtype", "reduction", "root", "number of elements"
 # For a field, the others whose defaults depend on it. An error names only the first.
 _DEPENDENT_FIELDS = {
     "format": (
@@ -102,8 +106,9 @@ def _differences(answers: Sequence[Mapping[str, str]]) -> list[str]:
             sides = ", ".join(f"{value} on {name_ranks(ranks[value])}" for value in ranks)
             found[name] = f"the {name}: {sides}"
     # Leave out what merely follows from another difference.
-    if "collective" in found:
-        return [found["collective"]]
+    for field in _DECISIVE_FIELDS:
+        if field in found:
+            return [found[field]]
     for field, dependents in _DEPENDENT_FIELDS.items():
         for dependent in dependents if field in found else ():
             found.pop(dependent, None)

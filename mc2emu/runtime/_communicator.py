@@ -25,7 +25,7 @@ from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import Target, target_of
 from mc2emu.npu._rms_norm import EPSILON
 from mc2emu.runtime import _excepthook
-from mc2emu.runtime._agreement import RefusingTogether, Signature, agree, refuse
+from mc2emu.runtime._agreement import Purpose, RefusingTogether, Signature, agree, refuse
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._expert_methods import ExpertMethods
 from mc2emu.runtime._links import Links, Stats, check_settings
@@ -76,10 +76,10 @@ class Communicator(ExpertMethods):
     ) -> Communicator:
         """Create a communicator on a torch.distributed group, by default the world.
 
-        All ranks of the group must call this. It opens Gloo connections of its own, whatever the
+        All ranks of the group must call this. It opens connections of its own, whatever the
         group's backend, and needs no MPI.
         """
-        from mc2emu.runtime.transports._gloo import transport_on
+        from mc2emu.runtime.transports._socket_transport import transport_on
 
         return from_transport(partial(transport_on, group), timeout, link_gb_per_s, machine)
 
@@ -152,7 +152,7 @@ class Communicator(ExpertMethods):
         algorithm: str | Algorithm | None = None,
         out_dtype: DTypeLike | None = None,
         partial_format: LevelsLike | None = None,
-        deterministic: bool = False,
+        deterministic: bool | str = False,
         seed: int | None = None,
         feedback: ErrorFeedback | None = None,
         out: Array | None = None,
@@ -171,7 +171,7 @@ class Communicator(ExpertMethods):
         algorithm: str | Algorithm | None = None,
         out_dtype: DTypeLike | None = None,
         partial_format: LevelsLike | None = None,
-        deterministic: bool = False,
+        deterministic: bool | str = False,
         gather_format: EncodingLike | None = None,
         seed: int | None = None,
         feedback: ErrorFeedback | None = None,
@@ -188,6 +188,7 @@ class Communicator(ExpertMethods):
                 rounds after each addition, a quantized format when the sum crosses a link. A
                 list gives the format that they are sent in at each level of the algorithm.
             deterministic: Add in one order for every block and rank; fullmesh and oneshot only.
+                "strict" is the machine's order under HCCL_DETERMINISTIC=strict.
             gather_format: The format in which finished sums are sent; by default `out_dtype`.
             seed: For stochastic rounding; by default that of `x`. All ranks use rank 0's seed.
             feedback: Carries the quantization error of this rank's sums over to the next call.
@@ -355,13 +356,14 @@ class Communicator(ExpertMethods):
 
     def close(self) -> None:
         """Release the communicator without waiting. Ranks that still need this rank raise."""
-        self._links.close()
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._links.close(error)
+        self._runner.executor.sharing.close()
 
     def __repr__(self) -> str:
         return f"<Communicator {self.name}, rank {self.rank} of {self.size}>"
@@ -379,10 +381,12 @@ def from_transport(
     return comm
 
 
-def perform(comm: Communicator, call: Call, arguments: Arguments) -> tuple[Call, Any]:
+def perform(
+    comm: Communicator, call: Call, arguments: Arguments, purpose: Purpose = ()
+) -> tuple[Call, Any]:
     """Run a bound call on its tensors. Return the call as agreed, and this rank's result."""
     with RefusingTogether(comm._links):
-        return comm._runner.run(call, arguments)
+        return comm._runner.run(call, arguments, purpose)
 
 
 def links_of(comm: Communicator) -> Links:

@@ -16,7 +16,7 @@ from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import byte_count, whole
 from mc2emu.formats._tensor import Tensor, empty
-from mc2emu.runtime._agreement import RefusingTogether, Signature, agree
+from mc2emu.runtime._agreement import Purpose, RefusingTogether, Signature, agree
 from mc2emu.runtime._executor import Executor
 from mc2emu.runtime._overlap import run_overlapped
 from mc2emu.runtime._shared_rows import SharedRowExchange
@@ -34,9 +34,9 @@ class Runner:
         )
         self._graph = lru_cache(64)(partial(_prepared_graph, executor))
 
-    def run(self, call: Call, arguments: Arguments) -> tuple[Call, Any]:
+    def run(self, call: Call, arguments: Arguments, purpose: Purpose = ()) -> tuple[Call, Any]:
         """Run a call on its tensors. Return the call as agreed, and this rank's result."""
-        links, executor, signature = self._links, self.executor, _signature_of(call)
+        links, executor, signature = self._links, self.executor, _signature_of(call, purpose)
         allocates = arguments.get("out") is None
         if uneven := call.uneven:
             executor.routine(call.turn.shapeless)
@@ -86,8 +86,8 @@ class Runner:
 
 
 @lru_cache(maxsize=256)
-def _signature_of(call: Call) -> Signature:
-    return Signature(call.agreed() | {"codec": fingerprints(*call.codecs)})
+def _signature_of(call: Call, purpose: Purpose) -> Signature:
+    return Signature(call.agreed() | {"codec": fingerprints(*call.codecs)} | dict(purpose))
 
 
 def _prepared_graph(executor: Executor, call: Call) -> JobGraph:

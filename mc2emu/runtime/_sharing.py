@@ -56,6 +56,11 @@ class Sharing:
                 self._open_on_any_rank = any(opened)
         return self._open_on_any_rank
 
+    def close(self) -> None:
+        """Let go of the shared memory. The arrays that are in it keep it mapped."""
+        self.memory = None
+        self._pool.clear()
+
     def new_array(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Allocate an array, in the shared memory if that is open and has room."""
         block = self._allocate(math.prod(shape) * dtype.itemsize)

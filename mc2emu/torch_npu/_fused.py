@@ -10,7 +10,7 @@ from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import COMM_MODES
 from mc2emu.machines._chips import chip_of
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._setting import wants_fixed_order
+from mc2emu.machines._setting import fixed_order
 from mc2emu.torch_npu._rules import Group, either, rule
 from mc2emu.torch_npu._tensors import TensorArg
 
@@ -52,8 +52,8 @@ def run(
 
     def arguments_on(machine: Machine | None) -> dict[str, Any]:
         usual = usual_mode if (chip := chip_of(machine)) and usual_mode in chip.comm_modes else None
-        fixed = FUSED[op].contract.reduces and wants_fixed_order(machine)
-        order = {"deterministic": True} if fixed else {}
+        fixed = FUSED[op].contract.reduces and fixed_order(machine)
+        order = {"deterministic": fixed} if fixed else {}
         return {**arguments, **tensors, **order, "comm_mode": comm_mode or usual}
 
     def objections(machine: Machine) -> Iterator[str]:

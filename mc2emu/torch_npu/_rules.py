@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from types import EllipsisType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from mc2emu._limits import rank_count
 from mc2emu._operators import OPERATORS
@@ -14,11 +15,20 @@ from mc2emu.calls._call import Arguments, Call, bind
 from mc2emu.machines._chips import chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
-from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
+from mc2emu.machines._setting import (
+    GROUP_IN_USE,
+    VARIABLE,
+    as_setting,
+    candidate_machines,
+    chosen_machines,
+)
 from mc2emu.machines._target import target_of
 from mc2emu.runtime._agreement import RefusingTogether
 from mc2emu.runtime._communicator import Communicator, links_of, machine_of, perform, target_on
 from mc2emu.runtime._registry import own_communicators
+
+# What a process group has set in place of HCCL's environment variables, by its `hcom`.
+GROUP_VARIABLES = WeakKeyDictionary[Communicator, Mapping[str, str]]()
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -158,4 +168,8 @@ def calling_on(
         size = (
             comm.size if comm else 2 if world_size is ... else rank_count(world_size, "world_size")
         )
-        yield Group(hcom, comm, size)
+        token = GROUP_IN_USE.set(GROUP_VARIABLES.get(comm, {}) if comm else {})
+        try:
+            yield Group(hcom, comm, size)
+        finally:
+            GROUP_IN_USE.reset(token)

@@ -1,7 +1,8 @@
-"""Small models on the emulated "npu" device, beside the same on plain CPU torch."""
+"""The emulated "npu" device beside plain CPU torch, and its process group beside Gloo."""
 
 import copy
 import json
+import os
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -13,16 +14,65 @@ from benchmarks.harness import MC2EMU, Figures, Row, execute, race
 
 # Width, dtype, tokens and the target.
 MODELS = [(128, "float32", 8, 1.3), (512, "bfloat16", 128, None)]
+# Bytes, calls in a round and the target.
+SUMS = {"4 KiB": (4 << 10, 200, 1), "1 MiB": (1 << 20, 20, 0.5), "64 MiB": (64 << 20, 1, 0.5)}
+FEW_VIEWS, MANY_VIEWS = 200, 20_000
 
 
 def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
     if not find_spec("transformers"):
         return
-    path = f"PYTHONPATH={Path(__file__).parent.parent}"
-    ms = json.loads(execute(["env", path, *MC2EMU, "exec", "--", sys.executable, "-m", __name__]))
+    launcher = "env", f"PYTHONPATH={Path(__file__).parent.parent}", *MC2EMU, "exec", "--"
+    ms = json.loads(execute([*launcher, sys.executable, "-m", __name__]))
     for width, dtype, tokens, target in MODELS:
         work = f"A {dtype} Llama of 4 layers and width {width} on `npu`, forward on {tokens} tokens"
         yield Row(work, ms[f"npu {width}"], "The same on `cpu`", ms[f"cpu {width}"], target)
+    work = f"{MANY_VIEWS:,} adds on two streams, each to another row of one tensor"
+    yield Row(work, ms[str(MANY_VIEWS)], f"As many, to {FEW_VIEWS} rows", ms[str(FEW_VIEWS)], 1.5)
+    torchrun = "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    ms = json.loads(execute([*launcher, *torchrun, "-m", __name__]))
+    for size, (_, calls, target) in SUMS.items():
+        ours, theirs = (ms[f"{backend} {size}"] / calls for backend in ("hccl", "gloo"))
+        yield Row(f"`dist.all_reduce` of {size} on `npu`, 2 ranks", ours, "Gloo", theirs, target)
+
+
+def sums() -> Figures:
+    import torch
+    import torch.distributed as dist
+
+    def repeat(x: torch.Tensor, group: object, calls: int) -> None:
+        for _ in range(calls):
+            dist.all_reduce(x, group=group)
+
+    dist.init_process_group("hccl")
+    groups, figures = {"npu": ("hccl", None), "cpu": ("gloo", dist.new_group(backend="gloo"))}, {}
+    for size, (count, calls, _) in SUMS.items():
+        # Zeros, as it sums in place again and again.
+        works = {
+            f"{name} {size}": partial(repeat, torch.zeros(count // 4, device=device), group, calls)
+            for device, (name, group) in groups.items()
+        }
+        figures |= race(works, rounds=21)
+    dist.destroy_process_group()
+    return figures
+
+
+def views() -> Figures:
+    import torch
+
+    def add(rows: Sequence[torch.Tensor]) -> None:
+        for first, stream in enumerate(streams):
+            with stream:
+                for row in rows[first::2]:
+                    row.add_(1)
+        torch.npu.synchronize()
+
+    streams, works = [torch.npu.Stream(), torch.npu.Stream()], {}
+    for count in FEW_VIEWS, MANY_VIEWS:
+        works[str(count)] = partial(
+            add, torch.zeros(count, 8).npu().unbind() * (MANY_VIEWS // count)
+        )
+    return race(works)
 
 
 def forward_passes(width: int, dtype: str, tokens: int) -> Figures:
@@ -42,4 +92,7 @@ def forward_passes(width: int, dtype: str, tokens: int) -> Figures:
 
 
 if __name__ == "__main__":
-    print(json.dumps(dict(ChainMap(*(forward_passes(*model[:3]) for model in MODELS)))))
+    if "RANK" not in os.environ:
+        print(json.dumps(dict(ChainMap(views(), *(forward_passes(*x[:3]) for x in MODELS)))))
+    elif (figures := sums()) and os.environ["RANK"] == "0":
+        print(json.dumps(figures))

@@ -29,7 +29,7 @@ from support import ALGORITHMS, BF16, GATHERING, assert_same, example, mpiexec, 
 
 MIB = 1 << 20
 MPI_JOB = pytest.param("mpi", marks=pytest.mark.mpi)
-WORLDS = [3, MPI_JOB, pytest.param("gloo", marks=pytest.mark.torch)]
+WORLDS = [3, MPI_JOB, pytest.param("sockets", marks=pytest.mark.torch)]
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ BACKEND, KIND = os.environ["BACKEND"], os.environ["DEVICE"]
 DEVICE = torch.device("npu", RANK) if KIND == "npu" else torch.device("cpu")
 FP8 = torch.float8_e4m3fn
 on_npu = pytest.mark.skipif(KIND != "npu", reason="it needs the device")
+pytestmark = pytest.mark.filterwarnings("ignore:barrier")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -185,7 +186,8 @@ def test_an_expert_parallel_layer():
         ("BOR", torch.bool, torch.any),
     ],
 )
-def test_reductions(op, dtype, fold):
+def test_reductions(op, dtype, fold, monkeypatch):
+    monkeypatch.setenv("MC2EMU_MACHINE", "relaxed")
     xs, op = (
         torch.stack([of_rank(r, 2 * SIZE, 3, dtype=dtype) for r in range(SIZE)]),
         getattr(dist.ReduceOp, op),
@@ -254,7 +256,7 @@ def test_functional_and_coalesced_collectives(mesh):
 def test_messages_pass_a_collective_that_is_under_way():
     total, x = torch.ones(3, device=DEVICE), of_rank(RANK, 4, dtype=FP8).to(DEVICE)
     if RANK == 1:
-        assert dist.recv(x) == 0
+        assert dist.recv(x, 0) == 0
     work = dist.all_reduce(total, async_op=True)
     if RANK == 0:
         dist.send(x, 1)
@@ -282,14 +284,15 @@ def test_subgroups_of_any_backend():
         dist.new_group([0, SIZE - 1], backend="gloo"),
     ):
         if RANK in (0, SIZE - 1):
-            dist.all_reduce(x := torch.tensor([RANK + 1.0], device=DEVICE), group=group)
+            device = "cpu" if dist.get_backend(group) == "gloo" else DEVICE
+            dist.all_reduce(x := torch.tensor([RANK + 1.0], device=device), group=group)
             dist.barrier(group)
             assert x.item() == SIZE + 1
 
 
 def test_ranks_that_disagree_all_raise_and_go_on():
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(ValueError, match="number of elements"):
         dist.all_reduce(torch.ones(RANK + 1, device=DEVICE))
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(ValueError, match="number of elements"):
         functional.all_reduce(torch.ones(RANK + 1, device=DEVICE), "sum", dist.group.WORLD).wait()
     dist.barrier()

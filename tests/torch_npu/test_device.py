@@ -17,7 +17,7 @@ program = Path(__file__).with_name
 
 
 def test_one_process():
-    command = "python", *PYTEST, program("device_program.py")
+    command = "python", *PYTEST, program("device_program.py"), program("streams_program.py")
     done = run(MC2EMU, "exec", "--npus", 4, "--", *command, timeout=400)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout
 
@@ -35,6 +35,33 @@ def test_ranks(backend, device, ranks, skips, tmp_path):
     assert done.returncode == 0, done.stdout
     skips += device == "npu" and not importlib.util.find_spec("transformers")
     assert done.stdout.count("SKIPPED") == skips * ranks
+
+
+@pytest.mark.parametrize(("backend", "device"), [("hccl", "npu"), ("mc2emu", "cpu")])
+def test_order_and_rules(backend, device):
+    launcher = (MC2EMU, "exec", "--") if device == "npu" else ()
+    command = *launcher, *TORCHRUN, 2, *PYTEST, program("order_program.py")
+    done = run(*command, env={"BACKEND": backend, "DEVICE": device}, timeout=400)
+    assert (done.returncode, done.stdout.count(" passed")) == (0, 2), done.stdout
+
+
+RACY = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("hccl")
+x = torch.ones(2, device="npu")
+time.sleep(dist.get_rank())
+dist.all_reduce(x, async_op=True)
+print(x.tolist())
+"""
+
+
+def test_without_the_race_check_a_program_gets_the_values_of_its_own_order(tmp_path):
+    (script := tmp_path / "racy.py").write_text(RACY)
+    done = run(MC2EMU, "exec", "--no-race-check", "--", *TORCHRUN, 2, script, timeout=200)
+    assert (done.returncode, done.stdout.count("[2.0, 2.0]")) == (0, 2), done.stderr
+    done = run(MC2EMU, "exec", "--", *TORCHRUN, 2, script, timeout=200)
+    assert done.returncode
+    assert re.search(r"all_reduce writes .*racy.py:6\n.*copy_ reads .*racy.py:7\n", done.stderr)
 
 
 def test_without_a_compiler_the_error_names_the_image_and_cpu_programs_run(tmp_path):

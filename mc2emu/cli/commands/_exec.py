@@ -56,6 +56,9 @@ def exec_(
     npus: int | None = flag(
         None, "Number of NPUs that the program sees; by default one server's.", min=1
     ),
+    no_race_check: bool = flag(
+        False, "Do not raise at accesses that no stream orders.", "--no-race-check"
+    ),
     format: str | None = _sums(
         None, "Format to send them in, such as mxfp8 or file.py:name; by default their dtype."
     ),
@@ -87,6 +90,7 @@ def exec_(
             "gather_format": gather_format and _format(gather_format, "--gather-format"),
             "algorithm": _algorithm(algorithm, gather_format),
             "plain_below": plain_below,
+            "ignores_races": no_race_check or None,
         }
         job = job._replace(**{name: value for name, value in flags.items() if value is not None})
         variables = {
@@ -171,7 +175,9 @@ def _write(
     machines = dict.fromkeys(row["machine"] for row in figures["calls"])
     machine = " and ".join(machines) or usual_machine().name
     if name:
-        settings = {k: x for k, x in job._asdict().items() if k not in ("ledgers", "watchers")}
+        settings = {
+            k: getattr(job, k) for k in ("format", "gather_format", "algorithm", "plain_below")
+        }
         fields = {"machine": machine, **settings, "status": status, **figures}
         fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(job, figures)
         text = _job_output.as_text(fields, whole=bool(report))

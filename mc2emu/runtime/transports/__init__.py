@@ -1,1 +1,1 @@
-"""Ways to move bytes between ranks: MPI, threads and Gloo."""
+"""Ways to move bytes between ranks: MPI, threads and sockets."""

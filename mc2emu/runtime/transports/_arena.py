@@ -15,9 +15,10 @@ import shutil
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,14 +44,27 @@ _unmap = ctypes.CFUNCTYPE(_int, _pointer, _size)(("munmap", _libc))
 _advise = ctypes.CFUNCTYPE(_int, _pointer, _size, _int)(("madvise", _libc))
 
 
-def part_size(ranks: int) -> int:
+def open_arena(rank: int, ranks: int, all_gather: Callable[[Any], Sequence[Any]]) -> Arena | None:
+    """Map one arena on all `ranks` of a host, among which `all_gather` exchanges plain values."""
+    members, sizes = zip(*all_gather((rank, _part_size(ranks))), strict=True)
+    if ranks == 1 or not (size := min(sizes) * ranks):
+        return None
+    with _sparse_file(size) if rank == members[0] else nullcontext() as made:
+        name = all_gather(made)[0]
+        mapping = _map_file(name, size) if name else None
+        all_gather(None)
+    arena = None if mapping is None else Arena(mapping, members, rank)
+    return arena if arena and arena.claim_flag() else None
+
+
+def _part_size(ranks: int) -> int:
     """Return the size of each rank's part in bytes, or 0 if it would be too small to use."""
     size = int(min(_free_bytes() / 2, address_room() / 8)) // ranks // _HUGE_PAGE * _HUGE_PAGE
     return size if size >= _SMALLEST_PART else 0
 
 
 @contextmanager
-def sparse_file(size: int) -> Iterator[str | None]:
+def _sparse_file(size: int) -> Iterator[str | None]:
     """Yield the name of a file that exists within the block, or None if none can be made."""
     with ExitStack() as stack:
         try:
@@ -62,7 +76,7 @@ def sparse_file(size: int) -> Iterator[str | None]:
             yield file.name
 
 
-def map_file(name: str, size: int) -> Bytes | None:
+def _map_file(name: str, size: int) -> Bytes | None:
     """Map a file's bytes at the start of a huge page, for as long as any view of them lasts."""
     reserved = size + _HUGE_PAGE
     if (area := _map(0, reserved, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)) == -1:

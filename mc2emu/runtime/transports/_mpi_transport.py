@@ -6,14 +6,13 @@ import atexit
 import os
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, cast
 
 from mc2emu._limits import rank_count
 from mc2emu.formats._dtypes import Bytes
 from mc2emu.runtime._errors import RankExitError, RankTimeoutError, name_ranks
-from mc2emu.runtime.transports._arena import Arena, map_file, part_size, sparse_file
+from mc2emu.runtime.transports._arena import Arena, open_arena
 from mc2emu.runtime.transports._mpi import (
     MpiComm,
     abort,
@@ -127,13 +126,9 @@ class MpiTransport(Transport["MPI.Request"]):
         # These calls block, but all ranks have just answered.
         with exiting_after(timeout):
             host = self._comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)
-            offers = cast(MpiComm, host).allgather((self.rank, part_size(host.Get_size())))
-            members, sizes = zip(*offers, strict=True)
-            size = min(sizes) * len(members) if len(members) > 1 else 0
-            mapping = _map_on_all(cast(MpiComm, host), size)
+            arena = open_arena(self.rank, host.Get_size(), cast(MpiComm, host).allgather)
             host.Free()
-        arena = None if mapping is None else Arena(mapping, members, self.rank)
-        return arena if arena and arena.claim_flag() else None
+        return arena
 
     def _leave(self, notice: ExitNotice, abandoned: Sequence[MPI.Request]) -> None:
         note = notice.to_bytes()
@@ -190,17 +185,6 @@ class MpiTransport(Transport["MPI.Request"]):
 _transports: list[MpiTransport] = []
 # Holds COMM_WORLD under Open MPI 4, once all its ranks are known to call _finish at exit.
 _exit_barrier_on: list[MpiComm] = []
-
-
-def _map_on_all(host: MpiComm, size: int) -> Bytes | None:
-    """Map the same bytes on all ranks of a host."""
-    if not size:
-        return None
-    with nullcontext() if host.Get_rank() else sparse_file(size) as made:
-        name = host.bcast(made)
-        mapping = map_file(name, size) if name else None
-        host.Barrier()
-    return mapping
 
 
 def silent_ranks(seconds: float) -> list[int]:

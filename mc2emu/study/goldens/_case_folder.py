@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._arguments import check_bool, one_of, parse_int, whole_number
+from mc2emu._arguments import one_of, parse_deterministic, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu._operators import SUMS
 from mc2emu.algorithms._builtin import is_builtin
@@ -50,7 +50,7 @@ _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "out_dtype": plain_dtype,
     "partial_format": parse_levels,
     "gather_format": parse_encoding,
-    "deterministic": check_bool,
+    "deterministic": parse_deterministic,
 }
 
 

@@ -9,16 +9,16 @@ from torch import distributed
 from torch.distributed import distributed_c10d
 
 from mc2emu.job._settings import JobSettings
-from mc2emu.torch_npu.c10d._group import ProcessGroupHCCL
+from mc2emu.torch_npu.c10d._hccl import ProcessGroupHCCL
 
 
 def install_hccl() -> None:
-    """Register the backend "hccl", for NPU and CPU tensors."""
+    """Register the backend "hccl", for NPU tensors."""
 
     def make(settings: Any, options: Any) -> ProcessGroupHCCL:
         return ProcessGroupHCCL(settings, options)
 
-    distributed.Backend.register_backend("hccl", make, True, devices=["cpu", "npu"])
+    distributed.Backend.register_backend("hccl", make, True, devices=["npu"])
     take_over_gloo()
 
 

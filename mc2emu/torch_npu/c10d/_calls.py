@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial, reduce
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,122 +17,205 @@ from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._algorithm import Algorithm, offers
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.calls._call import Call, bind
-from mc2emu.formats._dtypes import FLOAT32, Array, as_array
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from mc2emu.formats._format import Encoding, parse_encoding
 from mc2emu.formats._noise import derived
 from mc2emu.formats._tensor import Spec
 from mc2emu.job._ledger import Energies, Ledger
 from mc2emu.job._settings import JOINED, QUANTIZED, JobSettings
 from mc2emu.machines._machine import AIV
-from mc2emu.machines._setting import usual_machine, wants_fixed_order
+from mc2emu.machines._setting import fixed_order, usual_machine
+from mc2emu.runtime._agreement import Purpose
 from mc2emu.runtime._communicator import Communicator, perform, target_on
-from mc2emu.torch_npu._tensors import Tensor, as_torch
-from mc2emu.torch_npu.c10d._bytes import tensor_of
+from mc2emu.torch_npu._tensors import Tensor
+from mc2emu.torch_npu.c10d._arrays import bytes_of, fill
+from mc2emu.torch_npu.c10d._rules import check_reduction
 
-_SUMMED = torch.float32, torch.float16, torch.bfloat16
+_SUMMED = FLOAT32, FLOAT16, BFLOAT16
 _FOLDS = {
-    "SUM": torch.add,
-    "PRODUCT": torch.mul,
-    "MIN": torch.minimum,
-    "MAX": torch.maximum,
-    "BAND": torch.bitwise_and,
-    "BOR": torch.bitwise_or,
-    "BXOR": torch.bitwise_xor,
+    **dict.fromkeys(("SUM", "AVG", "PREMUL_SUM"), np.add),
+    "PRODUCT": np.multiply,
+    "MIN": np.minimum,
+    "MAX": np.maximum,
+    "BAND": np.bitwise_and,
+    "BOR": np.bitwise_or,
+    "BXOR": np.bitwise_xor,
 }
 
 
-class Calls:
-    """One rank's primitives, each under the name of its operator."""
+class Reduction(NamedTuple):
+    """How the tensors of a call are combined."""
 
-    def __init__(self, comm: Communicator, places: Sequence[int]) -> None:
-        self._comm, self._job = comm, JobSettings.from_environment()
+    name: str
+    factor: float | None  # of PREMUL_SUM
+    of_floats: bool
+
+    @staticmethod
+    def checked(opts: Any, x: Tensor, scatters: bool) -> Reduction:
+        """Read a call's options, or a ReduceOp, and check it for a tensor."""
+        op = getattr(opts, "reduceOp", opts)
+        name, factor = "SUM" if op is None else getattr(op, "op", op).name, None
+        if not x.is_cpu:
+            check_reduction(name, x.dtype, scatters)
+        if name[0] == "B" and x.is_floating_point():
+            raise ValueError(f"ReduceOp.{name} takes integers, got {x.dtype}")
+        if name == "PREMUL_SUM":
+            factor = float(torch.as_tensor(op.__getstate__()[1], dtype=torch.float64))
+        return Reduction(name, factor, x.is_floating_point())
+
+
+class Calls:
+    """One rank's primitives. The ranks agree on the program's call, whichever call carries it."""
+
+    def __init__(
+        self, comm: Communicator, places: Sequence[int], variables: Mapping[str, str]
+    ) -> None:
+        self._comm, self._variables, self._job = comm, variables, JobSettings.from_environment()
         self._sums = count()  # gives each sum a new seed for stochastic rounding
         self.ledger = Ledger(self._job.ledgers, comm.rank, places)
         self._job.mark(JOINED)
         self._mark_once = cache(self._job.mark)
 
+    def barrier(self) -> None:
+        """Wait for all ranks, in an empty all-gather."""
+        call, _, _ = self._exchange("all_gather", [np.empty(0)], (("collective", "barrier"),))
+        self.ledger.note(call, kind="barrier")
+
     def move(
-        self, op: str, parts: Sequence[Array], kind: str | None = None, **options: Any
-    ) -> list[Array]:
-        """Send this rank's blocks of bytes, and return the blocks that it ends with."""
-        options |= {"x": np.concatenate(parts), "send_counts": [len(part) for part in parts]}
-        bound = self._bound(op, options)
-        call, (joined, lengths) = perform(self._comm, bound, options | {"return_counts": True})
-        self.ledger.note(call, kind=kind)
-        return np.split(joined, np.cumsum(lengths[:-1], dtype=int))[: len(lengths)]
-
-    def broadcast(self, data: Array, itemsize: int, root: int) -> Array:
-        """Return the root's bytes. They are divided among the ranks in whole elements."""
-        arguments = {"x": data.view(f"u{min(itemsize, 8)}"), "root": root}
-        call, result = perform(self._comm, self._bound("broadcast", arguments), arguments)
+        self, op: str, parts: Sequence[Array], targets: Sequence[Array], root: int | None = None
+    ) -> None:
+        """Send this rank's blocks as bytes, and write the blocks that it ends with."""
+        call, data, lengths = self._exchange(op, parts, _purpose(op, parts[0], root), root)
         self.ledger.note(call)
-        return as_array(result)
+        fill(targets, data, lengths)
 
-    def reduce(self, op: str, x: Tensor, reduction: Any, root: int | None = None) -> Tensor:
-        """Reduce the ranks' CPU tensors. A reduce_scatter returns this rank's share of axis 0."""
-        name = getattr(reduction, "op", reduction).name
-        if name == "PREMUL_SUM":
-            x = x * torch.as_tensor(reduction.__getstate__()[1]).cpu().reshape(()).item()
-        adds = name in ("SUM", "AVG", "PREMUL_SUM")
-        # Nothing leaves a group of one rank, so nothing is quantized.
-        asked = adds and self._job.has_format and x.is_floating_point() and self._comm.size > 1
-        too_small = asked and self._job.stays_plain(x.numel(), x.nbytes)
-        note = partial(self.ledger.note, kind=op, size=x.nbytes, too_small=too_small)
-        if (quantizes := asked and not too_small) or (adds and x.dtype in _SUMMED):
-            call, total, error = self._sum(op, x, root, quantizes)
-            note(call, error=error)
+    def broadcast(self, x: Array, root: int) -> None:
+        """Write the root's bytes. They are divided among the ranks in whole elements."""
+        arguments = {"x": bytes_of(x).view(f"u{min(x.itemsize, 8)}"), "root": root}
+        call, result = self._perform("broadcast", arguments, _purpose("broadcast", x, root))
+        self.ledger.note(call)
+        if root != self._comm.rank:
+            fill([x], bytes_of(result), ())
+
+    def reduce_scatter(self, x: Array, out: Array, reduction: Reduction) -> None:
+        """Reduce the ranks' tensors, and write this rank's equal share."""
+        width = out.shape[-1] if out.ndim else 1
+        rows = x.reshape(x.size // width if width else self._comm.size, width)
+        self.reduce("reduce_scatter", rows, out, reduction)
+
+    def reduce_scatter_parts(
+        self, parts: Sequence[Array], out: Array, reduction: Reduction
+    ) -> None:
+        """Reduce a part for each rank. Shorter parts are padded to the longest."""
+        padded = np.zeros((len(parts), max(part.size for part in parts)), parts[0].dtype)
+        for row, part in zip(padded, parts, strict=True):
+            row[: part.size] = part.reshape(-1)
+        if len({part.size for part in parts}) == 1:
+            self.reduce_scatter(padded, out, reduction)
         else:
-            total = self._fold(op, x, _FOLDS["SUM" if adds else name])
+            self.reduce("reduce_scatter", padded, out, reduction)
+
+    def reduce(
+        self, op: str, x: Array, out: Array, reduction: Reduction, root: int | None = None
+    ) -> None:
+        """Reduce the ranks' tensors into `out`. A reduce_scatter divides axis 0."""
+        name, factor, of_floats = reduction
+        purpose = (*_purpose(op, x, root), ("reduction", name), ("number of elements", x.size))
+        if factor is not None:
+            x = np.asarray((x.astype(FLOAT32) if x.itemsize < 4 else x) * factor).astype(x.dtype)
+        adds = _FOLDS[name] is np.add
+        # Nothing leaves a group of one rank, so nothing is quantized.
+        asked = adds and self._job.has_format and of_floats and self._comm.size > 1
+        too_small = asked and self._job.stays_plain(x.size, x.nbytes)
+        note = partial(self.ledger.note, kind=op, size=x.nbytes, too_small=too_small)
+        if asked and not too_small:
+            call, total, error = self._quantized_sum(op, x, root, purpose)
+            note(call, error=error)
+        elif adds and x.dtype in _SUMMED:
+            values = x.reshape(-1) if op == "all_reduce" or not x.ndim else x
+            in_place = op == "all_reduce" and x is out and x.flags.c_contiguous
+            arguments = {"x": values, "root": root, "out": values if in_place else None}
+            call, total = self._perform(op, arguments, purpose)
+            note(call)
+            if in_place and name != "AVG":
+                return
+        else:
+            total = self._fold(op, x, reduction, purpose)
             # Record it as a sum of as many bytes, which is how the device would move them.
             like = {"x": Spec((math.ceil(x.nbytes / 4),), FLOAT32), "root": root}
-            note(self._bound(op, like), dtype=str(x.dtype).removeprefix("torch."))
-        if name == "AVG":
-            rounding = None if x.is_floating_point() else "trunc"
-            total = total.div(self._comm.size, rounding_mode=rounding)
-        return total.to(x.dtype)
+            note(self._bound(op, like), dtype=str(x.dtype))
+        if root in (None, self._comm.rank):
+            with np.errstate(all="ignore"):
+                total = _mean(total, self._comm.size) if name == "AVG" else total
+                out[...] = total.reshape(-1)[: out.size].reshape(out.shape)
 
-    def _sum(
-        self, op: str, x: Tensor, root: int | None, quantizes: bool
-    ) -> tuple[Call, Tensor, Energies | None]:
-        values = as_array(torch.atleast_1d(x if x.dtype in _SUMMED else x.float()))
+    def _quantized_sum(
+        self, op: str, x: Array, root: int | None, purpose: Purpose
+    ) -> tuple[Call, Array, Energies | None]:
+        values = np.atleast_1d(x if x.dtype in _SUMMED else x.astype(FLOAT32))
         arguments: dict[str, Any] = {"x": values, "out_dtype": values.dtype, "root": root}
         arguments["seed"] = derived(self._comm.rank, next(self._sums))
-        if quantizes:
-            self._mark_once(QUANTIZED)
-            arguments["comm_format"] = _format(self._job.format or str(values.dtype))
-            if "gather_format" in EVERY_COLLECTIVE[op].options:
-                arguments["gather_format"] = _format(self._job.gather_format or self._job.format)
-        call, total = perform(self._comm, self._bound(op, arguments), arguments)
-        if not (quantizes and self.ledger.is_kept):
-            return call, as_torch(total), None
+        self._mark_once(QUANTIZED)
+        arguments["comm_format"] = _format(self._job.format or str(values.dtype))
+        if "gather_format" in EVERY_COLLECTIVE[op].options:
+            arguments["gather_format"] = _format(self._job.gather_format or self._job.format)
+        call, total = self._perform(op, arguments, purpose)
+        if not self.ledger.is_kept:
+            return call, total, None
         wide = {"x": values, "comm_format": FLOAT32, "root": root}
         exact = bind(EVERY_COLLECTIVE[op], self._comm.size, wide, target_on(self._comm, None))
-        return call, as_torch(total), _error_statistics(total, perform(self._comm, exact, wide)[1])
+        return call, total, _error_statistics(total, perform(self._comm, exact, wide)[1])
 
-    def _fold(self, op: str, x: Tensor, combine: Any) -> Tensor:
+    @np.errstate(all="ignore")
+    def _fold(self, op: str, x: Array, reduction: Reduction, purpose: Purpose) -> Array:
         """Reduce in rank order, for the dtypes and reductions that the Communicator lacks."""
-        comm, scatters = self._comm, EVERY_COLLECTIVE[op].contract.scatters
-        data = x.view(-1).view(torch.uint8).numpy()
-        like = x.chunk(comm.size)[comm.rank] if scatters and len(x) else x
-        joined = comm.all_to_all(data) if scatters else comm.all_gather(data)
-        terms = [tensor_of(part, like) for part in np.split(joined, comm.size)]
-        narrow = x.is_floating_point() and x.itemsize == 1
-        return reduce(combine, [term.float() if narrow else term for term in terms])
+        size, scatters = self._comm.size, EVERY_COLLECTIVE[op].contract.scatters
+        parts = np.split(x, size) if scatters else [x]
+        _, data, _ = self._exchange("all_to_all" if scatters else "all_gather", parts, purpose)
+        terms = data.view(x.dtype).reshape(size, parts[0].size)
+        is_narrow = reduction.of_floats and x.itemsize == 1
+        total: Array = reduce(_FOLDS[reduction.name], terms.astype(FLOAT32) if is_narrow else terms)
+        return total
+
+    def _exchange(
+        self, op: str, parts: Sequence[Array], purpose: Purpose, root: int | None = None
+    ) -> tuple[Call, Array, list[int]]:
+        """Send blocks of bytes. Return the call, the bytes that came, and their lengths."""
+        counts = [part.nbytes for part in parts]
+        arguments = {"x": bytes_of(*parts), "send_counts": counts, "root": root}
+        call, (data, lengths) = self._perform(op, arguments | {"return_counts": True}, purpose)
+        return call, data, lengths
+
+    def _perform(self, op: str, arguments: dict[str, Any], purpose: Purpose) -> tuple[Call, Any]:
+        return perform(self._comm, self._bound(op, arguments), arguments, purpose)
 
     def _bound(self, op: str, arguments: dict[str, Any]) -> Call:
         """Bind a call with the machine's defaults, and the job's algorithm if it has the op."""
-        operator, machine, arguments = EVERY_COLLECTIVE[op], usual_machine(), dict(arguments)
+        operator, machine = EVERY_COLLECTIVE[op], usual_machine(self._variables)
         algorithm, target = _algorithm(self._job.algorithm), target_on(self._comm, machine)
         if algorithm and "algorithm" in operator.options and offers(algorithm, operator.contract):
-            arguments["algorithm"] = algorithm
+            arguments = arguments | {"algorithm": algorithm}
             if not algorithm.gathers:
                 arguments.pop("gather_format", None)
         call = bind(operator, self._comm.size, arguments, target)
-        # Any other algorithm adds in one order on every run as it is.
-        may_vary = operator.contract.reduces and call.turn.algorithm.reorderable
-        if may_vary and wants_fixed_order(machine, in_aiv_mode=machine.mode == AIV):
-            return bind(operator, self._comm.size, arguments | {"deterministic": True}, target)
+        order = operator.contract.reduces and fixed_order(machine, machine.mode == AIV)
+        # Any other algorithm adds in one order on every run as it is. "strict" replaces the chip's.
+        if order and (call.turn.algorithm.reorderable or (order == "strict" and not algorithm)):
+            return bind(operator, self._comm.size, arguments | {"deterministic": order}, target)
         return call
+
+
+def _purpose(op: str, x: Array, root: int | None) -> Purpose:
+    return ("collective", op), ("tensors' dtype", x.dtype), ("root", root)
+
+
+def _mean(total: Array, count: int) -> Array:
+    """Divide a sum. That of integers is rounded toward zero."""
+    if total.dtype.kind not in "biu":
+        return total / np.float32(count)
+    wide = total.astype(np.int64) if total.itemsize < 8 else total
+    quotient: Array = (wide - np.fmod(wide, count)) // count
+    return quotient
 
 
 @cache

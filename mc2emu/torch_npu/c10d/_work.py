@@ -1,111 +1,194 @@
-"""Run a group's collectives in call order, in the caller's thread or in the background."""
+"""The handle of a call, and the queue that runs a stream's calls in order."""
 
 from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable
-from concurrent import futures
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
 
 from mc2emu.runtime._errors import RankTimeoutError
+from mc2emu.torch_npu._rules import RefusedError
+from mc2emu.torch_npu._tensors import Tensor
 
-# Seconds that shutdown waits for pending collectives before it interrupts them.
-_SHUTDOWN_SECONDS = 5.0
+
+class Entry(NamedTuple):
+    """A call's place on a stream of the device."""
+
+    device: torch.device
+    stream: int
+    clock: list[int]  # for each stream, how many of its entries come before the call's end
+
+    @property
+    def time(self) -> int:
+        return self.clock[self.stream]
 
 
-class PendingCollective(distributed.Work):
-    """A collective that may not have finished. Its result is its output tensors."""
+# By stream and time: the calls that have not finished, and those whose error has not been raised.
+_unsettled: dict[int, dict[int, Work]] = defaultdict(dict)
 
-    def __init__(self) -> None:
+
+def finish(stream: int, time: int) -> None:
+    """Block until a stream has got to a time, and raise the first error that is not yet known."""
+    works, errors = _unsettled[stream], []
+    for earlier, work in list(works.items()):
+        if earlier <= time:
+            errors.append(work.outcome.exception())
+            works.pop(earlier, None)
+    for error in filter(None, errors):
+        raise error
+
+
+class Work(distributed.Work):
+    """A call that may not have finished. `seconds` limits a wait that has no limit of its own."""
+
+    source = -1  # the rank that a receive's message came from
+
+    def __init__(self, name: str, outputs: Sequence[Tensor], seconds: float | None = None) -> None:
         super().__init__()
-        self._outcome: futures.Future[Any] = futures.Future()
+        self.name, self._outputs, self._seconds = name, list(outputs), seconds
+        self.outcome: Future[None] = Future()
+        self.entry: Entry | None = None
+        self.passes_all = False  # whether a wait for it also orders all of the device's work
 
-    def run(self, task: Callable[[], Any]) -> None:
-        """Run the task, and store its result or its error."""
+    def run(self, task: Callable[[], object]) -> None:
+        """Run the call, and store its outcome."""
         try:
-            with torch.inference_mode():  # this mode may also write to inference tensors
-                result = task()
+            task()
+        except ValueError as error:
+            self.outcome.set_exception(RefusedError(f"{self.name}: {error}"))
         except RankTimeoutError as error:  # programs catch torch's own exception type
-            self._outcome.set_exception(distributed.DistBackendError(str(error)))
-        except Exception as error:
-            self._outcome.set_exception(error)
+            self.outcome.set_exception(distributed.DistBackendError(f"{self.name}: {error}"))
+        except BaseException as error:
+            self.outcome.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
         else:
-            self._outcome.set_result(result)
+            if self.entry:
+                _unsettled[self.entry.stream].pop(self.entry.time, None)
+            self.outcome.set_result(None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Wait for the collective, and raise its error if it failed."""
-        seconds = timeout.total_seconds() if timeout else None
-        if not futures.wait([self._outcome], seconds).done:
-            raise RuntimeError(f"the collective has not finished after {seconds:g} s")
-        self._outcome.result()
+        """Make the current stream wait for the call, and raise its error if it failed.
+
+        The host blocks too. But as on the device, that orders no other stream.
+        """
+        seconds = timeout.total_seconds() if timeout else self._seconds
+        try:
+            self.outcome.exception(seconds)
+        except TimeoutError:
+            message = f"{self.name} has not finished after {seconds:g} s"
+            raise distributed.DistBackendError(message) from None
+        if entry := self.entry:
+            torch.ops.mc2emu.wait_for.default(*entry, False)
+            if self.passes_all:
+                torch.ops.mc2emu.pass_all(entry.device)
+            finish(entry.stream, entry.time)
+        self.outcome.result()
         return True
 
-    def result(self) -> Any:
-        return self._outcome.result()
+    synchronize = block_current_stream = wait
 
     def is_completed(self) -> bool:
-        return self._outcome.done()
+        """Tell whether it has finished. If so, it comes before all later work."""
+        if (done := self.outcome.done()) and self.entry:
+            torch.ops.mc2emu.wait_for(*self.entry, True)
+        return done
 
     def is_success(self) -> bool:
-        return self._outcome.done() and self._outcome.exception() is None
+        return self.outcome.done() and self.outcome.exception() is None
+
+    def result(self) -> list[Tensor]:
+        if self.entry is None:  # the device itself waits for an NPU tensor
+            self.wait()
+        return self._outputs
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
 
     def get_future(self) -> Any:
+        if self.entry:
+            return torch.ops.mc2emu.future(*self.entry, self._outputs)
         done = torch.futures.Future()
         # Native code sees an error only if a callback has raised it.
-        outcome = done.then(lambda _: self._outcome.result())
-        self._outcome.add_done_callback(lambda _: done.set_result(None))
-        return outcome
+        outputs = done.then(lambda _: self.result())
+        self.outcome.add_done_callback(lambda _: done.set_result(None))
+        return outputs
 
 
-class Worker:
-    """A group's background thread. `interrupt` makes the running collective raise."""
+class Queue:
+    """Runs calls in order. For NPU tensors it is a stream of the device, with this name."""
 
-    def __init__(self, interrupt: Callable[[str], None]) -> None:
-        self._interrupt = interrupt
-        self._tasks: queue.SimpleQueue[tuple[PendingCollective, Callable[[], Any]] | None] = (
-            queue.SimpleQueue()
-        )
+    def __init__(self, name: str) -> None:
+        self._name, self._streams = name, dict[torch.device, int]()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._last: PendingCollective | None = None
-        self._order = threading.RLock()
+        self._queued = self._served = 0
+        self._ends: dict[int, Entry] = {}  # each stream's last entry
+        self.lock = threading.RLock()  # held from a call's `enter` to its `run`
 
-    def submit(self, task: Callable[[], Any], in_background: bool) -> PendingCollective:
-        """Run a task after all earlier ones."""
-        with self._order:
-            work, idle = PendingCollective(), self._last is None or self._last.is_completed()
-            self._last = work
-            if idle and not in_background:
-                work.run(task)
-            else:
-                self._start()
-                self._tasks.put((work, task))
-        if not in_background:
-            work.wait()
+    def stream_on(self, device: torch.device) -> int:
+        """Return the number of its stream on an NPU."""
+        if device not in self._streams:
+            self._streams[device] = torch.ops.mc2emu.new_queue(self._name, device)
+        return self._streams[device]
+
+    def enter(
+        self,
+        work: Work,
+        device: torch.device,
+        reads: Sequence[Tensor],
+        writes: Sequence[Tensor],
+        overtakes: bool = False,
+    ) -> None:
+        """Put a call on the stream, after the work of the current one. This raises if it races.
+
+        A call that `overtakes` starts at once. So this waits for those that conflict with it.
+        """
+        stream = self.stream_on(device)
+        clock = torch.ops.mc2emu.enqueue.default(
+            work.name, device, stream, overtakes, reads, writes
+        )
+        work.entry = self._ends[stream] = Entry(device, stream, clock)
+        _unsettled[stream][clock[stream]] = work
+
+    def run(self, work: Work, task: Callable[[], object], in_background: bool) -> Work:
+        """Run a call after all earlier ones."""
+        # A callback's calls come straight after the call that it follows, as they would if that
+        # had finished before the callback was added. So their order is the same on all ranks.
+        is_callback = threading.current_thread() is self._thread
+        if is_callback or (self._served == self._queued and not in_background):
+            work.run(task)
+        else:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="mc2emu", daemon=True)
+                self._thread.start()
+            self._queued += 1
+            self._tasks.put(lambda: work.run(task))
         return work
 
-    def finish(self) -> None:
-        """End the thread."""
+    def close(self, seconds: float | None) -> bool:
+        """Wait this long for its calls and end its thread. Tell whether they have finished."""
         if (thread := self._thread) and thread is not threading.current_thread():
             self._tasks.put(None)
-            thread.join(_SHUTDOWN_SECONDS)
+            thread.join(seconds)
             if thread.is_alive():
-                self._interrupt("the process group was ended in the middle of a collective")
-                thread.join(_SHUTDOWN_SECONDS)
+                return False
         self._thread = None
-
-    def _start(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="mc2emu group", daemon=True)
-            self._thread.start()
-            # This hook runs before Python joins the transport's thread; atexit would run after.
-            threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+        for entry in self._ends.values():
+            torch.ops.mc2emu.wait_for(*entry, True)
+        return True
 
     def _serve(self) -> None:
-        for work, task in iter(self._tasks.get, None):
-            work.run(task)
-            del work, task  # release their tensors while the thread waits
+        for task in iter(self._tasks.get, None):
+            task()
+            del task  # release its tensors while the thread waits
+            self._served += 1

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import mc2emu
 from mc2emu._core._native import MULTIPLY
+from mc2emu.job._settings import JobSettings
+from mc2emu.machines._setting import chosen_machines
+from mc2emu.torch_npu.c10d._work import finish
 
 # On any accelerator, torch's composite kernels for these call fused cells that we lack.
 _RECURRENT = "lstm.input", "lstm.data", "lstm_cell", "gru.input", "gru.data", "gru_cell"
@@ -24,7 +30,15 @@ _libraries: list[Any] = []
 def install(npu: ModuleType) -> None:
     """Register the device permanently, with `npu` as torch.npu. The library must be loaded."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    torch.ops.mc2emu.start(max(_LEAST_DEVICES, npu.device_count(), ranks), MULTIPLY)
+    devices = max(_LEAST_DEVICES, npu.device_count(), ranks)
+    checks = not JobSettings.from_environment().ignores_races
+    # A race is reported at the innermost line that is in none of these.
+    folders = [str(Path(module.__file__ or "").parent) + os.sep for module in (torch, mc2emu)]
+    torch.ops.mc2emu.start(devices, MULTIPLY, checks, [*folders, contextlib.__file__])
+    _libraries.append(own := torch.library.Library("mc2emu", "IMPL"))
+    own.impl("is_relaxed", lambda: not chosen_machines(), "CPU")
+    own.impl("admit", npu._admit, "CPU")
+    own.impl("finish", finish, "CPU")
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)

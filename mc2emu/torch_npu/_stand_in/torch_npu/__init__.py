@@ -19,7 +19,7 @@ from . import _missing
 _library.load()
 _missing.install()
 
-from . import _C, npu  # noqa: E402, F401
+from . import _C, distributed, npu  # noqa: E402, F401
 
 __version__ = f"0+mc2emu.{mc2emu.__version__}"
 Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
@@ -30,7 +30,11 @@ def _on_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         _native.require_one_npu(function.__name__, (args, kwargs))
-        return function(*args, **kwargs)
+        outer = torch.ops.mc2emu.name_function(f"torch_npu.{function.__name__}")
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch.ops.mc2emu.name_function(outer)
 
     return call
 
@@ -49,4 +53,6 @@ if not hasattr(_ours, "npu_swiglu"):  # partly imported: its `import torch` is w
 _functions = {name: _on_the_device(f) for name, f in vars(_ours).items() if "npu_" in name}
 globals().update(_functions, set_machine=_ours.set_machine)
 _schemas.install(_functions)
-torch.distributed.is_hccl_available = lambda: True
+torch.distributed.is_hccl_available = distributed.is_hccl_available
+for _module in torch.distributed, torch.distributed.distributed_c10d:
+    _module.batch_isend_irecv = distributed._batch_isend_irecv

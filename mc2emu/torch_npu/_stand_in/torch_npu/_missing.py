@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-_MODULES = "_afd _inductor asd atb contrib distributed dynamo onnx op_plugin optim profiler utils"
+_MODULES = "_afd _inductor asd atb contrib dynamo onnx op_plugin optim profiler utils"
 _OTHERS = """HiFloat8Tensor copy_memory_ empty_with_format empty_with_swapped_memory erase_stream
 fast_gelu matmul_checksum one_ scatter_update scatter_update_"""
 
@@ -45,7 +45,12 @@ class _Finder:
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         top, _, rest = name.partition(".")
-        known = top == "torch_npu" and rest.partition(".")[0] in (*_MODULES.split(), "npu", "_C")
+        known = top == "torch_npu" and rest.partition(".")[0] in (
+            *_MODULES.split(),
+            "npu",
+            "_C",
+            "distributed",
+        )
         return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

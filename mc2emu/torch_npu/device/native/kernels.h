@@ -1,8 +1,6 @@
 // The device's operators, which are the CPU's kernels on aliases.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <span>
 
 #include "aliases.h"
@@ -50,6 +48,23 @@ inline void check_device(const c10::FunctionSchema& schema, size_t index, const 
               schema.arguments()[index].name(), " of ", schema.name(), ")");
 }
 
+// As on the device, the host waits for its stream when it needs a value or a result's shape.
+inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> arguments) {
+  if (!function_name.empty()) return false;
+  const std::string& name = op.schema().name();
+  if (name == "aten::copy_") {
+    const bool crosses = arguments[0].toTensor().is_cpu() || arguments[1].toTensor().is_cpu();
+    return crosses && !arguments[2].toBool();
+  }
+  if (name == "aten::index") {
+    auto is_mask = [](auto& x) { return x.isTensor() && x.toTensor().element_size() == 1; };
+    return std::ranges::any_of(arguments[1].toListRef(), is_mask);
+  }
+  return std::ranges::any_of(op.getTags(), [](at::Tag tag) {
+    return tag == at::Tag::data_dependent_output || tag == at::Tag::dynamic_output_shape;
+  });
+}
+
 // Run the CPU's kernel. Refuse an operand on another device, unless the operator `mixes` devices.
 template <bool mixes, c10::DispatchKey kernel = c10::DispatchKey::CPU>
 void on_host(const c10::OperatorHandle& op, Stack* stack) {
@@ -58,9 +73,13 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   Aliases aliases;
   std::optional<c10::Device> device;
   c10::SmallVector<std::pair<size_t, at::Tensor>, 2> elsewhere;
+  Launch launch(schema.name());
+  const bool blocks = blocks_host(op, arguments), resizes = schema.name() == "aten::resize_";
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
+    const auto* alias = schema.arguments()[index].alias_info();
     map_tensors(argument, [&](const at::Tensor& x) {
+      resizes ? settle(x.storage(), /*forget=*/false) : launch.uses(x, alias && alias->isWrite());
       if (!device && x.is_privateuseone()) device = x.device();
       if (device != x.device()) elsewhere.emplace_back(index, x);
       return x.is_privateuseone() ? aliases.on_host(x) : x;
@@ -76,11 +95,22 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   static const auto generator_type = c10::OptionalType::get(c10::GeneratorType::get());
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
-    if (argument.isGenerator() && !argument.toGenerator().device().is_cpu())
+    if (argument.isGenerator() && argument.toGenerator().device().is_cpu()) {
+      TORCH_CHECK(is_relaxed(), "Expected a 'npu' device type for generator but found 'cpu'");
+    } else if (argument.isGenerator()) {
       argument = next_draw(argument.toGenerator());
-    else if (argument.isNone() && *schema.arguments()[index].type() == *generator_type)
+    } else if (argument.isNone() && *schema.arguments()[index].type() == *generator_type) {
       argument = next_draw(default_generator(device->index()));
+    }
   }
+
+  // A copy between two NPUs waits for the current streams of both, and both wait for it.
+  const c10::Stream own = current_stream(*device);
+  for (const auto& [index, x] : elsewhere)
+    if (x.is_privateuseone()) order.wait(own, order.clock_of(current_stream(x.device())));
+  launch.start(*device);
+  for (const auto& [index, x] : elsewhere)
+    if (x.is_privateuseone()) order.wait(current_stream(x.device()), order.clock_of(own));
 
   c10::impl::ExcludeDispatchKeyGuard as_given(c10::DispatchKey::AutocastCPU);
   op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
@@ -91,9 +121,11 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
       // The device has dense tensors only.
       bool stays = x.layout() != at::kStrided || x.is_nested() || x.is_quantized() ||
                    std::any_of(elsewhere.begin(), elsewhere.end(), same);
-      return stays ? x : aliases.on_device(x, *device);
+      if (stays) return x;
+      return resizes ? aliases.on_device(x, *device) : launch.made(aliases.on_device(x, *device));
     });
   }
+  if (blocks) order.synchronize(own);
 }
 
 // A view's CPU kernel touches no memory, so it works on NPU tensors without aliases.

@@ -3,9 +3,11 @@
 
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
+#include <pthread.h>
 
 #include "autocast.h"
 #include "matmul.h"
+#include "queues.h"
 
 namespace mc2emu {
 namespace {
@@ -50,7 +52,15 @@ bool can_take_data(const at::Tensor& self, const at::Tensor& from) {
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
-at::Tensor host_alias(const at::Tensor& x) { return Aliases().on_host(x); }
+// The vendor's functions read their operands through this.
+at::Tensor host_alias(const at::Tensor& x) {
+  TORCH_CHECK(!x.key_set().has(Key::Python), "expected a plain tensor, not one such as a DTensor");
+  static const std::string name = "a function of torch_npu";
+  Launch launch(name);
+  launch.uses(x, false);
+  launch.start(x.device());
+  return Aliases().on_host(x);
+}
 
 int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double p, bool is_causal,
@@ -107,7 +117,14 @@ void register_mixed(torch::Library& aten) {
   }
 }
 
-// Pass NPU tensors to Gloo as CPU aliases. This overrides torch's kernels, so silence its warning.
+// Under relaxed rules, pass NPU tensors to a CPU backend as aliases.
+void on_cpu_backend(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK(is_relaxed(), "No backend type associated with device type npu (in ",
+              op.schema().name(), "); use a group whose backend is \"hccl\"");
+  on_host<true>(op, stack);
+}
+
+// This overrides torch's kernels, so silence its warning.
 void register_collectives(torch::Library& c10d) {
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
@@ -115,10 +132,14 @@ void register_collectives(torch::Library& c10d) {
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
   for (const auto& name : c10::Dispatcher::singleton().getAllOpNames())
     if (name.name.starts_with("c10d::"))
-      c10d.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_host<true>>());
+      c10d.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&on_cpu_backend>());
 }
 
-void start(int64_t devices, int64_t multiply) {
+void start(int64_t devices, int64_t multiply, bool checks, std::vector<std::string> libraries) {
+  checks_races = checks;
+  library_paths = std::move(libraries);
+  pthread_atfork([] { order.mutex.lock(); }, [] { order.mutex.unlock(); },
+                 [] { order.mutex.unlock(), admitted = 0; });
   cube = reinterpret_cast<Multiply>(multiply);
   device_count = static_cast<c10::DeviceIndex>(std::min<int64_t>(devices, kMostDevices));
   c10::SetAllocator(kNpu, device_memory);
@@ -133,6 +154,16 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 TORCH_LIBRARY(mc2emu, library) {
   library.def("start", &start);
   library.def("host_alias", &host_alias);
+  library.def("name_function", [](std::string name) { return std::exchange(function_name, name); });
+  library.def("new_queue", &new_queue);
+  library.def("enqueue", &enqueue);
+  library.def("wait_for", &wait_for);
+  library.def("pass_all", [](c10::Device device) { order.pass_all(device.index()); });
+  library.def("future(Device device, int queue, int[] clock, Tensor[] outputs) -> Future(Tensor[])",
+              Kernel::makeFromBoxedFunction<&future_of>());
+  library.def("is_relaxed() -> bool");
+  library.def("admit(int index) -> ()");
+  library.def("finish(int queue, int time) -> ()");
   library.def("default_generator",
               [](int64_t index) { return std::optional(default_generator(index)); });
 }

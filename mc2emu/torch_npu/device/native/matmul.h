@@ -136,7 +136,11 @@ inline void matmul_kernel(const c10::OperatorHandle& op, Stack* stack) {
                       alpha,
                       is_bias,
                       form.sums_batches};
-  at::Tensor result = at::empty(shape, a.options());
+  Launch launch(op.schema().name());
+  launch.uses(a, false), launch.uses(b, false);
+  if (beta) launch.uses(self, false);
+  launch.start(a.device());
+  at::Tensor result = launch.made(at::empty(shape, a.options()));
   if (result.numel()) {
     if (type == at::kFloat) matmul.write(Real::Float32, result.data_ptr<float>());
     if (type == at::kHalf) matmul.write(Real::Float16, result.data_ptr<at::Half>());

@@ -1,5 +1,4 @@
-// What torch needs of a device besides its operators: memory, a current index, streams, events and
-// generators. Every operator has finished when it returns, so there is never anything to wait for.
+// What torch needs of a device besides its operators and streams: memory and generators.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -8,25 +7,13 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <array>
-#include <atomic>
-#include <chrono>
 #include <cstring>
 #include <mutex>
 #include <unordered_set>
 
+#include "accesses.h"
+
 namespace mc2emu {
-
-constexpr auto kNpu = c10::DeviceType::PrivateUse1;
-constexpr int kMostDevices = 127;
-
-// Autograd starts a thread for each device.
-inline c10::DeviceIndex device_count = 1;
-inline thread_local c10::DeviceIndex current_index = 0;
-
-inline c10::Device npu(c10::DeviceIndex index = -1) {
-  TORCH_CHECK(index < device_count, "there is no NPU ", +index, "; see mc2emu exec --npus");
-  return {kNpu, index < 0 ? current_index : index};
-}
 
 inline void copy_bytes(void* to, const void* from, size_t count) {
   if (count) std::memcpy(to, from, count);
@@ -34,8 +21,9 @@ inline void copy_bytes(void* to, const void* from, size_t count) {
 
 struct DeviceMemory final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
+    const c10::Device device = usable(npu());
     void* data = c10::alloc_cpu(size);
-    return {data, data, &c10::free_cpu, npu()};
+    return {data, data, &c10::free_cpu, device};
   }
   void copy_data(void* to, const void* from, size_t count) const override {
     copy_bytes(to, from, count);
@@ -127,7 +115,11 @@ inline const at::Generator& default_generator(c10::DeviceIndex index) {
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  // Autograd asks this of each device, on the thread that starts a backward pass.
+  bool hasPrimaryContext(c10::DeviceIndex index) const override {
+    if (!index && admitted && checks_races) current_site(/*starts_backward=*/true);
+    return true;
+  }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
     return default_generator(index);
   }
@@ -141,71 +133,13 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return pinned_memory->blocks.contains(data);
   }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    settle(storage, /*forget=*/true);
     c10::DataPtr data = device_memory->allocate(size);
     data.unsafe_set_device(storage.device());
     copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()));
     storage.set_data_ptr_noswap(std::move(data));
     storage.set_nbytes(size);
   }
-};
-
-struct Guard final : c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
-
-  c10::DeviceType type() const override { return kNpu; }
-  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
-  c10::Device getDevice() const override { return npu(); }
-  void setDevice(c10::Device device) const override { current_index = npu(device.index()).index(); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override {
-    current_index = device.index();
-  }
-  c10::Device exchangeDevice(c10::Device device) const override {
-    c10::Device before = getDevice();
-    setDevice(device);
-    return before;
-  }
-  void synchronizeDevice(c10::DeviceIndex) const override {}
-
-  c10::Stream getStream(c10::Device device) const override {
-    return stream(device, current_streams[npu(device.index()).index()]);
-  }
-  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
-  c10::Stream getNewStream(c10::Device device, int) const override {
-    static std::atomic<c10::StreamId> last = 0;
-    return stream(device, ++last);
-  }
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
-    return getNewStream(device, 0);
-  }
-  c10::Stream exchangeStream(c10::Stream next) const override {
-    c10::Stream before = getStream(next.device());
-    current_streams[before.device_index()] = next.id();
-    return before;
-  }
-  bool queryStream(const c10::Stream&) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override {}
-
-  // An event is the host time at which it was recorded.
-  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
-    destroyEvent(*event, 0);
-    *event = new Clock::time_point(Clock::now());
-  }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock::time_point*>(event);
-  }
-  double elapsedTime(void* start, void* stop, c10::DeviceIndex) const override {
-    auto time = *static_cast<Clock::time_point*>(stop) - *static_cast<Clock::time_point*>(start);
-    return std::chrono::duration<double, std::milli>(time).count();
-  }
-  void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-
- private:
-  static c10::Stream stream(c10::Device device, c10::StreamId id) {
-    return c10::Stream(c10::Stream::UNSAFE, npu(device.index()), id);
-  }
-  static inline thread_local std::array<c10::StreamId, kMostDevices> current_streams{};
 };
 
 }  // namespace mc2emu

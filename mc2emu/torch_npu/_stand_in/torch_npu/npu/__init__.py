@@ -30,26 +30,20 @@ graph_pool_handle graph_task_group_begin graph_task_group_end graph_task_update_
 graph_task_update_end make_graphed_callables mstx use_mem_pool"""
 
 
-def is_available() -> bool:
+def is_bf16_supported() -> bool:
     return True
 
 
-is_initialized = is_bf16_supported = is_available
-
-
-def _is_in_bad_fork() -> bool:
+def is_current_stream_capturing() -> bool:
     return False
 
 
-is_current_stream_capturing = _is_in_bad_fork
+def empty_cache(*args: Any, **kwargs: Any) -> None:
+    """Do nothing, as all memory is the host's."""
 
 
-def synchronize(*args: Any, **kwargs: Any) -> None:
-    """Return at once: every call has finished when it returns, and all memory is the host's."""
-
-
-init = _lazy_init = empty_cache = reset_peak_memory_stats = reset_max_memory_allocated = synchronize
-set_compile_mode = set_option = set_per_process_memory_fraction = synchronize
+_lazy_init = reset_peak_memory_stats = reset_max_memory_allocated = empty_cache
+set_compile_mode = set_option = set_per_process_memory_fraction = empty_cache
 
 
 def _lazy_call(function: Any, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Streams and events, under the vendor's names. Every call is synchronous all the same."""
+"""Streams and events, under the vendor's names."""
 
 from __future__ import annotations
 
@@ -10,7 +10,15 @@ import torch
 from .._factory import class_for
 from ._devices import Device, index_of
 
-__all__ = ["Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"]
+__all__ = [
+    "Event",
+    "Stream",
+    "current_stream",
+    "default_stream",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
 
 
 class Stream(torch.Stream):
@@ -50,6 +58,11 @@ def set_stream(stream: Stream) -> None:
 
 def stream(stream: Stream | None) -> Any:
     return nullcontext() if stream is None else stream
+
+
+def synchronize(device: Device = None) -> None:
+    """Wait for all streams of an NPU, those of process groups included."""
+    torch._C._accelerator_synchronizeDevice(index_of(device))
 
 
 def _stream_with_id(number: int, like: Any) -> Stream:

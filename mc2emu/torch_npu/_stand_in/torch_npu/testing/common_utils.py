@@ -11,6 +11,7 @@ import torch
 
 from mc2emu.machines._setting import chosen_machines
 from mc2emu.torch_npu import npu_format_cast
+from mc2emu.torch_npu._tensors import FRACTAL_NZ
 
 # The 950's name before its release.
 _ALIASES = {"Ascend910_95": "Ascend950"}
@@ -24,8 +25,8 @@ def create_common_tensor(
     # The vendor's tests seed NumPy's global generator.
     values = torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype))  # noqa: NPY002
     moved = values.to(device or "npu")
-    # 0 is NCHW, which has the same memory layout as ND.
-    return values, moved if npu_format in (-1, 0) else npu_format_cast(moved, npu_format)
+    # Of the memory formats only NZ changes what is accepted, and none changes a value.
+    return values, npu_format_cast(moved, npu_format) if npu_format == FRACTAL_NZ else moved
 
 
 def SupportedDevices(supported_devices: Sequence[str]) -> Any:
@@ -34,3 +35,8 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Any:
     machines = chosen_machines()
     runs = not machines or any(machine.soc.startswith(names) for machine in machines)
     return unittest.skipUnless(runs, f"it is for {' or '.join(supported_devices)}")
+
+
+def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Any:
+    """Run a test whatever release of CANN it needs, as the newest is the one emulated."""
+    return lambda test: test

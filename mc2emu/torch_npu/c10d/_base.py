@@ -1,0 +1,224 @@
+"""A process group's connections and streams: how a call gets onto one, and how they end."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import FakeProcessGroup
+from torch.distributed.distributed_c10d import _world
+
+from mc2emu.formats._dtypes import Array
+from mc2emu.runtime._communicator import Communicator, from_transport, links_of
+from mc2emu.runtime._errors import name_ranks
+from mc2emu.runtime.transports._rendezvous import Meeting
+from mc2emu.runtime.transports._socket_transport import SocketTransport
+from mc2emu.runtime.transports._sockets import Sockets
+from mc2emu.torch_npu._rules import RefusedError, calling, rule
+from mc2emu.torch_npu._tensors import Tensor
+from mc2emu.torch_npu.c10d._arrays import array_of
+from mc2emu.torch_npu.c10d._calls import Calls
+from mc2emu.torch_npu.c10d._messages import Messages, Post
+from mc2emu.torch_npu.c10d._rules import check_tensors
+from mc2emu.torch_npu.c10d._work import Queue, Work
+
+Tensors = Sequence[Tensor]
+Arrays = Sequence[Array]
+Tasks = Iterable[Callable[[], object]]
+_EXIT_SECONDS = 10.0  # that a process which ends waits for the calls of its open groups
+
+_open_groups: weakref.WeakSet[GroupBase] = weakref.WeakSet()
+
+
+class GroupBase(distributed.ProcessGroup):
+    """A group with only its barrier and messages. It is its own backend object for every device."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    _backend_name = "mc2emu"
+
+    def __init__(self, settings: Any, variables: Mapping[str, str] | None = None) -> None:
+        """`variables` take the place of HCCL's environment variables for this group."""
+        self._store, rank, size = settings.store, settings.group_rank, settings.group_size
+        super().__init__(rank, size)
+        self._timeout = settings.timeout.total_seconds()
+        self._places = settings.global_ranks_in_group or range(size)
+        self._communicators = [comm := self._connect()]
+        self._calls = Calls(comm, self._places, variables or {})
+        connections = Meeting(self._store, rank, size, self._timeout).connect()
+        self._messages = Messages(Sockets(rank, connections))
+        self._title = (
+            f"the stream of process group {settings.group_id} ({name_ranks(self._places)})"
+        )
+        # As in torch_npu, each peer's messages have a stream of their own, unless they are batched.
+        self._queue, self._peer_queues = Queue(self._title), dict[int, Queue]()
+        self._is_batching = False
+        # torch keeps a group's name in a native backend. This one refuses every call.
+        (options := FakeProcessGroup.Options()).error_on_collective = True
+        holder = FakeProcessGroup._create_internal(rank, size, options)
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for device in {"cpu", torch._C._get_accelerator().type}:
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, holder)
+        _open_groups.add(self)
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def _get_backend(self, device: Any) -> GroupBase:
+        return self
+
+    def _get_sequence_number_for_group(self) -> int:
+        return links_of(self._communicators[0]).phases
+
+    @cached_property
+    def _served(self) -> list[str]:
+        """The types of device that the program made the group for. With no backend, the CPU too."""
+        kinds = _world.pg_backend_config[self] + " cpu:" * (_world.pg_map[self][0] == "undefined")
+        return [kind for kind in ("cpu", "npu") if f"{kind}:" in kinds]
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, self._served))
+
+    def shutdown(self, seconds: float | None = None) -> None:
+        """Wait for the group's calls, for at most `seconds` if given, and close it."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+
+        def left() -> float | None:
+            return None if deadline is None else max(deadline - time.monotonic(), 0)
+
+        late = [own for own in (self._queue, *self._peer_queues.values()) if not own.close(left())]
+        for comm in self._communicators if late else ():
+            links_of(comm).interrupt("the process group was ended in the middle of a collective")
+        self._messages.close(self._timeout if deadline is None else left() or 0)
+        for own in late:
+            own.close(_EXIT_SECONDS)
+        for comm in self._communicators:
+            comm.close()
+        _open_groups.discard(self)
+
+    def abort(self) -> None:
+        self.shutdown(0)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+        work = Work("barrier", [])
+        with self._queue.lock:
+            if "npu" in self._served and torch.npu.is_initialized():
+                self._queue.enter(work, _current_npu(), [], [])
+                work.passes_all = True
+            return self._queue.run(work, self._calls.barrier, getattr(opts, "asyncOp", True))
+
+    def monitored_barrier(self, timeout: timedelta | None = None, **options: bool) -> None:
+        self.barrier().wait(timeout)
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._message(True, tensors, peer, tag)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._message(False, tensors, peer, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._message(False, tensors, None, tag)
+
+    def _start_coalescing(self, device: Any) -> None:
+        """Put messages on the group's own stream. Each call still runs by itself."""
+        self._is_batching = True
+
+    def _end_coalescing(self, device: torch.device | str) -> Work:
+        work, self._is_batching = Work("a batch of calls", []), False
+        with self._queue.lock:
+            if (device := torch.device(device)).type == "npu":
+                self._queue.enter(work, _current_npu() if device.index is None else device, [], [])
+            return self._queue.run(work, list, in_background=True)
+
+    def _message(self, sends: bool, tensors: Tensors, peer: int | None, tag: int) -> Work:
+        other = "any rank" if peer is None else f"rank {peer}"
+        name = f"send to {other}" if sends else f"recv from {other}"
+        [x] = tensors = _plain(tensors)
+        reads, writes = (tensors, []) if sends else ([], tensors)
+        with calling(name):
+            on_npu = (device := check_tensors(name, reads, writes, self._served)).type == "npu"
+            if peer is None:
+                rule(not on_npu, "ProcessGroupHCCL does not support recv without src")
+            elif not 0 <= peer < self.size():
+                raise ValueError(f"the group has {self.size()} ranks")
+            message = Work(name, tensors, self._timeout)
+            # HCCL ignores tags, and matches messages in order.
+            post = Post(sends, array_of(x), peer, 0 if on_npu else tag, message, not on_npu)
+        if peer is not None:
+            self._calls.ledger.note_message(peer, x.nbytes, sends)
+        if peer is None or not on_npu:
+            self._messages.post(post)
+            return message
+        queue = self._queue if self._is_batching else self._queue_for(peer)
+        (work := Work(name, tensors)).source = peer
+        with queue.lock:
+            queue.enter(work, device, reads, writes, overtakes=True)
+            self._messages.post(post)
+            return queue.run(work, message.wait, in_background=True)
+
+    def _queue_for(self, peer: int) -> Queue:
+        title = f"{self._title} for messages with rank {peer}"
+        return self._peer_queues.get(peer) or self._peer_queues.setdefault(peer, Queue(title))
+
+    def _connect(self) -> Communicator:
+        def transport(timeout: float) -> SocketTransport:
+            made = SocketTransport(self._store, self.rank(), self.size(), timeout)
+            made.places = self._places
+            return made
+
+        return from_transport(transport, self._timeout, None)
+
+    def _collective(
+        self,
+        name: str,
+        opts: Any,
+        inputs: Tensors,
+        outputs: Tensors,
+        prepare: Callable[[Arrays, Arrays], Tasks],
+    ) -> Work:
+        """Check a call and queue it. `prepare` takes its tensors as arrays, and gives its tasks."""
+        in_place, inputs, outputs = inputs is outputs, _plain(inputs), _plain(outputs)
+        try:
+            device = check_tensors(name, inputs, () if in_place else outputs, self._served)
+            sources = list(map(array_of, inputs))
+            tasks = list(prepare(sources, sources if in_place else list(map(array_of, outputs))))
+        except ValueError as error:
+            raise RefusedError(f"{name}: {error}") from None
+        work = Work(name, outputs or inputs)
+        with self._queue.lock:
+            if device.type == "npu":
+                self._queue.enter(work, device, () if in_place else inputs, outputs)
+            return self._queue.run(
+                work, lambda: [task() for task in tasks], getattr(opts, "asyncOp", True)
+            )
+
+
+def _plain(tensors: Tensors) -> Tensors:
+    """Wait for the results of functional collectives, as any operator on them does."""
+    return [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in tensors]
+
+
+def _current_npu() -> torch.device:
+    return torch.device("npu", torch.npu.current_device())
+
+
+def _end_all() -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for group in list(_open_groups):
+        group.shutdown(max(deadline - time.monotonic(), 0))
+
+
+# Unlike atexit's hooks, this also runs in a process that multiprocessing has forked.
+threading._register_atexit(_end_all)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_open_groups.clear)
