@@ -93,7 +93,8 @@ def _compile(target: Path) -> None:
     root = Path(torch.__file__).parent
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-O2", "-ffp-contract=off", "-fPIC", "-shared", "-fvisibility=hidden"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-ffp-contract=off"),
+        *("-fPIC", "-shared", "-fvisibility=hidden", "-fno-plt"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(root / "include"), str(_SOURCES / "library.cpp")),
         *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-Wl,--no-undefined", "-o", str(target)),

@@ -5,18 +5,6 @@
 
 namespace mc2emu {
 
-// Point at a storage's memory as if it were on another device, and keep that storage alive.
-inline c10::DataPtr borrowed(const c10::Storage& owner, c10::Device device) {
-  auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
-  return {const_cast<void*>(owner.data()), new c10::Storage(owner), release, device};
-}
-
-inline c10::Storage relabelled(const c10::Storage& storage, c10::Device device) {
-  auto* allocator = device.is_cpu() ? c10::GetAllocator(c10::kCPU) : device_memory;
-  return {c10::Storage::use_byte_size_t(), storage.nbytes(), borrowed(storage, device), allocator,
-          /*resizable=*/true};
-}
-
 inline void copy_layout(const at::Tensor& from, const at::Tensor& to) {
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(),
                                                   from.storage_offset());
@@ -33,61 +21,49 @@ inline at::Tensor tensor_on(c10::Storage storage, const at::Tensor& x) {
   return other;
 }
 
-// Relabel in place a CPU tensor that is the only owner of its memory. This saves making an alias.
-inline const at::Tensor& adopted(const at::Tensor& x, c10::Device device) {
-  auto* storage = x.storage().unsafeGetStorageImpl();
-  storage->mutable_data_ptr().unsafe_set_device(device);
-  storage->set_allocator(device_memory);
-  x.unsafeGetTensorImpl()->_change_backend_component_keys(device);
-  x.unsafeGetTensorImpl()->set_storage_keep_dtype(x.storage());
-  return x;
-}
-
 // The aliases for one call of a CPU kernel. If tensors share a storage, so do their aliases.
 class Aliases {
  public:
   at::Tensor on_host(const at::Tensor& x) {
     for (auto& pair : tensors_)
       if (pair.npu.is_same(x)) return pair.host;
-    auto known = std::find_if(storages_.begin(), storages_.end(),
-                              [&](auto& pair) { return pair.npu.is_alias_of(x.storage()); });
-    if (known == storages_.end())
-      known = &storages_.emplace_back(
-          Pair<c10::Storage>{x.storage(), relabelled(x.storage(), c10::kCPU)});
-    return tensors_.emplace_back(Pair<at::Tensor>{x, tensor_on(known->host, x)}).host;
+    const c10::Storage& host = block_of(x.storage()).host;
+    return tensors_.emplace_back(Pair{x, tensor_on(host, x)}).host;
   }
 
   // If the kernel has resized an alias, give its NPU tensor the new memory and shape.
   void carry_back() {
-    for (auto& [npu, host] : storages_) {
-      if (npu.data() == host.data()) continue;
-      npu.set_data_ptr_noswap(borrowed(host, npu.device()));
-      npu.set_nbytes(host.nbytes());
-    }
-    for (auto& [npu, host] : tensors_)
+    for (auto& [npu, host] : tensors_) {
+      if (const c10::Storage& own = npu.storage(); own.data() != host.storage().data()) {
+        own.set_data_ptr_noswap(as_block(host.storage(), own.device()));
+        own.set_nbytes(host.storage().nbytes());
+      }
       if (npu.sizes() != host.sizes() || npu.strides() != host.strides()) copy_layout(host, npu);
+    }
   }
 
   at::Tensor on_device(const at::Tensor& result, c10::Device device) {
     for (auto& pair : tensors_)
       if (pair.host.is_same(result)) return pair.npu;
     if (result._is_zerotensor()) return on_device(result.clone(), device);
-    for (auto& pair : storages_)
-      if (pair.host.is_alias_of(result.storage())) return tensor_on(pair.npu, result);
-    if (result.use_count() == 1 && result.storage().unique() && result.storage().resizable())
-      return adopted(result, device);
-    storages_.push_back({relabelled(result.storage(), device), result.storage()});
-    return tensor_on(storages_.back().npu, result);
+    for (auto& pair : tensors_)
+      if (pair.host.is_alias_of(result)) return tensor_on(pair.npu.storage(), result);
+    const bool is_alone = result.use_count() == 1 && result.storage().unique();
+    c10::Storage storage(c10::Storage::use_byte_size_t(), result.storage().nbytes(),
+                         as_block(result.storage(), device), device_memory, /*resizable=*/true);
+    if (!is_alone) return tensors_.emplace_back(Pair{tensor_on(storage, result), result}).npu;
+    // Nothing else has this tensor, so relabel it in place.
+    result.unsafeGetTensorImpl()->_change_backend_component_keys(device);
+    result.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+    return result;
   }
 
  private:
-  template <class T>
   struct Pair {
-    T npu, host;
+    at::Tensor npu, host;
   };
 
-  c10::SmallVector<Pair<c10::Storage>, 4> storages_;
-  c10::SmallVector<Pair<at::Tensor>, 4> tensors_;
+  c10::SmallVector<Pair, 4> tensors_;
 };
 
 }  // namespace mc2emu

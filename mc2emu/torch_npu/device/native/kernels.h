@@ -50,7 +50,7 @@ inline void check_device(const c10::FunctionSchema& schema, size_t index, const 
 
 // As on the device, the host waits for its stream when it needs a value or a result's shape.
 inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> arguments) {
-  if (!function_name.empty()) return false;
+  if (function_name) return false;
   const std::string& name = op.schema().name();
   if (name == "aten::copy_") {
     const bool crosses = arguments[0].toTensor().is_cpu() || arguments[1].toTensor().is_cpu();
@@ -79,7 +79,7 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
     auto& argument = arguments[index];
     const auto* alias = schema.arguments()[index].alias_info();
     map_tensors(argument, [&](const at::Tensor& x) {
-      resizes ? settle(x.storage(), /*forget=*/false) : launch.uses(x, alias && alias->isWrite());
+      resizes ? settle(x.storage()) : launch.uses(x, alias && alias->isWrite());
       if (!device && x.is_privateuseone()) device = x.device();
       if (device != x.device()) elsewhere.emplace_back(index, x);
       return x.is_privateuseone() ? aliases.on_host(x) : x;

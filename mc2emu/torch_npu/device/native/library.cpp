@@ -55,11 +55,14 @@ bool can_take_data(const at::Tensor& self, const at::Tensor& from) {
 // The vendor's functions read their operands through this.
 at::Tensor host_alias(const at::Tensor& x) {
   TORCH_CHECK(!x.key_set().has(Key::Python), "expected a plain tensor, not one such as a DTensor");
-  static const std::string name = "a function of torch_npu";
-  Launch launch(name);
+  Launch launch("a function of torch_npu");
   launch.uses(x, false);
   launch.start(x.device());
-  return Aliases().on_host(x);
+  // `numpy()` forbids a storage to grow, so this has one of its own, which keeps the block's alive.
+  auto* owner = new c10::Storage(block_of(x.storage()).host);
+  auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
+  return tensor_on(
+      host_storage(owner->nbytes(), {owner->mutable_data(), owner, release, c10::kCPU}), x);
 }
 
 int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -154,7 +157,10 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 TORCH_LIBRARY(mc2emu, library) {
   library.def("start", &start);
   library.def("host_alias", &host_alias);
-  library.def("name_function", [](std::string name) { return std::exchange(function_name, name); });
+  library.def("name_function", [](std::optional<std::string> name) {
+    const auto* outer = std::exchange(function_name, name ? lasting(*name) : nullptr);
+    return outer ? std::optional(*outer) : std::nullopt;
+  });
   library.def("new_queue", &new_queue);
   library.def("enqueue", &enqueue);
   library.def("wait_for", &wait_for);

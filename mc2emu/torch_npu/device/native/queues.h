@@ -3,7 +3,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "accesses.h"
+#include "launch.h"
 
 namespace mc2emu {
 

@@ -1,9 +1,8 @@
-// What torch needs of a device besides its operators and streams: memory and generators.
+// What torch needs of a device besides its operators and streams: pinned memory and generators.
 #pragma once
 
 #include <ATen/ATen.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <array>
@@ -11,33 +10,9 @@
 #include <mutex>
 #include <unordered_set>
 
-#include "accesses.h"
+#include "launch.h"
 
 namespace mc2emu {
-
-inline void copy_bytes(void* to, const void* from, size_t count) {
-  if (count) std::memcpy(to, from, count);
-}
-
-struct DeviceMemory final : c10::DeviceAllocator {
-  c10::DataPtr allocate(size_t size) override {
-    const c10::Device device = usable(npu());
-    void* data = c10::alloc_cpu(size);
-    return {data, data, &c10::free_cpu, device};
-  }
-  void copy_data(void* to, const void* from, size_t count) const override {
-    copy_bytes(to, from, count);
-  }
-  bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
-  void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override {}
-};
-
-// The two allocators are never destroyed, as tensors may outlive the library's other objects.
-inline auto* const device_memory = new DeviceMemory;
 
 // Ordinary host memory, but torch asks which blocks are pinned.
 struct PinnedMemory final : c10::Allocator {
@@ -133,7 +108,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return pinned_memory->blocks.contains(data);
   }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
-    settle(storage, /*forget=*/true);
+    settle(storage);
     c10::DataPtr data = device_memory->allocate(size);
     data.unsafe_set_device(storage.device());
     copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()));

@@ -1,0 +1,64 @@
+// The device's memory. Each NPU storage points at a CPU storage's bytes, and keeps their history.
+#pragma once
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <cstring>
+
+#include "devices.h"
+#include "history.h"
+
+namespace mc2emu {
+
+struct Block {
+  static void release(void* block) { delete static_cast<Block*>(block); }
+
+  c10::Storage host;
+  History history;
+};
+
+inline c10::DataPtr as_block(c10::Storage host, c10::Device device) {
+  void* data = host.mutable_data();
+  return {data, new Block{std::move(host)}, &Block::release, device};
+}
+
+inline c10::Storage host_storage(size_t size, c10::DataPtr data) {
+  return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), true};
+}
+
+// Memory that we did not allocate, such as DLPack's, becomes a block at its first use.
+inline Block& block_of(const c10::Storage& storage) {
+  c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  if (data.get_deleter() != &Block::release) {
+    const c10::Device device = data.device();
+    data.unsafe_set_device(c10::kCPU);
+    data = as_block(host_storage(storage.nbytes(), std::move(data)), device);
+  }
+  return *static_cast<Block*>(data.get_context());
+}
+
+inline void copy_bytes(void* to, const void* from, size_t count) {
+  if (count) std::memcpy(to, from, count);
+}
+
+struct DeviceMemory final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override {
+    const c10::Device device = usable(npu());
+    return as_block(host_storage(size, c10::GetCPUAllocator()->allocate(size)), device);
+  }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    copy_bytes(to, from, count);
+  }
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override {}
+};
+
+// It is never destroyed, as tensors may outlive the library's other objects.
+inline auto* const device_memory = new DeviceMemory;
+
+}  // namespace mc2emu
