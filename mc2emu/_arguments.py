@@ -74,5 +74,5 @@ def parse_deterministic(value: object, argument: str) -> bool | str:
     if not isinstance(value, str):
         return check_bool(value, argument)
     if value != "strict":
-        raise ValueError(f'{argument} must be False, True or "strict", got {value!r}')
+        raise TypeError(f'{argument} must be True or False, or "strict"; got {value!r}')
     return value

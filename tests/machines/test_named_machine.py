@@ -12,7 +12,7 @@ from mc2emu import plan, predict_collective, predict_fused, quantize, reference
 from mc2emu.machines._files import parse_machine
 from mc2emu.timing._traffic import bytes_sent
 
-from support import bound
+from support import assert_same, bound
 
 A2, A3, A950 = "atlas-a2", "atlas-a3", "ascend-950"
 MACHINES = A2, A3, A950, "atlas-a2-aiv", "atlas-a3-aiv"
@@ -327,3 +327,25 @@ def test_run_has_the_vendors_cut_and_algorithm_once_a_machine_is_named(report):
     asked = report(f"{line} --machine atlas-a3 --tile-m vendor")
     assert asked["matmul"]["turns"] == named["matmul"]["turns"] != ours["matmul"]["turns"]
     assert (ours["algorithm"], named["algorithm"]) == ("fullmesh", "doublering")
+
+
+@pytest.mark.parametrize("base", ["atlas-a2", "atlas-a2-aiv", "atlas-a3", "atlas-a3-aiv"])
+def test_a_strict_sum_has_a_tree_in_each_server_only_on_a2(base, tmp_path):
+    (machine := tmp_path / "m.toml").write_text(f'base = "{base}"\nranks_per_server = 4\n')
+    x = list(np.random.default_rng(0).standard_normal((8, 8, 64)).astype(np.float16))
+    wanted = ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]))
+    if "a2" in base:
+        wanted = ((x[0] + x[2]) + (x[1] + x[3])) + ((x[4] + x[6]) + (x[5] + x[7]))
+
+    def rank_main(comm):
+        sums = comm.all_reduce, comm.reduce_scatter
+        return [each(x[comm.rank], deterministic="strict") for each in sums]
+
+    totals, shares = zip(*mc2emu.spawn(rank_main, 8, machine=machine), strict=True)
+    stated = reference.all_reduce(x, deterministic="strict", machine=machine)
+    for got in *totals, np.concatenate(shares), *stated:
+        assert_same(got, wanted)
+    for ranks, refused in (8, False), (6, True):
+        options = {"shape": (24, 64), "format": "float16", "machine": machine, "ranks": ranks}
+        got = mc2emu.predict_collective("all_reduce", deterministic="strict", **options)
+        assert any("strict" in reason for reason in got.refusals) == refused

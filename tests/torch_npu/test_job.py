@@ -266,3 +266,42 @@ def test_a_sum_across_servers_has_two_levels(flags, tmp_path):
     [row] = json.loads((tmp_path / "r.json").read_text())["calls"]
     assert row["algorithm"] == "hierarchical:ranks_per_server=2"
     assert bool(row["refusals"]) == bool(flags)
+
+
+DETERMINISM = """
+import os, mc2emu, torch, torch.distributed as dist
+dist.init_process_group("hccl")
+x = torch.from_numpy(mc2emu.load("in.npz")["x"][dist.get_rank()]).bfloat16().npu()
+got = {}
+for machine, variable, switch in CASES:
+    os.environ.update(MC2EMU_MACHINE=machine, HCCL_DETERMINISTIC=variable)
+    torch.use_deterministic_algorithms(switch)
+    for rows in 1, len(x):
+        dist.all_reduce(own := x[-rows:].clone())
+        got[f"{machine} {variable} {switch} {rows}"] = own.cpu()
+if dist.get_rank() == 1:
+    mc2emu.save("out.safetensors", got)
+"""
+
+
+def test_hccls_variable_and_torchs_switch_choose_the_order(tmp_path):
+    cases = {
+        ("atlas-a2", "", False): False,
+        ("atlas-a2", "", True): True,
+        ("atlas-a2", "false", True): False,
+        ("atlas-a3", "true", True): False,
+        ("atlas-a3", "STRICT", False): "strict",
+        ("atlas-a3-aiv", "strict", False): "strict",
+    }
+    np.savez(tmp_path / "in.npz", x=(xs := np.stack(payloads(4, SHAPE, "float32"))))
+    job(tmp_path, DETERMINISM.replace("CASES", str(list(cases))), [], 4)
+    got, xs = mc2emu.load(tmp_path / "out.safetensors"), xs.astype(BF16)
+    tree = (xs[0] + xs[2]) + (xs[1] + xs[3])
+    for (machine, variable, switch), fixed in cases.items():
+        alone, batch = (got[f"{machine} {variable} {switch} {rows}"] for rows in (1, len(tree)))
+        if fixed:
+            assert_same(batch, tree)
+            assert_same(alone, tree[-1:])
+        else:
+            assert_same(batch, reference.all_reduce(list(xs), machine=machine)[1])
+            assert (batch != tree).any()
