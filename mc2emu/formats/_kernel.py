@@ -61,7 +61,7 @@ def add(
     The terms and `out` hold only the elements of `span`. With one term, this is a conversion.
     `from_zero` starts the sum at +0.0. Every partial sum but the last is rounded to the dtype
     `rounding`. `noise` is the random key if `out` rounds stochastically. Each of `copies` gets the
-    same bytes as `out`.
+    same bytes as `out`. A plain `out` may be the very memory of a term of its dtype.
     """
     start, stop, width = span
     outs, codec = [out, *copies], out.encoding

@@ -16,19 +16,21 @@ _Tensor = TypeVar("_Tensor", QuantizedTensor, Array, Tensor)
 
 def checked_out(out: object, shape: tuple[int, ...], encoding: Encoding, scale_rule: str) -> Tensor:
     """Check that `out` has the result's shape, encoding and scale rule, and return a view of it."""
-    wanted = _describe_tensor(shape, encoding, scale_rule)
+    wanted = shape, encoding, scale_rule
     if isinstance(out, QuantizedTensor):
         view: Tensor = out
-        found = _describe_tensor(out.shape, out.format, out.scale_rule)
-        arrays = [out.data, out.scales]
+        found: tuple[tuple[int, ...], Encoding, str]
+        found, arrays = (out.shape, out.format, out.scale_rule), [out.data, out.scales]
     elif isinstance(out, np.ndarray) or getattr(out, "is_cpu", False):  # or a torch tensor
         view = array = as_array(out)
-        found, arrays = _describe_tensor(array.shape, array.dtype, scale_rule), [array]
+        found, arrays = (array.shape, array.dtype, scale_rule), [array]
     else:
-        raise TypeError(f"out must be {wanted}, got {describe(out)}")
-    # Two codecs may have the same name.
-    if found != wanted or getattr(out, "format", encoding) != encoding:
-        raise ValueError(f"out must be {wanted}, like the result; got {found}")
+        raise TypeError(f"out must be {_describe_tensor(*wanted)}, got {describe(out)}")
+    if isinstance(out, QuantizedTensor) != isinstance(encoding, Format) or found != wanted:
+        raise ValueError(
+            f"out must be {_describe_tensor(*wanted)}, like the result; "
+            f"got {_describe_tensor(*found)}"
+        )
     if any(getattr(out, name, bool)() for name in ("is_conj", "is_neg")):
         raise ValueError(
             "out must hold its own values, but is a lazily conjugated or negated torch view; "
@@ -49,7 +51,7 @@ def is_in_place(out: Tensor, x: Tensor) -> bool:
     """Tell whether two contiguous arrays have the same address, dtype and size."""
     if isinstance(out, QuantizedTensor) or isinstance(x, QuantizedTensor):
         return False
-    return (out.ctypes.data, out.dtype, out.size) == (x.ctypes.data, x.dtype, x.size)
+    return out is x or (out.ctypes.data, out.dtype, out.size) == (x.ctypes.data, x.dtype, x.size)
 
 
 def _describe_tensor(shape: tuple[int, ...], encoding: Encoding, scale_rule: str) -> str:

@@ -101,10 +101,12 @@ class _Executable:
                 Stored(encoding, [x[cut] for x, cut in zip(homes[home], cuts, strict=False)])
                 for (_, encoding, home), cuts in zip(slots, windows.cuts[window], strict=True)
             ]
-            for index, slot in enumerate(slots) if in_place else ():
-                # In place, a window overwrites only its own part of the input, so copy that part.
-                if slot.home is Home.INPUT and index not in transfer.staged:
-                    buffers[index] = Stored(slot.encoding, [buffers[index].planes[0].copy()])
+            # In place, a window overwrites only its own part of the input, so copy that part.
+            for index in self.routine.read_late if in_place else ():
+                if index not in transfer.staged:
+                    buffers[index] = Stored(
+                        slots[index].encoding, [buffers[index].planes[0].copy()]
+                    )
             transfer.begin_window(window, buffers)
             for index, step in enumerate(self.routine.steps):
                 transfer.exchange(index)

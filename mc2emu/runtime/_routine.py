@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
@@ -67,6 +67,23 @@ class Routine:
         """The slots that are sent or added."""
         terms = {term for step in self.steps for each in step.additions for term in each.terms}
         return terms | {slot for step in self.steps for _, slot in step.sends}
+
+    @cached_property
+    def read_late(self) -> list[int]:
+        """The input slots that are still needed once a call in place has written their piece.
+
+        That is all but those whose one use is the addition that writes it.
+        """
+        slots, additions = self.program.slots, [x for s in self.steps for x in s.additions]
+        uses = Counter(term for each in additions for term in each.terms)
+        uses.update(slot for step in self.steps for _, slot in step.sends)
+        replaced = {
+            term
+            for each in additions
+            for term in each.terms
+            if uses[term] == 1 and slots[each.out] == slots[term]._replace(home=Home.RESULT)
+        }
+        return [at for at, x in enumerate(slots) if x.home is Home.INPUT and at not in replaced]
 
     @cached_property
     def only_added(self) -> set[int]:

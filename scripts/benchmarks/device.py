@@ -45,7 +45,8 @@ def sums() -> Figures:
             dist.all_reduce(x, group=group)
 
     dist.init_process_group("hccl")
-    groups, figures = {"npu": ("hccl", None), "cpu": ("gloo", dist.new_group(backend="gloo"))}, {}
+    groups = {"npu": ("hccl", None), "cpu": ("gloo", dist.new_group(backend="gloo"))}
+    figures: Figures = {}
     for size, (count, calls, _) in SUMS.items():
         # Zeros, as it sums in place again and again.
         works = {

@@ -327,7 +327,7 @@ def test_a_groups_own_buffer_size(monkeypatch):
     with pytest.raises(RuntimeError, match="window of 3"):
         summed(dist.new_group())
     options.hccl_config = {"hccl_buffer_size": "512"}
-    with pytest.raises(RuntimeError, match="hccl_buffer_size must be an int"):
+    with pytest.raises(RuntimeError, match="hccl_buffer_size should be int"):
         dist.new_group(pg_options=options)
 
 

@@ -194,7 +194,7 @@ class GroupBase(distributed.ProcessGroup):
             sources = list(map(array_of, inputs))
             tasks = list(prepare(sources, sources if in_place else list(map(array_of, outputs))))
         except ValueError as error:
-            raise RefusedError(f"{name}: {error}") from None
+            raise RefusedError(f"{error}, in {name}") from None
         work = Work(name, outputs or inputs)
         with self._queue.lock:
             if device.type == "npu":

@@ -176,7 +176,9 @@ class ProcessGroup(GroupBase):
             sizes = [len(x) // self.size()] * self.size()
         self._check_list(rows := list(map(int, sizes)), "the split sizes")
         if min(rows) < 0 or sum(rows) != len(x):
-            raise ValueError(f"the split sizes must add up to {len(x)} rows, got {rows}")
+            raise ValueError(  # Programs match torch's words.
+                f"Split sizes doesn't match total dim 0 size: {rows} for {len(x)} rows"
+            )
         return [x[end - count : end] for count, end in zip(rows, accumulate(rows), strict=True)]
 
     def _check_list(self, items: Sequence[object], name: str) -> None:

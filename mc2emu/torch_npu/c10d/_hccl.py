@@ -14,6 +14,11 @@ from mc2emu.torch_npu.c10d._group import ProcessGroup, Sizes
 from mc2emu.torch_npu.c10d._work import Work
 
 _MODES = {1: "host", 2: "ai_cpu", 3: "aiv", 4: "aiv_only"}  # 0 leaves it to the environment
+_TEXTS = "group_name", "hccl_algo", "hccl_buffer_name", "hccl_retry_enable", "hccl_retry_params"
+_NUMBERS = (
+    *("hccl_buffer_size", "hccl_op_expansion_mode", "hccl_exec_timeout", "hccl_job_id"),
+    *("hccl_sdma_qos", "hccl_world_rank_id", "qos_service_level", "qos_traffic_class"),
+)
 _LONGEST_NAME = 127
 
 
@@ -84,9 +89,15 @@ class ProcessGroupHCCL(ProcessGroup):
 
 def _variables(config: dict[str, Any]) -> dict[str, str]:
     """Return the environment variables that a group's `hccl_config` replaces."""
-    size, mode = (config.get(key, 0) for key in ("hccl_buffer_size", "hccl_op_expansion_mode"))
-    if not isinstance(size, int) or (size < 1 and "hccl_buffer_size" in config):
-        raise RefusedError(f"hccl_buffer_size must be an int, in MiB and from 1, got {size!r}")
+    for key, value in config.items():
+        if not isinstance(
+            value, kind := str if key in _TEXTS else int if key in _NUMBERS else object
+        ):
+            wanted = "string" if kind is str else "int"  # programs match torch_npu's words
+            raise RefusedError(f"Value type of {key} should be {wanted}. It is {value!r}")
+    size, mode = config.get("hccl_buffer_size"), config.get("hccl_op_expansion_mode", 0)
+    if size is not None and size < 1:
+        raise RefusedError(f"hccl_buffer_size must be at least 1 MiB, got {size}")
     if mode not in (0, *_MODES):
         raise RefusedError(f"hccl_op_expansion_mode must be 0 to {max(_MODES)}, got {mode!r}")
     variables = {"HCCL_BUFFSIZE": size, "HCCL_OP_EXPANSION_MODE": _MODES.get(mode)}
