@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 import mc2emu
 from mc2emu._core import _native
 from mc2emu.cli.commands._app import run_command
+from mc2emu.machines._setting import RULED_OUT
 from mc2emu.runtime._communicator import from_transport
 from mc2emu.runtime.transports import _mpi
 from mc2emu.runtime.transports._gloo import GlooTransport
@@ -74,6 +75,12 @@ def world(request):
 def _wide_terminal(monkeypatch):
     """Commands break their lines at the terminal's width, which most tests are not about."""
     monkeypatch.setenv("COLUMNS", "400")
+
+
+@pytest.fixture(autouse=True)
+def _every_chip():
+    """One chip must take all the calls of a process, but each test stands for its own."""
+    RULED_OUT.clear()
 
 
 @pytest.fixture

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
-from mc2emu.calls._call import Arguments, Device, Request, Work
+from mc2emu.calls._call import Arguments, Device, Request, Rule, Work
 from mc2emu.calls._costs import NORM, VectorPass
 from mc2emu.calls._jobs import VECTOR, Job, Rows, index_of
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Spec
 from mc2emu.fused._call import Fused
 from mc2emu.fused._matmul_reduce import MatmulReduce, ReduceWork
+from mc2emu.machines._chips import Chip
 from mc2emu.npu._operands import check_leading
 from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm, parse_epsilon
 
@@ -43,8 +45,13 @@ class MatmulReduceNorm(MatmulReduce):
     def main_result(self, result: Any) -> Array:
         return np.stack(result)
 
-    def _is_empty(self) -> bool:
-        return not self.problem.k * self.problem.n
+    def _rules(self) -> Iterator[Rule]:
+        yield from super()._rules()
+        if (epsilon := self.request.arguments.get("epsilon", EPSILON)) >= 1:
+            yield "epsilon", "takes an epsilon below 1", epsilon
+
+    def _nonempty(self, chip: Chip) -> str:
+        return "kn"
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         jobs, last = super()._jobs(turns, rank), "gather" if self.static_int8 else "reduce"

@@ -5,22 +5,24 @@ A turn covers some rows of the matmul, and sends one block of their columns to e
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from mc2emu.calls._call import Arguments, Device, Work
+from mc2emu.calls._call import Arguments, Device, Rule, Work
 from mc2emu.calls._jobs import Job, Key, Rows, behind, index_of
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, contiguous
+from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, contiguous
 from mc2emu.formats._format import Format
 from mc2emu.formats._rows import take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
 from mc2emu.fused._call import Fused
 from mc2emu.fused._matmul_reduce import PRODUCTS_IN_FLIGHT
 from mc2emu.fused._work import FusedWork
+from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.tiling._structs import Mc2Msg
 from mc2emu.tiling._turns import MessageError, Problem
 
@@ -36,6 +38,17 @@ class _FusedAllToAll(Fused):
     def footprint(self) -> int:
         problem, kept = self.problem, 4 * self.problem.k if self.sends_a else 0
         return problem.m * (problem.n * (self.out.itemsize + 4) + kept)
+
+    def runs_in_aiv(self, chip: Chip) -> bool:
+        return chip.aiv_all_to_all
+
+    def _rules(self) -> Iterator[Rule]:
+        yield from super()._rules()
+        a, bias = self.matmul.a, self.request.arguments.get("bias")
+        wanted = FLOAT32 if a == BFLOAT16 else a
+        chip = chip_of(self.machine)
+        if bias and chip and not chip.any_bias and bias.encoding != wanted:
+            yield "bias", f"takes a {wanted} bias with {a} operands", bias.encoding
 
     def _exchange(self, turn: int, rows: Rows, after: tuple[Key, ...]) -> Job:
         lengths = (sum(map(len, rows)),) * self.problem.ranks**2

@@ -32,10 +32,10 @@ from mc2emu.collectives._byte_cuts import DEFAULT_WINDOW
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
-from mc2emu.formats._layout import byte_count, whole
+from mc2emu.formats._layout import byte_count, element_size, whole
 from mc2emu.formats._tensor import Spec
 from mc2emu.fused import _vendor
-from mc2emu.machines._chips import chip_of
+from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._scope import PLAIN, Refusal, Scope
 from mc2emu.machines._target import Target
 from mc2emu.machines.cutter._cut import UnknownCutError
@@ -274,17 +274,31 @@ class Fused(MatmulCall):
         return [x for x in super()._limits(scope) if named or x.argument != "algorithm"]
 
     def _rules(self) -> Iterator[Rule]:
-        yield from _vendor.rules_of(self)
-        if chip := chip_of(self.machine):
-            if self.comm_mode not in (None, *chip.comm_modes):
+        yield from _vendor.rules_of(self, chip := chip_of(self.machine))
+        if chip:
+            in_aiv = self.runs_in_aiv(chip)
+            if self.comm_mode not in (None, *chip.comm_modes) or (
+                self.comm_mode == "aiv" and not in_aiv
+            ):
                 yield "comm_mode", f"has no comm_mode {self.comm_mode!r}"
-            regathers = self.problem.contract.regathers
-            needs_elements = not chip.reduces_empty if regathers else self.comm_mode == "aiv"
-            if needs_elements and self._is_empty():
-                yield "a", "may not be empty in m, k or n"
+            if in_aiv:
+                yield from _vendor.aiv_rules(self)
+            if empty := [name for name in self._nonempty(chip) if not getattr(self.problem, name)]:
+                yield "a", f"may not be empty in {empty[0]}"
 
-    def _is_empty(self) -> bool:
-        return not self.problem.m * self.problem.k * self.problem.n
+    def runs_in_aiv(self, chip: Chip) -> bool:
+        """Tell whether a chip's vector cores would move the data. 8-bit operands imply that."""
+        narrow = self.comm_mode is None and element_size(self.matmul.a) < 2
+        offered = "aiv" in chip.comm_modes and not self.problem.contract.regathers
+        return offered and (self.comm_mode == "aiv" or narrow)
+
+    def _nonempty(self, chip: Chip) -> str:
+        """Name those of m, k and n that may not be 0."""
+        if not self.problem.contract.regathers:
+            return "mkn" * self.runs_in_aiv(chip)
+        if element_size(self.matmul.a) < 2:
+            return "mkn"
+        return "" if chip.reduces_empty and self.matmul.b == self.matmul.a else "mn"
 
     @abstractmethod
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]: ...

@@ -17,6 +17,7 @@ from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, zeros
 from mc2emu.fused._call import Fused
 from mc2emu.fused._work import FusedWork
 from mc2emu.machines._chips import chip_of
+from mc2emu.machines._scope import Refusal, Scope
 from mc2emu.tiling._turns import COMMUNICATION_ONLY
 
 # How many turns the gathers may run ahead of the cube, which starts with the rank's own rows.
@@ -42,9 +43,16 @@ class GatherMatmul(Fused):
 
     def _rules(self) -> Iterator[Rule]:
         yield from super()._rules()
-        has_aiv = (chip := chip_of(self.machine)) and self.comm_mode in chip.comm_modes
-        if has_aiv and self.comm_mode == "aiv" and not self.keeps_gathered:
-            yield "return_gathered", "always returns the gathered rows under comm_mode 'aiv'"
+        if (chip := chip_of(self.machine)) and self.runs_in_aiv(chip):
+            if self.comm_mode == "aiv" and not self.keeps_gathered:
+                yield "return_gathered", "always returns the gathered rows under comm_mode 'aiv'"
+            if "bias" in self.request.arguments:
+                yield "bias", "takes no bias under comm_mode 'aiv'"
+
+    def _limits(self, scope: Scope) -> list[Refusal]:
+        """The kernel of "aiv" takes any k."""
+        any_k = (chip := chip_of(self.machine)) and self.runs_in_aiv(chip)
+        return [x for x in super()._limits(scope) if not (any_k and x.argument == "k")]
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         ranks, m = self.problem.ranks, self.problem.m

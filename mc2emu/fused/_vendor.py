@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mc2emu._arguments import either_of
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import parse_algorithm
 from mc2emu.calls import _hccl
@@ -15,8 +17,9 @@ from mc2emu.collectives._collective import ChipSum, Collective
 from mc2emu.formats._dtypes import FLOAT32
 from mc2emu.formats._format import Format, distinct_name, element_dtype_name
 from mc2emu.formats._layout import ceil_div, element_size
+from mc2emu.machines._chips import A950, Chip
 from mc2emu.machines._machine import accepted
-from mc2emu.machines._scope import CallFacts
+from mc2emu.machines._scope import WINDOW, CallFacts
 from mc2emu.machines.cutter._cut import UnknownCutError, vendor_cut
 from mc2emu.machines.cutter._input import HostInput, Phase
 from mc2emu.npu._operands import is_integer
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from mc2emu.fused._call import Fused
 
 _LONGEST_QUANTIZED = 65535
+_AIV_RANKS = 2, 4, 8
+_AIV_WINDOW_MIB = 200
 
 
 def algorithm_of(call: Fused) -> Algorithm | None:
@@ -86,7 +91,7 @@ def cut_of(call: Fused) -> Cut:
     return Cut(*vendor_cut(host))
 
 
-def rules_of(call: Fused) -> Iterator[Rule]:
+def rules_of(call: Fused, chip: Chip | None) -> Iterator[Rule]:
     """Yield the rules on formats and operands that a call breaks."""
     turn, problem, matmul = call.turn, call.problem, call.matmul
     a, b = distinct_name(matmul.a), distinct_name(matmul.b)
@@ -101,7 +106,7 @@ def rules_of(call: Fused) -> Iterator[Rule]:
     if quantizes and element_dtype_name(matmul.a) != (wanted := element_dtype_name(turn.payload)):
         yield "comm_format", f"sends {turn.payload} only with {wanted} operands"
     wide, reduces = element_size(matmul.a) >= 2, problem.contract.regathers
-    weight_only = wide and reduces and is_integer(matmul.b)
+    weight_only = wide and reduces and b in (chip or A950).weights
     # e4m3 may be multiplied by e5m2, and e2m1 by e1m2.
     if not weight_only and re.sub(r"_e\dm\d(fn)?", "", a) != re.sub(r"_e\dm\d(fn)?", "", b):
         yield "b", f"does not multiply {a} by {b}"
@@ -111,12 +116,35 @@ def rules_of(call: Fused) -> Iterator[Rule]:
         n = 0 if a == "int8" and matmul.transposed else problem.n
         if max(problem.k, n) > _LONGEST_QUANTIZED:
             yield "b", f"takes k and n up to {_LONGEST_QUANTIZED:,} with quantized operands"
-    if a.startswith("mx") and ceil_div(problem.k, 32) % 2:
-        yield "a", "takes an even number of MX groups along k"
+    if reduces and a.startswith("mxfp4") and ceil_div(problem.k, 32) % 2:
+        yield "a", "takes an even number of MX groups along k with 4-bit operands"
+    if weight_only:
+        yield from _antiquant_rules(call, chip)
+
+
+def aiv_rules(call: Fused) -> Iterator[Rule]:
+    """Yield the rules of the kernels that move their data with the vector cores."""
+    if call.ranks not in _AIV_RANKS:
+        yield "ranks", f"takes ranks {either_of(_AIV_RANKS)} under comm_mode 'aiv'", call.ranks
+    if (window := call.machine.window_mib) < _AIV_WINDOW_MIB:
+        rule = f"needs {WINDOW}={_AIV_WINDOW_MIB} (MiB) or more under comm_mode 'aiv'"
+        yield WINDOW, rule, f"{window:g}"
+
+
+def _antiquant_rules(call: Fused, chip: Chip | None) -> Iterator[Rule]:
+    arguments, (_, k, n, _, _, b, *_) = call.request.arguments, call.matmul
+    grouped, scale = arguments.get("antiquant_group_size"), arguments.get("antiquant_scale")
+    if not is_integer(b):
+        if grouped or "antiquant_offset" in arguments or (scale and math.prod(scale.shape) != n):
+            yield "antiquant_scale", "takes 8-bit float weights only with a scale for each column"
+    elif grouped and chip and chip.group_bytes:
+        step = chip.group_bytes * (2 if distinct_name(b) == "int4" else 1)
+        if k % step or n % step:
+            rule = f"takes k and n in steps of {step} with groups of {b} weights"
+            yield "antiquant_group_size", rule, f"{k:,} and {n:,}"
 
 
 def _moves_data_itself(call: Fused) -> bool:
     """Tell whether the kernel does without HCCL, in a way that is not published."""
-    chip, narrow = call.request.target.chip, element_size(call.matmul.a) < 2
-    has_aiv = chip is not None and "aiv" in chip.comm_modes
-    return call.comm_mode == "aiv" or (has_aiv and narrow and not call.turn.contract.regathers)
+    chip = call.request.target.chip
+    return call.comm_mode == "aiv" or (chip is not None and call.runs_in_aiv(chip))

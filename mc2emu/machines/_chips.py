@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mc2emu.machines._machine import Machine
+from mc2emu.machines._scope import OPS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,13 @@ class Chip:
     # The fused operators
     comm_modes: tuple[str, ...] = ("ai_cpu", "aiv")
     own_sum_ranks: tuple[int, ...] = ()  # rank counts at which the kernel sums, and not HCCL
-    reduces_empty: bool = False  # whether matmul + all-reduce takes an empty operand
+    aiv_all_to_all: bool = False  # whether its all-to-all matmuls always run under "aiv"
+    reduces_empty: bool = False  # whether matmul + all-reduce gives an empty 16-bit product
+    weights: tuple[str, ...] = ("int8", "int4")  # the types of weight-only quantization
+    nz_weights: bool = True  # whether int8 ones may be NZ, if each column has a scale
+    group_bytes: int = 0  # with groups of scales, k and n must fill whole blocks of this size
     int4_in_int8_along_n: bool = True  # whether int4 weights must be in int8, packed along n
-    quant_mm_ranks: int = 8  # the most ranks for the low-bit gather and scatter matmuls
+    sliced_x2: tuple[str, ...] = ()  # the operators whose x2 may have gaps, unless under "aiv"
     any_bias: bool = False  # all-to-all matmuls take a bias in float32 or the operands' dtype
 
     # Expert parallelism
@@ -44,12 +49,15 @@ class Chip:
     block_multiplies: bool = True  # it multiplies by reciprocals instead of dividing
 
 
-A2 = Chip(soc="Ascend910B", machine="atlas-a2", byte_cut="mesh", has_barrier=False)
+A2 = Chip(
+    soc="Ascend910B", machine="atlas-a2", byte_cut="mesh", aiv_all_to_all=True, has_barrier=False
+)
 A3 = Chip(
     soc="Ascend910_93",
     machine="atlas-a3",
     algorithm="doublering",
     byte_cut="ring",
+    sliced_x2=("all_gather_matmul", "matmul_reduce_scatter"),
     sums_by_slot=True,
     always_deterministic=True,
 )
@@ -61,8 +69,11 @@ A950 = Chip(
     comm_modes=("ai_cpu", "ccu"),
     own_sum_ranks=(4, 8),
     reduces_empty=True,
+    weights=("int8", "int4", "float8_e4m3fn", "hif8"),
+    nz_weights=False,
+    group_bytes=32,
     int4_in_int8_along_n=False,
-    quant_mm_ranks=64,
+    sliced_x2=OPS,
     any_bias=True,
     has_mx=True,
     block_inputs=("float16", "bfloat16", "float32"),

@@ -16,6 +16,7 @@ NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine",
 # h is the length of a row that travels, and bytes the size of the whole tensor.
 NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
 NUMBERS += ("tokens", "top_k", "experts", "local_experts")
+WINDOW = "HCCL_BUFFSIZE"  # the argument of a refusal for lack of room
 ROOTED_OPS = "broadcast", "reduce", "gather", "scatter", "send"
 # The operators that a machine file may name.
 OPS = (

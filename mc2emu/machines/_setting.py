@@ -19,6 +19,9 @@ VARIABLE = "MC2EMU_MACHINE"
 ANY, RELAXED = "any", "relaxed"
 _AIV_MODES = AIV, "aiv_only"
 _MODES = *_AIV_MODES, "ai_cpu", "aicpu_ts", "host", "host_ts", "ccu_ms", "ccu_sched"
+# Under "any": the chips, by `soc`, that would have refused a call which this process has made, and
+# why. Ranks that are threads share it.
+RULED_OUT: dict[str, str] = {}
 
 
 def as_setting(spec: str | os.PathLike[str]) -> str:

@@ -158,6 +158,8 @@ class GroupedCall(Routed):
     def _rules(self) -> Iterator[Rule]:
         if self.mm and self.mm.k > _MOST_MM_COLUMNS:
             yield "mm_a", f"takes an mm_x of at most {_MOST_MM_COLUMNS:,} columns", self.mm.k
+        if self.mm and not self.mm.m * self.mm.k * self.mm.n:
+            yield "mm_a", "takes no empty mm_x or mm_weight"
 
 
 class ExchangeThenMultiply(GroupedCall):

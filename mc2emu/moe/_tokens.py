@@ -25,7 +25,7 @@ from mc2emu.moe._wire import RowWire
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TokenCall(Routed):
-    """A dispatch or a combine. The vendor's functions also give it `global_bs` and `hidden`."""
+    """A dispatch or a combine. The vendor's functions add `global_bs`, `hidden` and `version`."""
 
     operands = "x", "expert_ids"
     returns: ClassVar[bool]  # whether rows go back to their tokens

@@ -143,8 +143,9 @@ class Matmul:
 
     def _weights(self, b: Tensor, options: Mapping[str, Any]) -> Weights:
         a_kind, b_kind = self.spec.a, self.spec.b
-        if not is_integer(b_kind) or is_integer(a_kind) or isinstance(a_kind, Format):
+        scaled = options.get("antiquant_scale") is not None
+        if not (scaled or is_integer(b_kind)) or is_integer(a_kind) or isinstance(a_kind, Format):
             return Weights(b)
-        if options.get("antiquant_scale") is None:
+        if not scaled:
             raise ValueError(f"{b_kind} weights with a {a_kind} a need antiquant_scale")
         return Antiquantized(b, a_kind, options)

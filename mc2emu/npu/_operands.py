@@ -20,6 +20,7 @@ from mc2emu.formats._dtypes import (
     parse_dtype,
 )
 from mc2emu.formats._format import NPU_DTYPE_NAMES, Encoding, EncodingLike, Format, parse_encoding
+from mc2emu.formats._layout import element_size
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 
 _DTYPES = (*(dtype.name for dtype in PLAIN_DTYPES), *NPU_DTYPE_NAMES)
@@ -45,10 +46,12 @@ def is_integer(kind: Encoding) -> bool:
 def check_operand_kinds(a: Encoding, b: Encoding, k: int, options: Mapping[str, Any]) -> None:
     """Raise unless the Cube can multiply operands of these dtypes or formats."""
     antiquant = [options.get(f"antiquant_{name}") is not None for name in ("scale", "offset")]
-    weight_only = is_integer(b) and not is_integer(a)
+    float_weights = antiquant[0] and element_size(b) < 2 <= element_size(a)
+    weight_only = float_weights or (is_integer(b) and not is_integer(a))
     if (any(antiquant) or options.get("antiquant_group_size")) and not weight_only:
         raise ValueError(
-            f"the antiquant options are for a float a with int8 or int4 weights, got {a} and {b}"
+            "the antiquant options are for a float a with int8, int4 or low-bit float weights, "
+            f"got {a} and {b}"
         )
     if is_integer(a) and not is_integer(b):
         raise TypeError(f"a is {a}, so b must be int8 or int4 too, got {b}")

@@ -15,7 +15,7 @@ EPSILON = 1e-6
 
 
 def parse_epsilon(epsilon: object) -> np.float32:
-    """Check that epsilon is in the NPU's range, (0, 1], and return it as float32."""
+    """Check that epsilon is in (0, 1], and return it as float32."""
     return np.float32(number_above(epsilon, "epsilon", 0, most=1))
 
 

@@ -42,7 +42,7 @@ class Weights:
 
 
 class Antiquantized(Weights):
-    """Integers as (b + offset) * scale, each step rounded to the `dtype` that the Cube takes."""
+    """Low-bit b as (b + offset) * scale, each step rounded to the `dtype` that the Cube takes."""
 
     def __init__(self, b: Tensor, dtype: DType, options: Mapping[str, Any]) -> None:
         super().__init__(b)

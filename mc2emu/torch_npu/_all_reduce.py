@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from mc2emu.machines._chips import Chip
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
-from mc2emu.torch_npu._kinds import FP8, HALVES, DTypeCode, kind_of
-from mc2emu.torch_npu._operands import operands
+from mc2emu.torch_npu._kinds import FP8, HALVES, WORDS, DTypeCode, kind_of
+from mc2emu.torch_npu._operands import NEEDS_PACKING, SMALL_FLOATS, operands
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
@@ -60,6 +62,8 @@ def npu_mm_all_reduce_base(
                 raise ValueError(f"{name}_dtype is given without {name}")
         out = None if y_dtype is None else kind_of(y_dtype, "y_dtype")
         arguments, n = operands(a, b, others, out, antiquant_group_size, group_sizes)
+        if a.kind in SMALL_FLOATS and pertoken_scale is None and "dequant_scale" in others:
+            others["dequant_scale"].expect_kind(*WORDS, why=NEEDS_PACKING)
 
         epilogue = optional_args(
             x3=x3, comm_quant_scale_1=comm_quant_scale_1, comm_quant_scale_2=comm_quant_scale_2
@@ -72,7 +76,8 @@ def npu_mm_all_reduce_base(
         if first and second:
             second.expect_shape(first.shape)
         arguments |= _communication(comm_quant_mode, a)
-        return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b))
+        rules = partial(_nz_rules, a, b, others)
+        return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b, own_rules=rules))
 
 
 @numpy_kernel
@@ -112,11 +117,21 @@ def npu_mm_all_reduce_add_rms_norm(
             tensor.expect_kind(arguments["out_dtype"], why="like the result")
         rule(len(added.shape) == 3, f"residual must be (b, s, {n}), got {added.shape}")
         factor.expect_shape((n,))
-        rule(0 < epsilon < 1, f"epsilon must be above 0 and below 1, got {epsilon}")
-        arguments["epsilon"] = epsilon
-        op = "matmul_all_reduce_add_rms_norm"
-        y, norm = run(op, group, None, arguments, b, residual=added.array, gamma=factor.array)
+        arguments |= {"epsilon": epsilon, "residual": added.array, "gamma": factor.array}
+        op, rules = "matmul_all_reduce_add_rms_norm", partial(_nz_rules, a, b, others)
+        y, norm = run(op, group, None, arguments, b, own_rules=rules)
         return as_torch(y), as_torch(norm)
+
+
+def _nz_rules(
+    x1: TensorArg, x2: TensorArg, others: Mapping[str, TensorArg], chip: Chip
+) -> Iterator[str]:
+    if x2.is_nz and x1.kind in HALVES:
+        scale = others.get("antiquant_scale")
+        by_column = scale and scale.shape in (x2.shape[1:], (1, x2.shape[1]))
+        if not (chip.nz_weights and x2.kind == "int8" and by_column):
+            but = ", unless it is int8 with a scale for each column" * chip.nz_weights
+            yield f"x2 must have the ND format, not NZ{but}"
 
 
 def _communication(comm_quant_mode: int, x1: TensorArg) -> dict[str, Any]:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mc2emu.formats._dtypes import as_array
 from mc2emu.fused._call import COMM_MODES
-from mc2emu.machines._chips import chip_of
-from mc2emu.machines._machine import Machine
 from mc2emu.moe._grouped import GroupedResult
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
@@ -111,19 +108,14 @@ def _run_matmul(op: str, axes: list[int], arguments: Mapping[str, Any], **own: A
         check_operands(x1, x2, 0, axes=(2,))
         x1.expect_kind(*HALVES)
         x2.expect_kind(x1.kind, why="like x1")
+        x2.expect_nd()
         if bias := optional_args(bias=arguments["bias"]).get("bias"):
             bias.expect_kind(x1.kind, "float32")
             bias.expect_shape(x2.shape[1:])
+            bias.expect_nd()
         b = x2.array.T if x2.transposed else x2.array
         own |= {"a": x1.array, "b": b, "transpose_b": x2.transposed, "bias": bias and bias.array}
-        rules = partial(_bias_rules, x1.kind, bias.kind if bias else None)
-        return run(op, group, arguments["comm_mode"], own, x2, own_rules=rules)
-
-
-def _bias_rules(operands: str, bias: str | None, machine: Machine) -> Iterator[str]:
-    wanted = "float32" if operands == "bfloat16" else operands
-    if (chip := chip_of(machine)) and not chip.any_bias and bias not in (None, wanted):
-        yield f"bias must be {wanted} with {operands} operands, got {bias}"
+        return run(op, group, arguments["comm_mode"], own, x2)
 
 
 def _run_grouped(op: str, arguments: Mapping[str, Any]) -> GroupedResult:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array, plain_dtype
@@ -14,7 +15,7 @@ from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._agreement import Signature, agree
 from mc2emu.runtime._communicator import links_of
 from mc2emu.torch_npu._autograd import numpy_kernel
-from mc2emu.torch_npu._kinds import HALVES, DTypeCode, kind_of
+from mc2emu.torch_npu._kinds import FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     calling,
@@ -40,7 +41,7 @@ def npu_grouped_matmul(
     antiquant_scale: Sequence[Tensor] | None = None,
     antiquant_offset: Sequence[Tensor] | None = None,
     per_token_scale: Sequence[Tensor] | None = None,
-    group_list: Tensor | None = None,
+    group_list: Tensor | Sequence[int] | None = None,
     activation_input: Sequence[Tensor] | None = None,
     activation_quant_scale: Sequence[Tensor] | None = None,
     activation_quant_offset: Sequence[Tensor] | None = None,
@@ -74,6 +75,9 @@ def npu_grouped_matmul(
         scale_dtype=scale_dtype,
         per_token_scale_dtype=per_token_scale_dtype,
     )
+    if isinstance(group_list, list | tuple):
+        # This form of the vendor's function has running sums of rows, whatever else is said.
+        group_list, group_type, group_list_type = torch.tensor(group_list, device="cpu"), 0, 0
     if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
         raise NotEmulatedError(
             "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
@@ -85,6 +89,8 @@ def npu_grouped_matmul(
         for name, tensors in lists.items()
         if tensors not in (None, [], ())
     }
+    if a.kind in FP8 or b.kind in FP8 or (a.kind != b.kind and b.kind in ("int8", "int32")):
+        raise NotEmulatedError(f"{a.kind} x with {b.kind} weight is not emulated")
     a.expect_kind(*_FLOATS, "int8")
     b.expect_kind(a.kind, why="like x")
     if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:

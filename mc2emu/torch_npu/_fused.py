@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mc2emu._operators import FUSED
-from mc2emu.formats._tensor import Tensor
 from mc2emu.fused._call import COMM_MODES
-from mc2emu.machines._chips import chip_of
+from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._setting import wants_fixed_order
 from mc2emu.torch_npu._rules import Group, either, rule
@@ -22,7 +21,7 @@ def check_operands(x1: TensorArg, x2: TensorArg, comm_turn: int, axes: tuple[int
         raise ValueError(f"x1 must be 2-D or 3-D and x2 2-D, got {x1.shape} and {x2.shape}")
     rule(len(x1.shape) in axes, f"x1 must be (m, k), got {x1.shape}")
     rule(not x1.transposed, "x1 may not be transposed; only x2 may")
-    rule(not x1.is_nz, "x1 must have the ND format, not NZ")
+    x1.expect_nd()
 
 
 def weights(x1: TensorArg, x2: TensorArg) -> dict[str, Any]:
@@ -39,9 +38,8 @@ def run(
     arguments: Mapping[str, Any],
     x2: TensorArg,
     *,
-    own_rules: Callable[[Machine], Iterable[str]] = lambda _: (),
+    own_rules: Callable[[Chip], Iterable[str]] = lambda _: (),
     usual_mode: str | None = None,
-    **tensors: Tensor | None,
 ) -> Any:
     """Run an operator as the first machine that accepts the call would.
 
@@ -54,11 +52,15 @@ def run(
         usual = usual_mode if (chip := chip_of(machine)) and usual_mode in chip.comm_modes else None
         fixed = FUSED[op].contract.reduces and wants_fixed_order(machine)
         order = {"deterministic": True} if fixed else {}
-        return {**arguments, **tensors, **order, "comm_mode": comm_mode or usual}
+        return {**arguments, **order, "comm_mode": comm_mode or usual}
 
     def objections(machine: Machine) -> Iterator[str]:
-        yield from own_rules(machine)
-        if x2.kind == "int4" and (chip := chip_of(machine)) and chip.int4_in_int8_along_n:
+        if not (chip := chip_of(machine)):
+            return
+        yield from own_rules(chip)
+        if x2.sliced and (op not in chip.sliced_x2 or arguments_on(machine)["comm_mode"] == "aiv"):
+            yield "x2 must be contiguous or the transpose of that, not a slice; call contiguous()"
+        if x2.kind == "int4" and chip.int4_in_int8_along_n:
             if x2.held_in != "int8":
                 yield f"int4 weights must be held in int8, not {x2.held_in}"
             if x2.transposed:

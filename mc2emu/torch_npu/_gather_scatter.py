@@ -12,7 +12,6 @@ from mc2emu.torch_npu._kinds import HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._rules import Group, calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
-_FLOATS = *HALVES, "float32"
 _OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
 
 
@@ -43,8 +42,7 @@ def npu_all_gather_base_mm(
         _check_ranks(group)
         x1, others = arg(self, "x1"), optional_args(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
         b = arg(x2, "x2")
-        if "bias" in others:
-            others["bias"].expect_kind(*([*_FLOATS, "int32"] if x1.kind == "int8" else [x1.kind]))
+        _check_bias(x1, others, comm_mode)
         arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
         arguments["return_gathered"] = gather_output
         result = run("all_gather_matmul", group, comm_mode, arguments, b)
@@ -75,14 +73,18 @@ def npu_mm_reduce_scatter_base(
         _check_ranks(group)
         x1, others = arg(self, "x1"), optional_args(bias=bias, x1_scale=x1_scale, x2_scale=x2_scale)
         b = arg(x2, "x2")
-        if "bias" in others:
-            others["bias"].expect_kind(*(_FLOATS if comm_mode == "aiv" else [x1.kind]))
+        _check_bias(x1, others, comm_mode)
         arguments = plain_or_int8(x1, b, others, comm_turn, output_dtype, comm_mode)
         return as_torch(run("matmul_reduce_scatter", group, comm_mode, arguments, b))
 
 
 def _check_ranks(group: Group) -> None:
     rule(group.size <= 32, f"world_size may be at most 32, got {group.size}")
+
+
+def _check_bias(x1: TensorArg, others: dict[str, TensorArg], comm_mode: str | None) -> None:
+    if "bias" in others and comm_mode != "aiv":
+        others["bias"].expect_kind(x1.kind)
 
 
 def plain_or_int8(
@@ -99,8 +101,6 @@ def plain_or_int8(
     x2.expect_kind(x1.kind, why="like x1")
     rule(comm_mode == "aiv" or not x2.is_nz, "x2 in the NZ format needs comm_mode 'aiv'")
     m, n, out = x1.shape[0], x2.shape[1], None
-    if bias := others.get("bias"):
-        bias.expect_shape((n,))
     if x1.kind == "int8":
         rule(comm_mode == "aiv", f"int8 operands need comm_mode 'aiv', got {comm_mode!r}")
         rule("x2_scale" in others, "int8 operands need x2_scale")
@@ -116,6 +116,9 @@ def plain_or_int8(
     # The device ignores output_dtype with 16-bit operands, and with a packed scale.
     if output_dtype is not None and x1.kind not in HALVES and out != "float16":
         out = kind_of(output_dtype, "output_dtype")
+    if bias := others.get("bias"):
+        bias.expect_kind(out or x1.kind, "float32")
+        bias.expect_shape((n,))
     return {
         "a": x1.array,
         **weights(x1, x2),

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import plain_dtype
-from mc2emu.formats._layout import ceil_div
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
 from mc2emu.torch_npu._autograd import numpy_kernel
-from mc2emu.torch_npu._kinds import AS_BYTES, E8M0, FP8, HALVES, WORDS, DTypeCode, kind_of
+from mc2emu.torch_npu._kinds import AS_BYTES, HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
 from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_feature
 from mc2emu.torch_npu._tensors import (
@@ -132,11 +131,6 @@ def _small_float_matmul(
     if len(a.shape) not in (2, 3) or len(b.shape) != 2:
         raise NotEmulatedError(f"only a 2-D x2 is emulated, got {a.shape} and {b.shape}")
     rows, columns = others.get("pertoken_scale"), others["dequant_scale"]
-    if columns.kind == E8M0 and b.kind in FP8 and not b.array.T.flags.c_contiguous:
-        # Unlike the fused functions, it takes MX weights stored as (k, n).
-        columns.expect_shape((ceil_div(b.shape[0], 64), b.shape[1], 2))
-        b = b._replace(array=np.asfortranarray(b.array))
-        columns = columns._replace(array=columns.array.swapaxes(0, 1).copy().swapaxes(0, 1))
     options = scaled_floats(a, b, rows, columns, others.get("bias"), out, group_sizes)
     options |= {"bias": None, "late_bias": options.get("bias")}
     matmul = Matmul(options["a"], options["b"], options)

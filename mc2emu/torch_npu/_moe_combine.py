@@ -22,6 +22,7 @@ _FORMATS = {0: None, 2: COMBINE_INT8, 3: "mxfp8_e5m2", 4: "mxfp8_e4m3"}
 _RESERVED = "activation_scale", "weight_scale", "group_list"
 # The tensors with a row for each token.
 _BY_TOKEN = "ori_x", "shared_expert_x", "residual_x"
+_CONSTANTS = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
 
 
 @numpy_kernel
@@ -174,10 +175,23 @@ def _combine(version: int, op: str, arguments: Mapping[str, Any]) -> list[Array]
             return options | {"row_weights": arg(row_weights, "expand_scales").array}
 
         def own_rules(chip: Chip, kernel: MoeKernel) -> Iterator[str]:
-            if chip is not A2 and x.shape[0] < layer.capacity:
-                yield f"expand_x must have at least {layer.capacity} rows, got {x.shape[0]}"
             if options["weights"] is None and not kernel.drops_weights:
                 yield "expert_scales may not be empty"
+            if chip is A2:  # its host code checks no lengths
+                return
+            rows, pairs = layer.capacity, layer.ids.size
+            # Version 1 multiplies the rows that it needs by tp_world_size, even by 0.
+            if x.shape[0] < rows and (version == 2 or arguments["tp_world_size"]):
+                yield f"expand_x must have at least {rows} rows, got {x.shape[0]}"
+            if version == 1 and info.shape != (pairs,):
+                yield f"expand_idx must have shape ({pairs},), got {info.shape}"
+            lengths = {name: pairs if kernel.by_ordinals else 128 * rows, "ep_send_counts": 0}
+            if kernel.server_ranks and row_weights is not None:
+                lengths["expand_scales"] = rows
+            for table, least in lengths.items():
+                if len(shape := tuple(arguments[table].shape)) != 1 or shape[0] < least:
+                    length = f", with at least {least} entries" if least else ""
+                    yield f"{table} must be 1-D{length}; got {shape}"
 
         outcome = layer.run(op, own_options, own_rules)
         results = [*outcome.result] if isinstance(outcome.result, tuple) else [outcome.result]
@@ -213,7 +227,18 @@ def _options(layer: MoeLayer, x: TensorArg, arguments: Mapping[str, Any]) -> dic
         tensor.expect_kind(x.kind, why="like expand_x")
         if tensor.shape[-1:] != shape[1:] or tensor.array.size != shape[0] * shape[1]:
             raise ValueError(f"{name} must hold {shape[0]} rows of {shape[1]}, got {tensor.shape}")
+        axes = len(tensor.shape)
+        rule(
+            axes == 2 or (axes == 3 and name != "ori_x"), f"{name} must be 2-D, got {tensor.shape}"
+        )
         options[OUR_NAMES[name]] = tensor.array.reshape(shape)
+    constants = optional_args(**{name: arguments.get(name) for name in _CONSTANTS})
+    if count := arguments.get("const_expert_num", 0):
+        needed = len(constants) == len(_CONSTANTS) and "original" in options
+        rule(needed, f"const_expert_num needs ori_x, {', '.join(_CONSTANTS)}")
+    for tensor in constants.values():
+        tensor.expect_kind(x.kind, why="like expand_x")
+        tensor.expect_shape((count, shape[1]))
     rule(layer.version > 1 or "shared_output" not in options, "shared_expert_x needs version 2")
     if "gamma" in arguments:
         arg(arguments["residual_x"], "residual_x").expect_shape((shape[0], 1, shape[1]))
@@ -225,7 +250,7 @@ def _options(layer: MoeLayer, x: TensorArg, arguments: Mapping[str, Any]) -> dic
 def _row_order(layer: MoeLayer, kernel: MoeKernel, info: TensorArg, rows: int) -> dict[str, Array]:
     """Read the assist_info: this rank's ordinals, or the sources of its rows."""
     table, pairs = info.array.ravel(), layer.ids.size
-    by_ordinals = layer.version == 1 or kernel.by_ordinals
+    by_ordinals = kernel.by_ordinals
     is_known = len(candidate_machines(layer.group.machine)) == 1 and chosen_machines()
     if layer.version > 1 and not is_known:
         # The dispatch may have run as another machine, so infer the layout from the table.

@@ -18,11 +18,18 @@ from mc2emu.npu._block_quant import encoded
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._moe_layer import MoeLayer, MoeOutcome, vendor_names
-from mc2emu.torch_npu._rules import NotEmulatedError, calling_on, either, rule
+from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args, padded
 
 # The element types that expand_x may have under each quant_mode that quantizes.
-_KINDS = {2: ("int8", *FP8), 3: FP8, 4: (*FP8, *FP4)}
+_KINDS = {1: ("int8", "hifloat8"), 2: ("int8", *FP8), 3: FP8, 4: (*FP8, *FP4), 5: FP8}
+_UNEMULATED_MODES = 1, 5
+# The types of already quantized tokens, and of their scales.
+_SCALES_OF = {
+    **dict.fromkeys(FP8, ("float32", E8M0, "uint8")),
+    **dict.fromkeys(FP4, (E8M0, "uint8")),
+    **dict.fromkeys(("hifloat8", "int32"), ("float32",)),
+}
 
 
 @numpy_kernel
@@ -104,6 +111,8 @@ def _dispatch(
         if len(x.shape) != 2:
             raise ValueError(f"x must be (tokens, hidden), got {x.shape}")
         options, kind = _payload(x, arguments)
+        if (mode := arguments["quant_mode"]) in _UNEMULATED_MODES:
+            layer.unemulated.append(f"quant_mode {mode}")
         if weights := optional_args(expert_scales=arguments["expert_scales"]).get("expert_scales"):
             weights.expect_kind("float32")
             weights.expect_shape(layer.ids.shape)
@@ -112,6 +121,8 @@ def _dispatch(
         def own_rules(chip: Chip, kernel: MoeKernel) -> Iterator[str]:
             if kernel.server_ranks and not weights:
                 yield "the hierarchy needs expert_scales"
+            if mode in _UNEMULATED_MODES and not (chip.has_mx and version == 2):
+                yield f"quant_mode must be 0 or 2, got {mode}"
 
         hidden = x.shape[1] * (2 if x.kind in FP4 else 1)
         outcome = layer.run("moe_dispatch", lambda _: options, own_rules, hidden)
@@ -119,8 +130,8 @@ def _dispatch(
         rows, per_expert = layer.capacity, got.counts.sum(axis=1, dtype=np.int64)
         data, scales = _planes(got, rows, kind)
         counts = got.counts.cumsum(dtype=np.int32)
-        # The hierarchy stores its own tables after the counts.
-        has_tables = weights is not None and outcome.chip in (A2, A3)
+        # The hierarchy stores its own tables after the counts. Version 1 always has room for them.
+        has_tables = weights is not None and (version == 1 or outcome.chip in (A2, A3))
         tables = has_tables * 2 * layer.global_bs * layer.top_k * (group.size // 8)
         return (
             as_torch(data).view(arguments["x"].dtype) if kind == x.kind else as_torch(data),
@@ -136,36 +147,48 @@ def _dispatch(
 def _payload(x: TensorArg, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return the options that describe the payload, and the element type of expand_x."""
     mode, code = arguments["quant_mode"], arguments.get("y_dtype")
-    if mode in (1, 5):
-        raise NotEmulatedError(f"quant_mode {mode} is not emulated")
     either(mode, "quant_mode", 0, *_KINDS)
     kind = kind_of(code, "y_dtype") if code is not None else "int8" if mode else x.kind
     scales = None
     if arguments["scales"] is not None:
         scales = arg(arguments["scales"], "scales", arguments.get("scales_dtype"))
     if mode == 0:
-        return _unchanged(x, scales, kind), kind
+        return _unchanged(x, scales, kind, arguments.get("comm_alg")), kind
     x.expect_kind(*HALVES, why=f"under quant_mode {mode}")
     either(kind, f"y_dtype under quant_mode {mode}", *_KINDS[mode])
+    rule(scales or mode != 1, "quant_mode 1 needs scales")
     if scales:
-        rule(mode != 4, "quant_mode 4 takes no scales")
-        rule(len(scales.shape) == 2, f"scales must be (experts, hidden), got {scales.shape}")
+        rule(mode < 4, f"quant_mode {mode} takes no scales")
         scales.expect_kind("float32")
+        shared = arguments["shared_expert_num"] * bool(arguments["shared_expert_rank_num"])
+        shapes = [(shared + arguments["moe_expert_num"], x.shape[1]), x.shape[1:], (1,)]
+        scales.expect_shape(*shapes[:1] if mode > 1 else shapes if kind == "int8" else shapes[2:])
+    if mode in _UNEMULATED_MODES:
+        return {"x": x.array}, kind
     format = Format(kind, "e8m0", 32) if mode == 4 else Format(kind, "float32", 128)
     name = f"token_{format.element}" if mode == 2 else format
     return {"x": x.array, "comm_format": name, "smooth_scales": scales and scales.array}, kind
 
 
-def _unchanged(x: TensorArg, scales: TensorArg | None, kind: str) -> dict[str, Any]:
+def _unchanged(
+    x: TensorArg, scales: TensorArg | None, kind: str, comm_alg: str | None
+) -> dict[str, Any]:
     """Return the options for quant_mode 0. Already quantized tokens are sent with their scales."""
     if x.kind in (*HALVES, "float32") and scales:
         raise ValueError(f"scales must be None for {x.kind} tokens under quant_mode 0")
-    if x.kind in HALVES and kind == "hifloat8":
+    if x.kind in HALVES and kind == "hifloat8" and comm_alg != "ccu":
         return {"x": encoded(x.array.astype(FLOAT32), "hif8")}
     either(kind, "y_dtype under quant_mode 0", x.kind)
+    x.expect_kind(*HALVES, *_SCALES_OF)
+    rule(scales or x.kind in HALVES, f"{x.kind} tokens need their scales under quant_mode 0")
     if not scales:
         return {"x": x.array}
-    scales.expect_kind("float32", E8M0, "uint8")
+    scales.expect_kind(*_SCALES_OF.get(x.kind, ()), why=f"with {x.kind} tokens")
+    axes = 1 if x.kind == "int32" else 2
+    rule(
+        len(scales.shape) == axes and scales.shape[1:] <= x.shape[1:],
+        f"scales must be {axes}-D, and no wider than x; got {scales.shape}",
+    )
     return {"x": x.array, "scales": scales.array.view(scales.held_in)}
 
 
@@ -182,6 +205,6 @@ def _planes(got: Dispatched, rows: int, kind: str) -> tuple[Array, Array]:
 
 def _assist_info(layer: MoeLayer, outcome: MoeOutcome) -> Array:
     ordinals, sources = outcome.result.ordinals.ravel(), outcome.result.sources.ravel()
-    own = ordinals if layer.version == 1 or outcome.kernel.by_ordinals else sources
+    own = ordinals if outcome.kernel.by_ordinals else sources
     length = len(ordinals) if layer.version == 1 else max(len(ordinals), 128 * layer.capacity)
     return padded(own[:0] if outcome.kernel.server_ranks and outcome.chip is A2 else own, length)

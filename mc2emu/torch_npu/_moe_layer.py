@@ -8,29 +8,25 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._layout import ceil_div
-from mc2emu.machines._chips import A950, Chip, chip_of
+from mc2emu.machines._chips import A2, A950, Chip, chip_of
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
-from mc2emu.moe._kernels import HIERARCHY, MOE_KERNELS, MoeKernel, kernel_named, kernel_run
+from mc2emu.moe._kernels import HIERARCHY, MoeKernel, kernel_named, kernel_run
 from mc2emu.moe._routing import expert_layer
 from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._rules import (
     Group,
     NotEmulatedError,
-    either,
-    not_emulated,
+    Unemulated,
     require_machine,
     rule,
 )
-from mc2emu.torch_npu._tensors import arg
-
-_CONSTANT = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
-_COMM_ALGS = dict.fromkeys(name for own in MOE_KERNELS.values() for x in own for name in x.names)
-
+from mc2emu.torch_npu._tensors import arg, optional_args
 
 # The Communicator's name for each of the vendor's arguments that it names differently.
 OUR_NAMES = {
@@ -76,15 +72,21 @@ class MoeLayer:
     """The arguments that dispatch and combine share, taken from the function's `locals()`."""
 
     def __init__(self, group: Group, version: int, arguments: Mapping[str, Any]) -> None:
-        if whole_number(arguments["tp_world_size"], "tp_world_size", 0) > 1:
-            raise NotEmulatedError("the TP domain is not emulated; tp_world_size must be 0 or 1")
-        has_tensors = any(arguments.get(name) is not None for name in _CONSTANT)
-        if has_tensors or arguments.get("const_expert_num"):
-            raise NotEmulatedError("constant experts (const_expert_num) are not emulated")
-        not_emulated(elastic_info=arguments.get("elastic_info"))
-        either(arguments["expert_shard_type"], "expert_shard_type", 0)
         self.group, self.version, self._comm_alg = group, version, arguments.get("comm_alg", "")
-        either(self._comm_alg, "comm_alg", *_COMM_ALGS)
+        self._arguments, self._combines = arguments, "expand_x" in arguments
+        whole_number(arguments["tp_world_size"], "tp_world_size", 0, 1)
+        constants = whole_number(arguments.get("const_expert_num", 0), "const_expert_num", 0)
+        # What is not emulated is reported only if the device would take the call.
+        self.unemulated = ["constant experts (const_expert_num)"] * bool(constants)
+        tensors = optional_args(**{k: x for k, x in arguments.items() if torch.is_tensor(x)})
+        self._in_nz = [name for name, tensor in tensors.items() if tensor.is_nz]
+        if elastic := tensors.get("elastic_info"):
+            elastic.expect_kind("int32")
+            elastic.expect_shape((4 + 2 * group.size,))
+            self.unemulated.append("elastic_info")
+        if waits := tensors.get("performance_info"):
+            waits.expect_kind("int64")
+            waits.expect_shape((group.size,))
         self.rank = whole_number(arguments["ep_rank_id"], "ep_rank_id", 0, group.size - 1)
         if group.found and self.rank != group.found.rank:
             raise ValueError(f"ep_rank_id is {self.rank}, but this is rank {group.found.rank}")
@@ -114,6 +116,7 @@ class MoeLayer:
             "copy_experts": arguments.get("copy_expert_num", 0),
         }
         self.experts = expert_layer(group.size, self._options)
+        self._options["zero_experts"] += constants  # for the limit on top_k
 
     @property
     def capacity(self) -> int:
@@ -140,9 +143,9 @@ class MoeLayer:
 
         def arguments_on(machine: Machine | None) -> dict[str, Any]:
             kernel = self._kernel(chip_of(machine))
-            mode = None if "" in kernel.names or kernel.server_ranks else self._comm_alg
+            mode = None if "" in kernel.names or kernel.server_ranks else kernel.names[0]
             vendors = {"global_bs": self.global_bs, "comm_mode": mode, "hidden": hidden or None}
-            vendors["server_ranks"] = kernel.server_ranks
+            vendors |= {"server_ranks": kernel.server_ranks, "version": self.version}
             return {**self._options, **options(kernel), **vendors}
 
         def objections(machine: Machine) -> Iterator[str]:
@@ -153,12 +156,18 @@ class MoeLayer:
                 return
             if kernel.server_ranks and self.group.size % kernel.server_ranks:
                 yield f"the hierarchy needs whole servers of {kernel.server_ranks} ranks"
-            elif own := [*own_rules(chip, kernel)] if chip else []:
+            elif own := [*self._rules(chip, kernel), *own_rules(chip, kernel)] if chip else []:
                 yield from own
             else:
-                yield from self.group.bind(op, arguments_on(machine), machine).refusals
+                refusals = self.group.bind(op, arguments_on(machine), machine).refusals
+                ignored = [
+                    f"{name}, which the kernel ignores" for name in self._among(kernel.ignores)
+                ]
+                yield from refusals or _gaps(*self.unemulated, *ignored)
 
         machine = require_machine(objections, self.group.machine)
+        if self.unemulated:
+            raise NotEmulatedError(*_gaps(self.unemulated[0]))
         chip, arguments = chip_of(machine), arguments_on(machine)
         # If no machine accepts it, use the Ascend 950's kernels, as it has every quantizer.
         call = self.group.bind(op, arguments, machine or parse_machine(A950.machine))
@@ -167,9 +176,31 @@ class MoeLayer:
     def _kernel(self, chip: Chip | None) -> MoeKernel:
         ranks = self.group.size
         if chip:
-            return kernel_run(chip, self._comm_alg, ranks)
+            return kernel_run(chip, self._comm_alg, self.version, self._combines, ranks)
         server = 0 if self._comm_alg != HIERARCHY else ranks if ranks % 8 else 8
-        return kernel_named(A950, "")._replace(server_ranks=server)
+        return kernel_named(A950, "", self.version, self._combines)._replace(server_ranks=server)
+
+    def _among(self, names: Iterable[str]) -> list[str]:
+        """List those of these arguments that are neither None nor 0."""
+        values = {name: self._arguments.get(name) for name in names}
+        return [name for name, x in values.items() if torch.is_tensor(x) or x]
+
+    def _rules(self, chip: Chip, kernel: MoeKernel) -> Iterator[str]:
+        """Yield a chip's objections to the arguments that the Communicator does not have."""
+        for name in self._among(kernel.refuses):
+            yield f"comm_alg {kernel.names[0]!r} takes no {name}"
+        if chip is A2:  # its host code reads none of the following
+            return
+        for name in self._among(["expert_shard_type", *["tp_rank_id"] * self._combines]):
+            yield f"{name} must be 0, got {self._arguments[name]}"
+        if self.version == 1 and (shared := self._arguments["shared_expert_num"]) != 1:
+            yield f"shared_expert_num must be 1 in version 1, got {shared}"
+        for name in self._in_nz:
+            yield f"{name} must have the ND format, not NZ"
+
+
+def _gaps(*features: str) -> list[Unemulated]:
+    return [Unemulated(f"mc2emu does not emulate {feature}") for feature in features]
 
 
 def _mask(tensor: Any) -> Array | None:

@@ -20,6 +20,7 @@ from mc2emu.torch_npu._tensors import TensorArg
 
 _BYTE_FLOATS = *FP8, "hifloat8"
 SMALL_FLOATS = *_BYTE_FLOATS, *FP4
+NEEDS_PACKING = "without pertoken_scale (npu_trans_quant_param packs a float32)"
 _BLOCK = 128
 _Others = Mapping[str, TensorArg]
 
@@ -51,11 +52,11 @@ def operands(
     rule(
         out in (None, result_kind), f"these operands give {result_kind}, so y_dtype cannot be {out}"
     )
-    # The device infers a group size that is given as 0.
-    if any(sizes := [*(group_sizes or ())]):
-        fits = blocks and len(sizes) == 3 and all(sizes[i] in (0, blocks[i]) for i in range(3))
-        if not fits:
-            raise ValueError(f"group_sizes must be {blocks} for these scales, got {sizes}")
+    if (sizes := [*(group_sizes or ())]) and len(sizes) != 3:
+        raise ValueError(f"group_sizes must be (m, n, k), got {sizes}")
+    # The device infers a size that is given as 0, and reads none unless the scales have groups.
+    if blocks and any(size not in (0, block) for size, block in zip(sizes, blocks, strict=False)):
+        raise ValueError(f"group_sizes must be {blocks} for these scales, got {sizes}")
 
     n = arguments["b"].shape[not arguments["transpose_b"]]
     if bias := others.get("bias"):
@@ -79,6 +80,15 @@ def scaled_floats(
 
     `rows` and `columns` are the scales of x1 and x2. x1 may have one scale for all its rows.
     """
+    if not rows or len(rows.shape) == 1:
+        rule(not any(group_sizes or ()), f"these scales take no group_sizes, got {group_sizes}")
+    if columns.kind == E8M0 and not x2.array.T.flags.c_contiguous:
+        # Unlike matmul + all-reduce, these functions take MX weights that are stored as (k, n).
+        if x2.kind in FP4:
+            raise NotEmulatedError("an fp4 x2 is emulated only if it is transposed")
+        columns.expect_shape((ceil_div(x2.shape[0], 64), x2.shape[1], 2))
+        x2 = x2._replace(array=np.asfortranarray(x2.array))
+        columns = columns._replace(array=columns.array.swapaxes(0, 1).copy().swapaxes(0, 1))
     if rows and rows.shape == (1,) and columns.array.size == 1:
         for scale in rows, columns:
             scale.expect_kind("float32")
@@ -103,8 +113,10 @@ def _halves(x1: TensorArg, x2: TensorArg, others: _Others, group: int) -> dict[s
         not others.keys() & {"dequant_scale", "pertoken_scale"},
         f"{x1.kind} operands take neither dequant_scale nor pertoken_scale",
     )
-    if x2.kind in SMALL_FLOATS:
-        raise NotEmulatedError(f"{x2.kind} weights with a {x1.kind} x1 are not emulated")
+    if x2.kind in FP4:
+        raise ValueError(f"x2 must be an 8-bit float, int8 or int4 with {x1.kind}, got {x2.kind}")
+    if x2.kind in (*_BYTE_FLOATS, "int8", "int4") and "antiquant_scale" not in others:
+        raise ValueError(f"{x2.kind} weights with a {x1.kind} x1 need antiquant_scale")
     if x2.kind == "int4":
         # Two to a byte, along the axis that is contiguous in memory.
         rows = x2.array.T if x2.transposed else x2.array
@@ -112,15 +124,20 @@ def _halves(x1: TensorArg, x2: TensorArg, others: _Others, group: int) -> dict[s
         x2 = x2._replace(array=codes.T if x2.transposed else codes)
     k, n = x2.shape
     rule(
-        group % 32 == 0 and (group < k or not group),
+        group % 32 == 0 and (group < k or not group * k),
         f"antiquant_group_size must be 0 or a multiple of 32 below k = {k}, got {group}",
     )
     for name in others.keys() & {"antiquant_scale", "antiquant_offset"}:
         others[name].expect_kind(x1.kind, why="like x1")
         others[name].expect_shape(*([(ceil_div(k, group), n)] if group else [(1,), (n,), (1, n)]))
+        alike = not group or min(k, n) < 2 or others[name].transposed == x2.transposed
+        rule(alike, f"{name} must be a transposed view if x2 is one, and not otherwise")
     if (offset := others.get("antiquant_offset")) and (scale := others.get("antiquant_scale")):
         offset.expect_shape(scale.shape)
-    return {"a": x1.array, **weights(x1, x2)}
+    arguments = {"a": x1.array, **weights(x1, x2)}
+    if x2.kind == "hifloat8":
+        return arguments | {"b": _unscaled(x2.array.T, x2.kind), "transpose_b": True}
+    return arguments
 
 
 def _int8(x1: TensorArg, x2: TensorArg, others: _Others) -> dict[str, Any]:
@@ -130,8 +147,7 @@ def _int8(x1: TensorArg, x2: TensorArg, others: _Others) -> dict[str, Any]:
     if (scale := others.get("dequant_scale")) and "pertoken_scale" in others:
         scale.expect_kind("float32", "bfloat16", why="with pertoken_scale")
     elif scale:
-        why = "without pertoken_scale (npu_trans_quant_param packs a float32)"
-        scale.expect_kind(*WORDS, "bfloat16", why=why)
+        scale.expect_kind(*WORDS, "bfloat16", why=NEEDS_PACKING)
     return {"a": x1.array, **weights(x1, x2)}
 
 
@@ -146,12 +162,12 @@ def _small_floats(
     folded_in = {"transpose_b": True, "dequant_scale": None, "pertoken_scale": None}
     if x1.kind in FP4 or x2.kind in FP4 or any(x and x.kind == E8M0 for x in (columns, rows)):
         return _mx(x1, x2, rows, columns) | folded_in, [1, 1, 32]
-    for scale in filter(None, (columns, rows)):
-        scale.expect_kind("float32", why="or e8m0")
     if columns and rows and len(rows.shape) > 1:
         rule("bias" not in others, "scales for blocks of 128 x 128 cannot go with a bias")
         return _per_block(x1, x2, rows, columns) | folded_in, [_BLOCK] * 3
     _check_vectors(x1, x2, others)
+    if columns:
+        columns.expect_kind("float32", *WORDS, why="or e8m0")
     if "hifloat8" not in (x1.kind, x2.kind):
         return {"a": x1.array, **weights(x1, x2)}, None
     a, b = _unscaled(x1.array, x1.kind), _unscaled(x2.array.T, x2.kind)
@@ -197,6 +213,7 @@ def _per_block(x1: TensorArg, x2: TensorArg, rows: TensorArg, columns: TensorArg
         return QuantizedTensor(x, per_row, Format(kind, "float32", _BLOCK))
 
     for x, scales in (x1, rows), (x2, columns):
+        scales.expect_kind("float32", why="or e8m0")
         wanted = (*x.shape[:-2], *(ceil_div(length, _BLOCK) for length in x.shape[-2:]))
         if scales.shape != wanted:
             raise ValueError(

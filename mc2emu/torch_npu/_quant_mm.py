@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from mc2emu.formats._tensor import QuantizedTensor
-from mc2emu.machines._chips import chip_of
-from mc2emu.machines._machine import Machine
+from mc2emu.machines._chips import Chip
 from mc2emu.torch_npu._autograd import numpy_kernel
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._gather_scatter import plain_or_int8
-from mc2emu.torch_npu._kinds import E8M0, HALVES, DTypeCode, kind_of
+from mc2emu.torch_npu._kinds import E8M0, FP4, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
 from mc2emu.torch_npu._rules import Group, NotEmulatedError, calling_on, either, rule
-from mc2emu.torch_npu._tensors import Tensor, arg, as_torch, optional_args
+from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 
 @numpy_kernel
@@ -105,29 +104,52 @@ def _run(op: str, group: Group, arguments: Mapping[str, Any], **own: Any) -> Any
         for name in ("x1_scale", "x2_scale")
         if arguments[name] is not None
     }
-    out, turn, late_bias = arguments["y_dtype"], arguments["comm_turn"], None
-    rule(x1.kind in HALVES or out is not None, f"{x1.kind} operands need y_dtype")
+    code, turn, sizes = arguments["y_dtype"], arguments["comm_turn"], arguments["group_sizes"]
+    out = None if code is None else kind_of(code, "y_dtype")
+    rule(x1.kind in HALVES or out, f"{x1.kind} operands need y_dtype")
+    usual = None if gathers else "aiv"
     if x1.kind in SMALL_FLOATS:
         check_operands(x1, x2, turn, axes=(2,))
-        if not others.keys() >= {"x1_scale", "x2_scale"}:
-            raise ValueError(f"{x1.kind} operands need x1_scale and x2_scale")
-        rows, columns = others["x1_scale"], others["x2_scale"]
-        rule(
-            len(rows.shape) > 1 or rows.shape == columns.shape == (1,),
-            f"scales for whole tensors must have shape (1,), got {rows.shape} and {columns.shape}",
-        )
-        kind = None if out is None else kind_of(out, "y_dtype")
-        own |= scaled_floats(
-            x1, x2, rows, columns, others.get("bias"), kind, arguments["group_sizes"]
-        )
-        if not gathers or rows.kind == E8M0:
-            late_bias = own.pop("bias", None)
+        own |= _small_floats(x1, x2, others, out, sizes, gathers)
     else:
-        own |= plain_or_int8(x1, x2, others, turn, out, mode or (None if gathers else "aiv"))
+        own |= plain_or_int8(x1, x2, others, turn, code, mode or usual)
+        result = own["out_dtype"] or x1.kind
+        rule(out in (None, result), f"these operands give {result}, so y_dtype cannot be {out}")
 
-    def rules(machine: Machine) -> Iterator[str]:
-        if (chip := chip_of(machine)) and group.size > chip.quant_mm_ranks:
-            yield f"world_size may be at most {chip.quant_mm_ranks}, got {group.size}"
+    def rules(chip: Chip) -> Iterator[str]:
+        if "aiv" in chip.comm_modes:
+            if (mode or usual) != "aiv":
+                yield f"comm_mode must be 'aiv', got {mode!r}"
+        else:
+            yield from (f"{x.name} must have the ND format, not NZ" for x in in_nz)
+            if x1.kind in HALVES and any(sizes or ()):
+                yield f"{x1.kind} operands take no group_sizes, got {sizes}"
 
-    usual = None if gathers else "aiv"
-    return run(op, group, mode, own, x2, own_rules=rules, usual_mode=usual, late_bias=late_bias)
+    in_nz = [x for x in (x2, *others.values()) if x.is_nz]
+    return run(op, group, mode, own, x2, own_rules=rules, usual_mode=usual)
+
+
+def _small_floats(
+    x1: TensorArg,
+    x2: TensorArg,
+    others: Mapping[str, TensorArg],
+    out: str | None,
+    group_sizes: Sequence[int] | None,
+    gathers: bool,
+) -> dict[str, Any]:
+    if not others.keys() >= {"x1_scale", "x2_scale"}:
+        raise ValueError(f"{x1.kind} operands need x1_scale and x2_scale")
+    rows, columns = others["x1_scale"], others["x2_scale"]
+    rule(
+        len(rows.shape) > 1 or rows.shape == columns.shape == (1,),
+        f"scales for whole tensors must have shape (1,), got {rows.shape} and {columns.shape}",
+    )
+    if gathers and len(rows.shape) == 2 and rows.kind != E8M0:
+        m = x1.shape[0]
+        rule(m % 128 == 0, f"with scales for blocks, x1 must have a multiple of 128 rows, got {m}")
+    if gathers and x2.kind in FP4:
+        rule(x2.array.T.flags.c_contiguous, "an fp4 x2 must be transposed: pass w.t()")
+    own = scaled_floats(x1, x2, rows, columns, others.get("bias"), out, group_sizes)
+    if not gathers or rows.kind == E8M0:
+        own["late_bias"] = own.pop("bias", None)
+    return own

@@ -57,7 +57,8 @@ def _payload(x: TensorArg, scales: TensorArg) -> QuantizedTensor:
     if scales.kind not in ("float32", E8M0):
         raise ValueError(f"scales must be float32 or e8m0 (by scales_dtype), got {scales.kind}")
     rule(x.array.size, f"x may not be empty, got {x.shape}")
-    rule(not x.is_nz, "x must have the ND format, not NZ")
+    x.expect_nd()
+    scales.expect_nd()
     scale = "e8m0" if scales.kind == E8M0 else "float32"
     q = QuantizedTensor(x.array, scales.array, Format(x.kind, scale, SCALES[scale].group))
     *rows, groups = q.scales.shape

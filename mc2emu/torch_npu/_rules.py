@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 from mc2emu._limits import rank_count
 from mc2emu._operators import OPERATORS
 from mc2emu.calls._call import Arguments, Call, bind
-from mc2emu.machines._chips import chip_of
+from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
-from mc2emu.machines._setting import VARIABLE, as_setting, candidate_machines, chosen_machines
+from mc2emu.machines._setting import (
+    RULED_OUT,
+    VARIABLE,
+    as_setting,
+    candidate_machines,
+    chosen_machines,
+)
 from mc2emu.machines._target import target_of
 from mc2emu.runtime._agreement import RefusingTogether
 from mc2emu.runtime._communicator import Communicator, links_of, machine_of, perform, target_on
 from mc2emu.runtime._registry import own_communicators
+
+_NARROWING = threading.Lock()
+# The chips that the call in progress will rule out, if it succeeds.
+_pending: ContextVar[dict[str, str] | None] = ContextVar("pending", default=None)
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -29,14 +41,20 @@ class NotEmulatedError(RefusedError, NotImplementedError):
     """The device may accept the call, but mc2emu does not emulate it."""
 
 
+class Unemulated(str):
+    """An objection to a call that is mc2emu's, and not the device's."""
+
+
 def set_machine(machine: str | os.PathLike[str]) -> None:
     """Choose the machine whose rules and bits apply, in this process and in its children.
 
     `machine` is a built-in name, a TOML file, "any" or "relaxed". "any", the default, uses the
-    communicator's own machine, or else the first built-in machine that accepts the call. "relaxed"
-    also accepts any other call that mc2emu can compute. This sets MC2EMU_MACHINE.
+    communicator's own machine, or else the first built-in machine that accepts the call; but some
+    one chip must accept all the calls from here on. "relaxed" accepts any call that mc2emu can
+    compute. This sets MC2EMU_MACHINE.
     """
     os.environ[VARIABLE] = as_setting(machine)
+    RULED_OUT.clear()
 
 
 def rule(holds: object, text: str) -> None:
@@ -72,15 +90,46 @@ def require_machine(
 
     `own` is the communicator's machine, by default that of the calling rank. If every machine
     objects, this raises, or returns None under relaxed rules.
+
+    Under "any", it also raises if earlier calls have ruled out all the chips that take this one.
+    They do not change the bits: ranks with different pasts must still choose the same machine.
     """
-    reasons = []
-    for machine in candidate_machines(own or _machine_here()):
-        if not (why := list(objections(machine))):
-            return machine
+    machines = candidate_machines(own or _machine_here())
+    narrows = len(machines) > 1 and bool(chosen_machines())
+    first, refusing, error = None, dict[str, str](), RefusedError
+    for machine in machines:
+        if first and (not narrows or machine.soc in RULED_OUT):
+            continue
+        try:
+            why = list(objections(machine))
+        except ValueError as reason:
+            if not first:
+                raise
+            why = [str(reason)]
+        if not why:
+            first = first or machine
+            continue
+        if all(isinstance(x, Unemulated) for x in why):
+            error = NotEmulatedError
         is_named = isinstance(why[0], Refusal) and why[0].subject == machine.name
-        reasons.append(("" if is_named else f"on {machine.name}, ") + " and ".join(why))
-    rule(False, "; ".join(reasons))
-    return None
+        refusing[machine.soc] = ("" if is_named else f"on {machine.name}, ") + " and ".join(why)
+    if not first and chosen_machines():
+        raise error("; ".join(refusing.values()))
+    if narrows:
+        _rule_out(refusing, RULED_OUT if (pending := _pending.get()) is None else pending)
+    return first
+
+
+def _rule_out(refusing: dict[str, str], record: dict[str, str]) -> None:
+    """Add the chips that refuse a call to `record`, or raise if that would leave none."""
+    with _NARROWING:
+        if len(RULED_OUT | record | refusing) == len(CHIPS):
+            earlier = (why for soc, why in (RULED_OUT | record).items() if soc not in refusing)
+            raise RefusedError(
+                f"no one chip takes both this call ({'; '.join(refusing.values())}) and the "
+                f"process's earlier ones ({'; '.join(earlier)}); set_machine starts afresh"
+            )
+        record |= refusing | record
 
 
 def require_feature(flag: str, what: str, own: Machine | None = None) -> None:
@@ -138,11 +187,15 @@ class Group(NamedTuple):
 @contextmanager
 def calling(function: str) -> Iterator[None]:
     """Re-raise a ValueError from a call as a RefusedError that names the function."""
+    outer = _pending.set(refusing := dict[str, str]())
     try:
         yield
+        _rule_out({soc: f"{function}: {why}" for soc, why in refusing.items()}, RULED_OUT)
     except ValueError as error:
         kind = NotEmulatedError if isinstance(error, NotEmulatedError) else RefusedError
         raise kind(f"{function}: {error}") from None
+    finally:
+        _pending.reset(outer)
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class TensorArg(NamedTuple):
         return 0 < self.array.strides[-2] < self.array.strides[-1]
 
     @property
+    def sliced(self) -> bool:
+        """Whether it has gaps in memory, as a slice of a wider tensor has."""
+        return all(self.array.strides) and not self.array.flags.forc
+
+    @property
     def values(self) -> Array:
         """The array, with packed scale words decoded to scales. The device accepts any word."""
         return scales_in(self.array.view(np.uint64)) if self.kind in WORDS else self.array
@@ -48,6 +53,10 @@ class TensorArg(NamedTuple):
         """Require one of these element types, unless the rules are relaxed."""
         wanted = f"{' or '.join(kinds)} {why}".strip()
         rule(self.kind in kinds, f"{self.name} must be {wanted}, got {self.kind}")
+
+    def expect_nd(self) -> None:
+        """Require the format ND, unless the rules are relaxed."""
+        rule(not self.is_nz, f"{self.name} must have the ND format, not NZ")
 
     def expect_shape(self, *shapes: tuple[int, ...]) -> None:
         """Require one of these shapes, unless the rules are relaxed."""

@@ -32,7 +32,7 @@ def test_the_even_ones(machine, ranks):
 @pytest.mark.parametrize(
     ("ranks", "options", "message"),
     [
-        (2, {"bias": np.ones(48, "bfloat16")}, "bias must be float32"),
+        (2, {"bias": np.ones(48, "bfloat16")}, "takes a float32 bias"),
         (2, {"all2all_axes": (-2, -1)}, "all2all_axes"),
         (2, {"comm_mode": "aiv"}, "aiv"),
         (3, {}, "ranks"),

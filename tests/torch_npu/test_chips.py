@@ -112,8 +112,8 @@ def test_result_types_that_the_device_ignores():
     assert on_ranks(AG, 2, a.astype("b"), b.astype("b"), **packed)[0][0].dtype == "e"
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_a_scatter_under_aiv_takes_any_float_bias(dtype):
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_scatter_under_aiv_also_takes_a_float32_bias(dtype):
     a, b = np.ones((2, K), "e"), np.ones((K, 4), "e")
     got = on_ranks(RS, 2, a, b, bias=np.ones(4, dtype), comm_mode="aiv")
     assert set(np.ravel(got)) == {2 * (K + 1)}

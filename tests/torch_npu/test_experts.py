@@ -33,6 +33,18 @@ def test_grouped_matmul_leaves_nan_after_the_last_group():
         assert np.isnan(y[5:]).all()
 
 
+def test_a_group_list_may_be_a_list():
+    x, w = tensor(X.astype("e")), tensor(W.astype("e"))
+    [y] = npu.npu_grouped_matmul([x], [w], group_list=[2, 2, 5], split_item=3)
+    assert_same(array(y)[:5], PRODUCT.astype("e"))
+
+
+@pytest.mark.parametrize("types", [("float8_e4m3fn", "float8_e5m2"), ("float16", "int8")])
+def test_grouped_matmuls_that_the_device_takes_are_not_refused(types):
+    with pytest.raises(NotImplementedError, match="is not emulated"):
+        grouped(X.astype(types[0]), W.astype(types[1]))
+
+
 def test_grouped_matmul_of_int8():
     assert_same(grouped(X, W, bias=[], output_dtype=torch.int32)[:5], PRODUCT)
     scale, rows = rng.random((3, 16), np.float32), rng.random(7, np.float32)

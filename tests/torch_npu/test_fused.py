@@ -3,6 +3,7 @@ import pytest
 
 from mc2emu import QuantizedTensor, reference
 from mc2emu.formats._layout import pack_nibbles
+from mc2emu.npu._block_quant import encoded
 
 from support import BF16, assert_same
 from tensors import array, npu, on_ranks, tensor, torch
@@ -28,7 +29,7 @@ def all_reduce(*tensors, **options):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("comm_mode", [None, "ai_cpu", "aiv", "ccu"])
+@pytest.mark.parametrize("comm_mode", [None, "ai_cpu", "ccu"])
 def test_plain_operands(dtype, comm_mode):
     a, b = floats(dtype, M, K), [w.T for w in floats(dtype, N, K)]
     bias = [floats(dtype, N)[0], *[None] * (W - 1)]
@@ -45,6 +46,18 @@ def test_plain_operands(dtype, comm_mode):
     )
 
 
+def test_the_gather_and_the_scatter_under_aiv():
+    a, b, bias = floats(BF16, M, K), floats(BF16, K, N), floats("float32", N)
+    assert_same(
+        on_ranks(npu.npu_mm_reduce_scatter_base, W, a, b, bias=bias, comm_mode="aiv"),
+        reference.matmul_reduce_scatter(a, b, bias=bias, comm_mode="aiv", **A2),
+    )
+    assert_same(
+        on_ranks(npu.npu_all_gather_base_mm, W, a, b, comm_mode="aiv"),
+        reference.all_gather_matmul(a, b, return_gathered=True, comm_mode="aiv", **A2),
+    )
+
+
 def test_three_axes_x3_and_hccl_deterministic(monkeypatch):
     a, b, x3 = floats(BF16, 2, M, K), floats(BF16, K, N), floats(BF16, 2, M, N)
     monkeypatch.setenv("HCCL_DETERMINISTIC", "true")
@@ -52,9 +65,11 @@ def test_three_axes_x3_and_hccl_deterministic(monkeypatch):
     assert_same(all_reduce(a, b, x3=x3), wanted)
 
 
-@pytest.mark.parametrize(("group", "shape"), [(0, (1,)), (0, (N,)), (0, (1, N)), (96, (3, N))])
+@pytest.mark.parametrize(
+    ("group", "shape"), [(0, (1,)), (0, (192,)), (0, (1, 192)), (96, (3, 192))]
+)
 def test_weight_only(group, shape):
-    a, b = floats("float16", M, K), integers(np.int8, 8, K, N)
+    a, b = floats("float16", M, K), integers(np.int8, 8, K, 192)
     options = {f"antiquant_{name}": floats("float16", *shape) for name in ("scale", "offset")}
     options["antiquant_group_size"] = group
     wanted = reference.matmul_all_reduce(a, b, **options, **A2)
@@ -62,8 +77,22 @@ def test_weight_only(group, shape):
     along_n = [pack_nibbles(w).view(np.int8) for w in b]
     assert_same(all_reduce(a, along_n, x2_dtype=npu.int4, **options), wanted)
     wanted = reference.matmul_all_reduce(a, b, **options, **A950)
-    for packed in [pack_nibbles(w) for w in b], [pack_nibbles(w.T.copy()).T for w in b]:
-        assert_same(all_reduce(a, packed, x2_dtype=npu.int4, **options), wanted)
+    npu.set_machine("any")
+    assert_same(all_reduce(a, list(map(pack_nibbles, b)), x2_dtype=npu.int4, **options), wanted)
+    for name in "antiquant_scale", "antiquant_offset":
+        options[name] = list(map(np.asfortranarray, options[name]))
+    along_k = [pack_nibbles(w.T.copy()).T for w in b]
+    assert_same(all_reduce(a, along_k, x2_dtype=npu.int4, **options), wanted)
+
+
+@pytest.mark.parametrize("element", [E4M3, "hifloat8"])
+def test_8_bit_float_weights_are_scaled_and_rounded_before_they_are_multiplied(element):
+    a, scale = floats(BF16, M, K), floats(BF16, N)
+    values = integers(np.float32, 8, K, N)  # which both types hold exactly
+    b = [x.astype(E4M3) if element == E4M3 else encoded(x, "hif8") for x in values]
+    scaled = [(x * by.astype("f")).astype(BF16) for x, by in zip(values, scale, strict=True)]
+    got = all_reduce(a, b, antiquant_scale=scale, x2_dtype=getattr(npu, element))
+    assert_same(got, reference.matmul_all_reduce(a, scaled, **A950))
 
 
 @pytest.mark.parametrize(
@@ -110,13 +139,13 @@ def test_hifloat8():
     def decoded(x):
         return reference.dequantize(QuantizedTensor(x, np.ones((len(x), 2), np.float32), "hif8"))
 
-    a, b, scale = codes(M, K), codes(K, N), floats("float32", 1)
+    a, b, scale = codes(M, K), codes(K, N), array(npu.npu_trans_quant_param(torch.tensor([0.3])))
     got = all_reduce(a, b, dequant_scale=scale, x1_dtype=290, x2_dtype=290, y_dtype=15)
     a, b = list(map(decoded, a)), list(map(decoded, b))
     assert_same(got, reference.matmul_all_reduce(a, b, dequant_scale=scale, out_dtype=BF16, **A950))
 
 
-@pytest.mark.parametrize(("format", "code"), [("mxfp8", 292), ("mxfp4", 296), ("mxfp4_e1m2", 297)])
+@pytest.mark.parametrize(("format", "code"), [("mxfp8", 292), ("mxfp4", 296)])
 @pytest.mark.parametrize("n", [N, K // 64])
 def test_mx(format, code, n):
     a, b = ([reference.quantize(x, format) for x in floats("float32", rows, K)] for rows in (M, n))
@@ -196,7 +225,7 @@ def test_calls_that_the_vendors_tests_accept():
 
 
 INT8 = {"a": "int8", "b": "int8"}
-FP8 = {"a": E4M3, "b": E4M3, "dequant_scale": np.ones(4, "f")}
+FP8 = {"a": E4M3, "b": E4M3, "dequant_scale": np.full(4, 0x3F800000)}
 WEIGHT_ONLY = {"b": "int8", "antiquant_scale": np.ones(4, "e")}
 HALF, SINGLE = np.ones(4, "e"), np.ones(4, "f")
 INT4 = {"x2_dtype": npu.int4, "antiquant_scale": np.ones(8, "e")}
@@ -223,7 +252,7 @@ TWO_SHAPES = {"comm_quant_scale_1": HALF, "comm_quant_scale_2": HALF[None]}
         (AR, {"dequant_scale": SINGLE}, "take neither dequant_scale"),
         (AR, {"dequant_scale_dtype": 293}, "without dequant_scale"),
         (AR, {"antiquant_scale": HALF}, "are for a float a with int8"),
-        (AR, {"group_sizes": (1, 1, 32)}, "group_sizes"),
+        (AR, {"group_sizes": (1, 32)}, "group_sizes"),
         (AR, {"comm_quant_mode": 1}, "needs x1 in float8_e4m3fn"),
         (AR, {"comm_quant_scale_1": HALF}, "must be given together"),
         (AR, {"comm_quant_scale_1": HALF, "comm_quant_scale_2": HALF}, "only with int8 operands"),
@@ -271,14 +300,12 @@ def test_any_word_is_a_scale_and_a_slice_can_be_transposed():
         on_ranks(AR, 2, torch.ones(K, 8).half().t()[:4], np.ones((K, 4), "e"))
 
 
-def test_what_one_machine_refuses_and_what_is_not_emulated():
-    with pytest.raises(NotImplementedError, match="weights with a float16 x1 are not emulated"):
-        call(AR, b=E4M3, antiquant_scale=HALF)
+def test_what_one_machine_refuses():
     npu.set_machine("atlas-a2")
     with pytest.raises(RuntimeError, match="must be packed along n"):
         on_ranks(AR, 2, np.ones((2, K), "e"), np.ones((8, K // 2), np.int8).T, **INT4)
     for options, message in [
-        ({"mkn": (2, 0, 4)}, "may not be empty"),
+        ({"mkn": (0, K, 4)}, "may not be empty in m"),
         (INT4 | {"b": "uint8"}, "must be held in int8, not uint8"),
         ({"comm_mode": "ccu"}, "no comm_mode 'ccu'"),
         (FP8 | {"y_dtype": 5}, "not float8_e4m3fn"),

@@ -60,6 +60,22 @@ def test_gather_and_scatter(scaling, ranks):
     )
 
 
+@pytest.mark.parametrize("transposed", [True, False])
+def test_an_mx_gather_takes_an_odd_number_of_groups_and_either_layout(transposed):
+    rng, k = np.random.default_rng(0), 272
+    a, b = rng.integers(-3, 4, (2, N, k))
+    powers = rng.integers(0, 3, (2, N, 10))
+    rows, columns = (powers + 127).astype(np.uint8).reshape(2, N, 5, 2)
+    x1, x2 = a.astype(E4M3), b.astype(E4M3).T
+    if not transposed:
+        x2, columns = x2.copy(), columns.swapaxes(0, 1).copy()
+    options = dict.fromkeys(["x1_scale_dtype", "x2_scale_dtype"], npu.float8_e8m0fnu)
+    options |= {"x1_scale": rows, "x2_scale": columns, "y_dtype": torch.float32}
+    [(y, *_), _] = on_ranks(npu.npu_all_gather_quant_mm, 2, x1, x2, **options)
+    spread = (2.0**powers).repeat(32, axis=2)[..., :k]
+    assert np.array_equal(y, np.tile((a * spread[0]) @ (b * spread[1]).T, (2, 1)))
+
+
 @pytest.mark.parametrize("scaling", ["tensor", "block", "mxfp8", "mxfp4"])
 def test_quant_matmul(scaling):
     x1, x2, (rows, columns), codes, a, b = operands(scaling, 1)
@@ -79,6 +95,7 @@ def test_16_bit_and_int8_operands_are_those_of_the_base_functions():
     got = on_ranks(npu.npu_quant_mm_reduce_scatter, 2, a, b, **options)
     assert_same([y for y, _ in got], reference.matmul_reduce_scatter(a, b, **ours))
     a, b = ([own.astype("float16") for own in x] for x in (a, b))
+    npu.set_machine("ascend-950")
     got = on_ranks(npu.npu_all_gather_quant_mm, 2, a, b, gather_output=False)
     assert_same([y for y, *_ in got], reference.all_gather_matmul(a, b))
     assert got[0][1].size == 0

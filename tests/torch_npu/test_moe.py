@@ -22,7 +22,8 @@ class Layer:
     def __init__(self, ranks, experts, among=None, version=2, tokens=None, **options):
         tokens = tokens or [TOKENS] * ranks
         self.ranks, self.experts, self.version = ranks, experts, version
-        self.x, self.options = rows(tokens, H), options | {"moe_expert_num": experts}
+        self.hidden = H if version == 2 else 7168
+        self.x, self.options = rows(tokens, self.hidden), options | {"moe_expert_num": experts}
         self.ids, self.weights = choices(tokens, range(among or experts), 3)
 
     def dispatch(self, **own):
@@ -30,7 +31,7 @@ class Layer:
         self.got = [
             list(part) for part in zip(*on_ranks(*given, **self.options | own), strict=True)
         ]
-        self.made = rows(map(len, self.got[0]), H, seed=7)
+        self.made = rows(map(len, self.got[0]), self.hidden, seed=7)
         return self.got
 
     def combine(self, *more, function=None, **own):
@@ -78,9 +79,12 @@ def test_the_worked_example(version, table):
     assert [own.tolist() for own in layer.combine()] == EXAMPLE["combined"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("machine", "ranks"), [("atlas-a2", 8), ("atlas-a3", 2), ("ascend-950", 3), ("any", 2)]
+    ("machine", "ranks", "version"),
+    [
+        *[("atlas-a2", 8, 2), ("atlas-a3", 2, 2), ("ascend-950", 3, 2), ("any", 2, 2)],
+        *[("atlas-a2", 8, 1), ("atlas-a3", 8, 1), ("ascend-950", 4, 1), ("any", 2, 1)],
+    ],
 )
 def test_there_and_back_with_a_rank_that_gets_nothing(machine, ranks, version):
     npu.set_machine(machine)
@@ -187,6 +191,22 @@ def test_the_hierarchy_of_atlas_a3_takes_only_equal_batches(monkeypatch):
         layer.dispatch(expert_scales=layer.weights)
 
 
+def test_the_950s_ccu_has_ordinals():
+    npu.set_machine("ascend-950")
+    info = (layer := Layer(2, 4, comm_alg="ccu")).dispatch()[2]
+    tables = [each[5].ravel() for each in reference.moe_dispatch(layer.x, layer.ids, 4)]
+    assert_same(written(info, tables), tables)
+    assert_same(layer.combine(), layer.reference_algorithm())
+
+
+@pytest.mark.parametrize(("version", "tables"), [(1, 2 * 8 * TOKENS * 3), (2, 0)])
+def test_on_the_950_only_version_1_has_room_for_tables_after_its_counts(version, tables):
+    npu.set_machine("ascend-950")
+    layer = Layer(8, 8, version=version)
+    assert len(layer.dispatch()[4][0]) == 8
+    assert len(layer.dispatch(expert_scales=layer.weights)[4][0]) == 8 + tables
+
+
 def test_one_server_of_atlas_a2_has_no_hierarchy():
     npu.set_machine("atlas-a2")
     (layer := Layer(8, 8, comm_alg="hierarchy")).dispatch()
@@ -229,11 +249,10 @@ def test_a_call_that_overflows_the_window_is_told_the_size(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"tp_world_size": 2}, NotImplementedError, "TP domain"),
-        ({"elastic_info": np.int32([0])}, NotImplementedError, "elastic_info"),
+        ({"tp_world_size": 2}, RuntimeError, "tp_world_size must be at most 1"),
+        ({"elastic_info": np.zeros(8, "i")}, NotImplementedError, "elastic_info"),
         ({"const_expert_num": 1}, NotImplementedError, "constant experts"),
-        ({"quant_mode": 1}, NotImplementedError, "quant_mode 1"),
-        ({"quant_mode": 5}, NotImplementedError, "quant_mode 5"),
+        ({"quant_mode": 1, "scales": np.ones(1, "f")}, RuntimeError, "must be 0 or 2, got 1"),
         ({"quant_mode": 4, "y_dtype": torch.float8_e5m2}, RuntimeError, "takes format"),
         ({"comm_alg": "fullmesh"}, RuntimeError, "comm_alg must be"),
         ({"global_bs": 5}, ValueError, "at least 6"),
@@ -242,7 +261,7 @@ def test_a_call_that_overflows_the_window_is_told_the_size(monkeypatch):
         ({"x_active_mask": np.ones(3, bool), "global_bs": 8}, RuntimeError, "no mask"),
         ({"tp_world_size": -1}, ValueError, "tp_world_size must be"),
         ({"quant_mode": 2, "scales": np.ones((3, H), "f")}, ValueError, r": scales must .*\(4,"),
-        ({"quant_mode": 2, "scales": np.ones((2, 2, H), "f")}, ValueError, r"\(experts, hidden"),
+        ({"quant_mode": 2, "scales": np.ones((2, 2, H), "f")}, ValueError, r"shape \(4, 1024"),
         ({"moe_expert_num": 0}, ValueError, ": moe_expert_num must"),
         ({"shared_expert_rank_num": -1}, ValueError, ": shared_expert_rank_num must"),
         ({"zero_expert_num": 0.5}, TypeError, "^zero_expert_num must"),

@@ -21,8 +21,8 @@ from mc2emu.formats._format import EncodingLike
 from mc2emu.formats._layout import bits_per_element
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._files import MachineLike
+from mc2emu.machines._scope import WINDOW
 from mc2emu.machines.cutter._cut import UnknownCutError
-from mc2emu.moe._kernels import WINDOW
 from mc2emu.study._measures import Errors
 from mc2emu.study.compare._grid import DEFAULT, PLANNED, UNFUSED, Grid, Tiling
 from mc2emu.study.compare._rows import Row, ranked
