@@ -276,11 +276,9 @@ class Fused(MatmulCall):
     def _rules(self) -> Iterator[Rule]:
         yield from _vendor.rules_of(self, chip := chip_of(self.machine))
         if chip:
-            in_aiv = self.runs_in_aiv(chip)
-            if self.comm_mode not in (None, *chip.comm_modes) or (
-                self.comm_mode == "aiv" and not in_aiv
-            ):
-                yield "comm_mode", f"has no comm_mode {self.comm_mode!r}"
+            mode, in_aiv = self.comm_mode, self.runs_in_aiv(chip)
+            if mode and (mode not in chip.comm_modes or (mode == "aiv") != in_aiv):
+                yield "comm_mode", f"has no comm_mode {mode!r}" + " here, only 'aiv'" * in_aiv
             if in_aiv:
                 yield from _vendor.aiv_rules(self)
             if empty := [name for name in self._nonempty(chip) if not getattr(self.problem, name)]:
@@ -288,9 +286,8 @@ class Fused(MatmulCall):
 
     def runs_in_aiv(self, chip: Chip) -> bool:
         """Tell whether a chip's vector cores would move the data. 8-bit operands imply that."""
-        narrow = self.comm_mode is None and element_size(self.matmul.a) < 2
         offered = "aiv" in chip.comm_modes and not self.problem.contract.regathers
-        return offered and (self.comm_mode == "aiv" or narrow)
+        return offered and (self.comm_mode == "aiv" or element_size(self.matmul.a) < 2)
 
     def _nonempty(self, chip: Chip) -> str:
         """Name those of m, k and n that may not be 0."""

@@ -41,7 +41,7 @@ def npu_grouped_matmul(
     antiquant_scale: Sequence[Tensor] | None = None,
     antiquant_offset: Sequence[Tensor] | None = None,
     per_token_scale: Sequence[Tensor] | None = None,
-    group_list: Tensor | Sequence[int] | None = None,
+    group_list: Tensor | None = None,
     activation_input: Sequence[Tensor] | None = None,
     activation_quant_scale: Sequence[Tensor] | None = None,
     activation_quant_offset: Sequence[Tensor] | None = None,
@@ -61,6 +61,8 @@ def npu_grouped_matmul(
     `group_list` has cumulative sums, or counts if `group_list_type` is 1. Rows after the last group
     hold NaN, as the device does not write them. With `group_type` 2 the groups divide the k axis,
     and each gives its own product. Only lists of one tensor are emulated, with `split_item` 2 or 3.
+
+    In the vendor's second overload `group_list` is a Python list, always of cumulative rows.
     """
     not_emulated(
         offset=offset or None,
@@ -76,7 +78,6 @@ def npu_grouped_matmul(
         per_token_scale_dtype=per_token_scale_dtype,
     )
     if isinstance(group_list, list | tuple):
-        # This form of the vendor's function has running sums of rows, whatever else is said.
         group_list, group_type, group_list_type = torch.tensor(group_list, device="cpu"), 0, 0
     if split_item not in (2, 3) or group_type not in (0, 2) or group_list is None:
         raise NotEmulatedError(

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mc2emu import plan, predict_moe, spawn
+from mc2emu import plan, predict_fused, predict_moe, spawn
 
 from tensors import npu, on_ranks, torch
 
@@ -332,11 +332,12 @@ def test_what_the_device_takes_and_we_lack_is_not_emulated(judge, call):
         ("matmul_all_reduce", {"comm_mode": "aiv"}, "comm_mode"),
         ("matmul_reduce_scatter", {"comm_mode": "aiv", "ranks": 16, "machine": A3}, "ranks"),
         ("all_gather_matmul", {"dtype": "int8", "ranks": 16, "machine": A3}, "ranks"),
+        ("matmul_reduce_scatter", {"dtype": "int8", "comm_mode": "ai_cpu"}, "comm_mode"),
     ],
 )
 def test_plan_has_the_same_rules(op, options, argument):
     sizes = {"m": 64, "k": 256, "n": 64, "ranks": 2, "dtype": "float16", "machine": A2}
-    refusals = plan(op, **sizes | options).prediction.refusals
+    refusals = predict_fused(plan(op, **sizes | options)).refusals
     assert [why.argument for why in refusals] == [argument]
 
 
