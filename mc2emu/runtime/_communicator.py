@@ -254,7 +254,7 @@ class Communicator(ExpertMethods):
                 (rounded once) use BLAS, whose order depends on the host.
             dequant_scale, pertoken_scale: Scale the accumulator by column and by row.
             late_bias: (n,), added in float32 after those scales.
-            antiquant_scale, antiquant_offset, antiquant_group_size: Decode int8 or int4 weights.
+            antiquant_scale, antiquant_offset, antiquant_group_size: Decode low-bit weights.
             comm_quant_scale_1, comm_quant_scale_2: (n,) scales for static int8 communication.
         """
 

@@ -1,4 +1,4 @@
-"""The vendor's MC2 functions and quantizers, on CPU torch tensors. It needs the extra `torch`.
+"""The vendor's MC2 and single-device functions, on CPU torch tensors. It needs the extra `torch`.
 
 `hcom` is the name of a Communicator. A call that the device would refuse raises an error that is
 both a ValueError and, as on the device, a RuntimeError; see `set_machine`. If an argument is not
@@ -63,4 +63,39 @@ from ._quantizers import (
     npu_dynamic_quant as npu_dynamic_quant,
 )
 from ._rules import set_machine as set_machine
-from ._swiglu import npu_swiglu as npu_swiglu
+from ._swiglu import npu_swiglu as npu_swiglu, npu_swiglu_backward as npu_swiglu_backward
+from .formulas._attention import (
+    npu_fused_infer_attention_score as npu_fused_infer_attention_score,
+    npu_fusion_attention as npu_fusion_attention,
+)
+from .formulas._caches import (
+    npu_scatter_nd_update as npu_scatter_nd_update,
+    npu_scatter_nd_update_ as npu_scatter_nd_update_,
+    npu_scatter_pa_kv_cache as npu_scatter_pa_kv_cache,
+)
+from .formulas._gating import (
+    npu_dequant_swiglu_quant as npu_dequant_swiglu_quant,
+    npu_moe_gating_top_k as npu_moe_gating_top_k,
+)
+from .formulas._matmuls import (
+    _npu_matmul_add_fp32 as _npu_matmul_add_fp32,
+    npu_transpose_batchmatmul as npu_transpose_batchmatmul,
+)
+from .formulas._norms import (
+    npu_add_rms_norm as npu_add_rms_norm,
+    npu_rms_norm as npu_rms_norm,
+    npu_rms_norm_backward as npu_rms_norm_backward,
+    npu_scaled_masked_softmax as npu_scaled_masked_softmax,
+)
+from .formulas._permutes import (
+    npu_moe_finalize_routing as npu_moe_finalize_routing,
+    npu_moe_init_routing_v2 as npu_moe_init_routing_v2,
+    npu_moe_re_routing as npu_moe_re_routing,
+    npu_moe_token_permute as npu_moe_token_permute,
+    npu_moe_token_unpermute as npu_moe_token_unpermute,
+)
+from .formulas._rotary import (
+    npu_interleave_rope as npu_interleave_rope,
+    npu_mrope as npu_mrope,
+    npu_rotary_mul as npu_rotary_mul,
+)

@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 from mc2emu.machines._chips import Chip
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._kinds import FP8, HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import NEEDS_PACKING, SMALL_FLOATS, operands
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 
-@numpy_kernel
+@registered(_shapes.mm_all_reduce)
 def npu_mm_all_reduce_base(
     x1: Tensor,
     x2: Tensor,
@@ -80,7 +81,7 @@ def npu_mm_all_reduce_base(
         return as_torch(run("matmul_all_reduce", group, comm_mode, arguments, b, own_rules=rules))
 
 
-@numpy_kernel
+@registered(_shapes.mm_all_reduce_add_rms_norm)
 def npu_mm_all_reduce_add_rms_norm(
     x1: Tensor,
     x2: Tensor,

@@ -10,14 +10,15 @@ import numpy as np
 from mc2emu.formats._dtypes import as_array
 from mc2emu.fused._call import COMM_MODES
 from mc2emu.moe._grouped import GroupedResult
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._kinds import HALVES
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, arg, as_torch, optional_args
 
 
-@numpy_kernel
+@registered(_shapes.matmul_all_to_all)
 def npu_matmul_all_to_all(
     x1: Tensor,
     x2: Tensor,
@@ -31,7 +32,7 @@ def npu_matmul_all_to_all(
     return as_torch(_run_matmul("matmul_all_to_all", [-1, -2], locals()))
 
 
-@numpy_kernel
+@registered(_shapes.all_to_all_matmul)
 def npu_all_to_all_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -48,7 +49,7 @@ def npu_all_to_all_matmul(
     return (as_torch(result[0]), as_torch(result[1])) if kept else (as_torch(result), None)
 
 
-@numpy_kernel
+@registered(_shapes.alltoallv_gmm)
 def npu_alltoallv_gmm(
     gmm_x: Tensor,
     gmm_weight: Tensor,
@@ -75,7 +76,7 @@ def npu_alltoallv_gmm(
     return as_torch(y), _optional(mm), _optional(rows)
 
 
-@numpy_kernel
+@registered(_shapes.gmm_alltoallv)
 def npu_gmm_alltoallv(
     gmm_x: Tensor,
     gmm_weight: Tensor,

@@ -14,11 +14,12 @@ from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._agreement import Signature, agree
 from mc2emu.runtime._communicator import links_of
-from mc2emu.torch_npu._autograd import numpy_kernel
-from mc2emu.torch_npu._kinds import FP8, HALVES, DTypeCode, kind_of
+from mc2emu.torch_npu import _shapes
+from mc2emu.torch_npu._kinds import E8M0, FP8, HALVES, DTypeCode, kind_of
+from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
-    calling,
     calling_on,
     either,
     not_emulated,
@@ -30,7 +31,7 @@ _FLOATS = *HALVES, "float32"
 _OUR_NAMES = {"bias": "bias", "scale": "dequant_scale", "per_token_scale": "pertoken_scale"}
 
 
-@numpy_kernel
+@registered(_shapes.grouped_matmul)
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
@@ -72,10 +73,6 @@ def npu_grouped_matmul(
         activation_quant_scale=activation_quant_scale or None,
         activation_quant_offset=activation_quant_offset or None,
         act_type=act_type or None,
-        x_dtype=x_dtype,
-        weight_dtype=weight_dtype,
-        scale_dtype=scale_dtype,
-        per_token_scale_dtype=per_token_scale_dtype,
     )
     if isinstance(group_list, list | tuple):
         group_list, group_type, group_list_type = torch.tensor(group_list, device="cpu"), 0, 0
@@ -83,21 +80,33 @@ def npu_grouped_matmul(
         raise NotEmulatedError(
             "only split_item 2 or 3 with group_type 0 or 2 and a group_list is emulated"
         )
-    a, b = _single_tensor(x, "x"), _single_tensor(weight, "weight")
+    a, b = _single_tensor(x, "x", x_dtype), _single_tensor(weight, "weight", weight_dtype)
     lists = {"bias": bias, "scale": scale, "per_token_scale": per_token_scale}
+    codes = {"scale": scale_dtype, "per_token_scale": per_token_scale_dtype}
     others = {
-        name: _single_tensor(tensors, name)
+        name: _single_tensor(tensors, name, codes.get(name))
         for name, tensors in lists.items()
         if tensors not in (None, [], ())
     }
-    if a.kind in FP8 or b.kind in FP8 or (a.kind != b.kind and b.kind in ("int8", "int32")):
-        raise NotEmulatedError(f"{a.kind} x with {b.kind} weight is not emulated")
-    a.expect_kind(*_FLOATS, "int8")
-    b.expect_kind(a.kind, why="like x")
+    if is_fp8 := a.kind in FP8 and b.kind in FP8 and not group_type:
+        require_feature("has_mx", f"grouped matmul of {a.kind}")
+    elif {a.kind, b.kind} & {*SMALL_FLOATS} or (a.kind != b.kind and b.kind.startswith("int")):
+        raise NotEmulatedError(f"{a.kind} x with {b.kind} weight is not emulated in this form")
+    else:
+        a.expect_kind(*_FLOATS, "int8")
+        b.expect_kind(a.kind, why="like x")
     if (len(a.shape), len(b.shape)) != (2, 2 if group_type else 3) or a.shape[1] != b.shape[-2]:
         form = "(k, n)" if group_type else "(experts, k, n)"
         raise ValueError(f"x must be (m, k) and weight {form}, got {a.shape} and {b.shape}")
     groups = _groups(group_list, group_list_type or 0, a.shape[1 if group_type else 0])
+    if not group_type and len(groups) != len(b.array):
+        raise ValueError(
+            f"group_list has {len(groups)} entries, but weight has {len(b.array)} experts"
+        )
+    if is_fp8:
+        out = a.kind if output_dtype is None else kind_of(output_dtype, "output_dtype")
+        parts = [_fp8_product(a, b, others, *each, out) for each in enumerate(groups)]
+        return [as_torch(padded(np.concatenate(parts), a.shape[0]))]
     out = _result_kind(a, others, output_dtype)
     if group_type:
         not_emulated(**others)
@@ -105,7 +114,7 @@ def npu_grouped_matmul(
     return [as_torch(padded(_by_rows(a, b, others, groups, out), a.shape[0]))]
 
 
-@numpy_kernel
+@registered(_shapes.init_routing)
 def npu_moe_init_routing(
     x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -139,6 +148,7 @@ def npu_moe_init_routing(
     )
 
 
+@registered(lambda args: args.x_ref, writes=["x_ref"])
 def _npu_distribute_barrier(
     x_ref: Tensor,
     group: str,
@@ -148,19 +158,19 @@ def _npu_distribute_barrier(
     elastic_info: Tensor | None = None,
 ) -> Tensor:
     """Wait for all ranks, and return `x_ref`. The communicator's timeout replaces `time_out`."""
-    with calling("_npu_distribute_barrier"), calling_on(group, world_size) as ranks:
+    with calling_on(group, world_size) as ranks:
         not_emulated(elastic_info=elastic_info)
         require_feature("has_barrier", "distribute_barrier", ranks.machine)
         agree(links_of(ranks.comm), Signature({"collective": "barrier"}))
         return x_ref
 
 
-def _single_tensor(tensors: Any, name: str) -> TensorArg:
+def _single_tensor(tensors: Any, name: str, code: DTypeCode | None) -> TensorArg:
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
     if len(tensors) != 1:
         raise NotEmulatedError(f"only one tensor in {name} is emulated, got {len(tensors)}")
-    return arg(tensors[0], name)
+    return arg(tensors[0], name, code)
 
 
 def _groups(group_list: Tensor, kind: int, length: int) -> list[slice]:
@@ -191,8 +201,6 @@ def _by_rows(
     a: TensorArg, b: TensorArg, others: dict[str, TensorArg], groups: list[slice], out: str
 ) -> Array:
     experts, _, n = b.shape
-    if len(groups) != experts:
-        raise ValueError(f"group_list has {len(groups)} entries, but weight has {experts} experts")
     for name, tensor in others.items():
         if tensor.shape != (shape := a.shape[:1] if name == "per_token_scale" else (experts, n)):
             raise ValueError(f"{name} must have shape {shape}, got {tensor.shape}")
@@ -204,6 +212,31 @@ def _by_rows(
         }
         products.append(_product(a.array[rows], b.array[expert], options, out))
     return np.concatenate(products)
+
+
+def _fp8_product(
+    a: TensorArg, b: TensorArg, others: dict[str, TensorArg], expert: int, rows: slice, out: str
+) -> Array:
+    """Multiply one expert's rows, with MX scales, or with scales by row and by column."""
+    if not (scale := others.get("scale")) or out not in _FLOATS:
+        raise NotEmulatedError(f"{a.kind} without a scale and a wider output_dtype is not emulated")
+    if scale.shape[:1] != b.shape[:1]:
+        raise ValueError(f"scale must have a row for each expert, got shape {scale.shape}")
+    if scale.kind != E8M0 and len(scale.shape) > 2:
+        raise NotEmulatedError("a scale for each block of the weights is not emulated")
+    own, columns = b.array[expert], np.atleast_1d(scale.array[expert])
+    if scale.kind == E8M0:  # as (n, k / 64, 2), for weights stored as (n, k)
+        own, columns = np.asfortranarray(own), columns.swapaxes(0, 1).copy().swapaxes(0, 1)
+    if by_row := others.get("per_token_scale"):
+        by_row = by_row._replace(array=by_row.array[rows])
+    if bias := others.get("bias"):
+        bias = bias._replace(array=bias.array[expert])
+    operands = a._replace(array=a.array[rows]), b._replace(array=own)
+    options = scaled_floats(*operands, by_row, scale._replace(array=columns), bias, out, None)
+    options |= {"bias": None, "late_bias": options.get("bias")}
+    if rows.start == rows.stop:
+        return np.empty((0, b.shape[2]), out)
+    return Matmul(options["a"], options["b"], options).whole(plain_dtype(out, "out"))
 
 
 def _product(a: Array, b: Array, options: dict[str, Any], out: str) -> Array:

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._fused import check_operands, run, weights
 from mc2emu.torch_npu._kinds import HALVES, WORDS, DTypeCode, kind_of
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import Group, calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 _OPTIONS = {"bias": "bias", "x1_scale": "pertoken_scale", "x2_scale": "dequant_scale"}
 
 
-@numpy_kernel
+@registered(_shapes.all_gather_mm)
 def npu_all_gather_base_mm(
     self: Tensor,
     x2: Tensor,
@@ -50,7 +51,7 @@ def npu_all_gather_base_mm(
         return as_torch(product), as_torch(rows)
 
 
-@numpy_kernel
+@registered(_shapes.mm_reduce_scatter)
 def npu_mm_reduce_scatter_base(
     self: Tensor,
     x2: Tensor,

@@ -10,10 +10,11 @@ import torch
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._kinds import AS_BYTES, HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
-from mc2emu.torch_npu._rules import NotEmulatedError, calling, either, not_emulated, require_feature
+from mc2emu.torch_npu._registration import by_autograd, registered
+from mc2emu.torch_npu._rules import NotEmulatedError, either, not_emulated, require_feature
 from mc2emu.torch_npu._tensors import (
     FRACTAL_NZ,
     ND,
@@ -25,6 +26,7 @@ from mc2emu.torch_npu._tensors import (
 )
 
 
+@registered(backward=by_autograd)
 def npu_format_cast(
     self: Tensor,
     acl_format: int,
@@ -35,31 +37,31 @@ def npu_format_cast(
 
     On the device the two dtypes set the shape of the NZ blocks. Here they are only checked.
     """
-    with calling("npu_format_cast"):
-        for name, code in ("customize_dtype", customize_dtype), ("input_dtype", input_dtype):
-            if code is not None:
-                kind_of(code, name)
-        if acl_format not in (ND, FRACTAL_NZ):
-            raise NotEmulatedError(f"only ND and FRACTAL_NZ are emulated, not {acl_format!r}")
-        copy = self.clone()
-        copy.untyped_storage().npu_format = int(acl_format)
-        return copy
+    for name, code in ("customize_dtype", customize_dtype), ("input_dtype", input_dtype):
+        if code is not None:
+            kind_of(code, name)
+    if acl_format not in (ND, FRACTAL_NZ):
+        raise NotEmulatedError(f"only ND and FRACTAL_NZ are emulated, not {acl_format!r}")
+    copy = self.clone()
+    copy.untyped_storage().npu_format = int(acl_format)
+    return copy
 
 
+@registered(backward=by_autograd)
 def npu_dtype_cast(self: Tensor, dtype: DTypeCode, input_dtype: DTypeCode | None = None) -> Tensor:
     """Cast as torch does, between types that torch has. `input_dtype` says what `self` holds."""
-    with calling("npu_dtype_cast"):
-        if (kind := kind_of(dtype, "dtype")) in AS_BYTES:
-            raise NotEmulatedError(f"a cast to {kind} is not emulated; use a quantizer")
-        if input_dtype is not None:
-            if (source := arg(self, "input", input_dtype)).kind in AS_BYTES:
-                raise NotEmulatedError(f"a cast from {source.kind} is not emulated")
-            if source.kind != source.held_in:
-                self = self.view(getattr(torch, source.kind))
-        return self.to(getattr(torch, kind))
+    if (kind := kind_of(dtype, "dtype")) in AS_BYTES:
+        raise NotEmulatedError(f"a cast to {kind} is not emulated; use a quantizer")
+    if input_dtype is not None:
+        if (source := kind_of(input_dtype, "input_dtype")) in AS_BYTES:
+            raise NotEmulatedError(f"a cast from {source} is not emulated")
+        if (held := getattr(torch, source)).itemsize != self.itemsize:
+            raise ValueError(f"input is {self.dtype}, which cannot be read as {source}")
+        self = self if held == self.dtype else self.view(held)
+    return self.to(getattr(torch, kind), copy=True)
 
 
-@numpy_kernel
+@registered(_shapes.trans_quant_param)
 def npu_trans_quant_param(
     scale: Tensor, offset: Tensor | None = None, round_mode: int | None = 0
 ) -> Tensor:
@@ -72,7 +74,7 @@ def npu_trans_quant_param(
     return as_torch(words.view(np.int64))
 
 
-@numpy_kernel
+@registered(_shapes.quant_matmul)
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,

@@ -13,8 +13,9 @@ from mc2emu.machines._chips import A2, Chip
 from mc2emu.machines._setting import candidate_machines, chosen_machines
 from mc2emu.moe._kernels import MoeKernel
 from mc2emu.moe._routing import ordinals_of
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._moe_layer import OUR_NAMES, MoeLayer, vendor_names
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
@@ -25,7 +26,7 @@ _BY_TOKEN = "ori_x", "shared_expert_x", "residual_x"
 _CONSTANTS = "const_expert_alpha_1", "const_expert_alpha_2", "const_expert_v"
 
 
-@numpy_kernel
+@registered(_shapes.combine)
 def npu_moe_distribute_combine_v2(
     expand_x: Tensor,
     expert_ids: Tensor,
@@ -70,7 +71,7 @@ def npu_moe_distribute_combine_v2(
     return as_torch(y)
 
 
-@numpy_kernel
+@registered(_shapes.combine)
 def npu_moe_distribute_combine(
     expand_x: Tensor,
     expert_ids: Tensor,
@@ -105,7 +106,7 @@ def npu_moe_distribute_combine(
     return as_torch(y)
 
 
-@numpy_kernel
+@registered(_shapes.combine_add_rms_norm)
 def npu_moe_distribute_combine_add_rms_norm(
     expand_x: Tensor,
     expert_ids: Tensor,

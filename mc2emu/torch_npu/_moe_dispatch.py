@@ -15,9 +15,10 @@ from mc2emu.machines._chips import A2, A3, Chip
 from mc2emu.moe._dispatch import Dispatched
 from mc2emu.moe._kernels import MoeKernel
 from mc2emu.npu._block_quant import encoded
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._moe_layer import MoeLayer, MoeOutcome, vendor_names
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args, padded
 
@@ -32,7 +33,7 @@ _SCALES_OF = {
 }
 
 
-@numpy_kernel
+@registered(_shapes.dispatch)
 def npu_moe_distribute_dispatch_v2(
     x: Tensor,
     expert_ids: Tensor,
@@ -72,7 +73,7 @@ def npu_moe_distribute_dispatch_v2(
     return _dispatch(2, locals())
 
 
-@numpy_kernel
+@registered(_shapes.dispatch)
 def npu_moe_distribute_dispatch(
     x: Tensor,
     expert_ids: Tensor,

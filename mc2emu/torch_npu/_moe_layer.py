@@ -12,13 +12,13 @@ import torch
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array
-from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._chips import A2, A950, Chip, chip_of
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.moe._kernels import HIERARCHY, MoeKernel, kernel_named, kernel_run
 from mc2emu.moe._routing import expert_layer
 from mc2emu.runtime._communicator import perform
+from mc2emu.torch_npu._registration import Args
 from mc2emu.torch_npu._rules import (
     Group,
     NotEmulatedError,
@@ -26,6 +26,7 @@ from mc2emu.torch_npu._rules import (
     require_machine,
     rule,
 )
+from mc2emu.torch_npu._shapes import dispatch_rows
 from mc2emu.torch_npu._tensors import arg, optional_args
 
 # The Communicator's name for each of the vendor's arguments that it names differently.
@@ -121,13 +122,7 @@ class MoeLayer:
     @property
     def capacity(self) -> int:
         """The rows of this rank's expand_x."""
-        layer, tokens = self.experts, self.global_bs
-        if self.rank >= layer.shared_ranks:
-            return tokens * min(layer.local, self.top_k)
-        if self.version == 1:
-            return tokens // layer.shared_ranks
-        senders = ceil_div(layer.ranks, layer.shared_ranks // layer.shared_experts)
-        return ceil_div(tokens, layer.ranks) * senders
+        return dispatch_rows(Args(**self._arguments), self.version == 1)
 
     def run(
         self,

@@ -9,16 +9,17 @@ import numpy as np
 
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._chips import Chip
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._fused import check_operands, run
 from mc2emu.torch_npu._gather_scatter import plain_or_int8
 from mc2emu.torch_npu._kinds import E8M0, FP4, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import Group, NotEmulatedError, calling_on, either, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch, optional_args
 
 
-@numpy_kernel
+@registered(lambda args: (*_shapes.all_gather_mm(args), None))
 def npu_all_gather_quant_mm(
     self: Tensor,
     x2: Tensor,
@@ -56,7 +57,7 @@ def npu_all_gather_quant_mm(
         return as_torch(y), as_torch(data).view(self.dtype), None
 
 
-@numpy_kernel
+@registered(lambda args: (_shapes.mm_reduce_scatter(args), None))
 def npu_quant_mm_reduce_scatter(
     self: Tensor,
     x2: Tensor,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from mc2emu.formats._format import SCALES, Format
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._tensor import QuantizedTensor
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, DTypeCode, kind_of
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import Group, calling_on, rule
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch
 
 
-@numpy_kernel
+@registered(_shapes.quant_all_reduce)
 def npu_quant_all_reduce(
     x: Tensor,
     scales: Tensor,
@@ -33,7 +34,7 @@ def npu_quant_all_reduce(
         return _sum("quant_all_reduce", group, q, output_dtype)
 
 
-@numpy_kernel
+@registered(_shapes.quant_reduce_scatter)
 def npu_quant_reduce_scatter(
     x: Tensor,
     scales: Tensor,

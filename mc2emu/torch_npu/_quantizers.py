@@ -17,8 +17,9 @@ from mc2emu.machines._chips import chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.npu._block_quant import quantize_blocks
 from mc2emu.npu._token_quant import per_row
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._kinds import FP4, FP8, HALVES, DTypeCode, kind_of
+from mc2emu.torch_npu._registration import registered
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     either,
@@ -32,7 +33,7 @@ from mc2emu.torch_npu._tensors import Tensor, arg, as_torch
 _LARGEST_BLOCK = 1024
 
 
-@numpy_kernel
+@registered(_shapes.dynamic_mx_quant)
 def npu_dynamic_mx_quant(
     input: Tensor,
     *,
@@ -86,7 +87,7 @@ def npu_dynamic_mx_quant(
     return as_torch(_move_last_axis(data[..., 0, :], kind, axis, x.shape[axis])), as_torch(pairs)
 
 
-@numpy_kernel
+@registered(_shapes.dynamic_block_quant)
 def npu_dynamic_block_quant(
     x: Tensor,
     *,
@@ -135,7 +136,7 @@ def npu_dynamic_block_quant(
     return as_torch(data), as_torch(scales)
 
 
-@numpy_kernel
+@registered(_shapes.dynamic_quant)
 def npu_dynamic_quant(
     input: Tensor,
     *,

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-import torch
 
 from mc2emu.formats._dtypes import FLOAT32, Array
-from mc2emu.torch_npu._autograd import numpy_kernel
+from mc2emu.torch_npu import _shapes
 from mc2emu.torch_npu._kinds import HALVES
-from mc2emu.torch_npu._rules import calling
+from mc2emu.torch_npu._registration import Args, Function, registered
 from mc2emu.torch_npu._tensors import Tensor, TensorArg, arg, as_torch
 
 
+def _gradient(_: Function, args: Args, constants: object, gradient: Tensor) -> dict[str, Tensor]:
+    return {"self": npu_swiglu_backward(gradient, args.self, args.dim)}
+
+
+@registered(_shapes.swiglu, backward=_gradient)
+@np.errstate(all="ignore")
 def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
     """Return a * sigmoid(a) * b for the halves a and b of an axis."""
-    return _Swiglu.apply(self, dim)
+    a, sigmoid, b = _halves(x := arg(self, "x"), dim)
+    return as_torch((a * sigmoid * b).astype(x.array.dtype))
 
 
-class _Swiglu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operand: Tensor, dim: int) -> Tensor:
-        with calling("npu_swiglu"), np.errstate(all="ignore"):
-            a, sigmoid, b = _halves(x := arg(operand, "x"), dim)
-            ctx.save_for_backward(operand)
-            ctx.dim = dim
-            return as_torch((a * sigmoid * b).astype(x.array.dtype)).to(operand.device).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return npu_swiglu_backward(gradient, ctx.saved_tensors[0], ctx.dim), None
-
-
-@numpy_kernel
+@registered(lambda args: args.self.new_empty(args.self.shape))
 @np.errstate(all="ignore")
-def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int) -> Tensor:
+def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
     """Return the gradient of npu_swiglu's operand."""
     a, sigmoid, b = _halves(x := arg(self, "x"), dim)
     g, swish = arg(grad_output, "grad_output").array.astype(FLOAT32), a * sigmoid

@@ -355,11 +355,11 @@ def test_a_function_with_no_gradient_raises_in_backward():
 
 def test_a_name_that_is_not_emulated_raises_when_it_is_called():
     import torch_npu
-    from torch_npu import npu_fusion_attention
+    from torch_npu import npu_prompt_flash_attention
     from torch_npu.profiler.analysis import Parser
 
     for lacking, name in [
-        (npu_fusion_attention, "torch_npu.npu_fusion_attention"),
+        (npu_prompt_flash_attention, "torch_npu.npu_fusion_attention"),
         (Parser, "torch_npu.profiler.analysis.Parser"),
         (torch_npu.optim.NpuFusedAdam, "torch_npu.optim.NpuFusedAdam"),
         (torch.npu.NPUGraph, "torch.npu.NPUGraph"),

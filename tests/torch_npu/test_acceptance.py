@@ -293,10 +293,10 @@ RULES = {
         grouped("gmm_alltoallv", A950, 4, 48),
         "local_experts 1 to 32",
     ),
-    "256 experts": (
-        grouped("alltoallv_gmm", A3, 8, 32),
+    "384 experts": (
         grouped("alltoallv_gmm", A3, 8, 48),
-        "experts 1 to 256, not 384",
+        grouped("alltoallv_gmm", A3, 16, 32),
+        "experts 1 to 384, not 512",
     ),
 }
 

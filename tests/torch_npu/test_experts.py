@@ -45,6 +45,34 @@ def test_grouped_matmuls_that_the_device_takes_are_not_refused(types):
         grouped(X.astype(types[0]), W.astype(types[1]))
 
 
+@pytest.mark.parametrize("form", ["by column", "by expert", "mx", "mx, transposed"])
+def test_grouped_matmul_of_fp8(form):
+    """Small whole numbers and powers of two, so every product is exact."""
+    x, w = (
+        rng.integers(-3, 4, shape).astype("float8_e4m3fn") for shape in ((7, 128), (3, 128, 16))
+    )
+    wide_x, wide_w, codes = x.astype(float), w.astype(float), {}
+    if "mx" in form:
+        rows, scale = (rng.integers(126, 129, s, np.uint8) for s in ((7, 2, 2), (3, 2, 16, 2)))
+        wide_x *= 2.0 ** (rows.reshape(7, 4).repeat(32, 1) - 127.0)
+        wide_w *= 2.0 ** (scale.swapaxes(2, 3).reshape(3, 4, 16).repeat(32, 1) - 127.0)
+        codes = dict.fromkeys(("scale_dtype", "per_token_scale_dtype"), npu.float8_e8m0fnu)
+    else:
+        shapes = (7,), (3, 16 if form == "by column" else 1)
+        rows, scale = (np.float32(2.0 ** rng.integers(-1, 2, shape)) for shape in shapes)
+        wide_x, wide_w = wide_x * rows[:, None], wide_w * scale[:, None]
+    weights = tensor(w).mT.contiguous().mT if "transposed" in form else tensor(w)
+    scales = {"scale": [tensor(scale)], "per_token_scale": [tensor(rows)], **codes}
+    groups = {"group_list": torch.tensor([2, 2, 5]), "group_type": 0, "split_item": 2}
+    [y] = npu.npu_grouped_matmul(
+        [tensor(x)], [weights], output_dtype=torch.float32, **scales, **groups
+    )
+    assert_same(
+        array(y)[:5], np.einsum("mk,mkn->mn", wide_x[:5], wide_w[EXPERT_OF_ROW]).astype("f")
+    )
+    assert y[5:].isnan().all()
+
+
 def test_grouped_matmul_of_int8():
     assert_same(grouped(X, W, bias=[], output_dtype=torch.int32)[:5], PRODUCT)
     scale, rows = rng.random((3, 16), np.float32), rng.random(7, np.float32)
@@ -67,7 +95,7 @@ def test_grouped_matmul_for_the_gradient_of_weights():
         ({"group_list": (2, 5)}, ValueError, "3 experts"),
         ({"split_item": 0}, NotImplementedError, "split_item"),
         ({"act_type": 1}, NotImplementedError, "act_type"),
-        ({"scale_dtype": npu.float8_e8m0fnu}, NotImplementedError, "scale_dtype"),
+        ({"act_type": 2}, NotImplementedError, "act_type"),
     ],
 )
 def test_refusals_of_grouped_matmul(options, error, message):

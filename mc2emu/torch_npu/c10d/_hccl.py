@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from mc2emu.runtime._communicator import Communicator, journals_of
@@ -35,7 +36,7 @@ class ProcessGroupHCCL(ProcessGroup):
             self.hccl_config: dict[str, Any] = {}
 
     def __init__(self, settings: Any, options: object = None) -> None:
-        own = options if isinstance(options, self.Options) else self.Options()
+        own = deepcopy(options) if isinstance(options, self.Options) else self.Options()
         super().__init__(settings, variables := _variables(own.hccl_config))
         self.options, self._variables, self._hcom_name = own, variables, ""
         self._hcom: Communicator | None = None

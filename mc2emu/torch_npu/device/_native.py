@@ -17,6 +17,7 @@ import mc2emu
 from mc2emu._core._native import MULTIPLY
 from mc2emu.job._settings import JobSettings
 from mc2emu.machines._setting import chosen_machines
+from mc2emu.torch_npu._registration import require_one_npu
 from mc2emu.torch_npu.c10d._work import finish
 
 # On any accelerator, torch's composite kernels for these call fused cells that we lack.
@@ -57,17 +58,6 @@ def install(npu: ModuleType) -> None:
     _bypass_inductor()
 
 
-def require_one_npu(function: str, arguments: Any) -> None:
-    """Raise as the device does, unless all tensors but the CPU's scalars are on one NPU."""
-    tensors = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
-    devices = list(dict.fromkeys(str(x.device) for x in tensors if x.dim() or not x.is_cpu))
-    if len(devices) > 1 or "cpu" in devices:
-        raise RuntimeError(
-            f"{function}: Expected all tensors to be on the same device, an NPU, but found "
-            + " and ".join(devices)
-        )
-
-
 def _bypass_inductor() -> None:
     """Have torch.compile run a graph with NPU tensors as traced: Inductor has no code for them."""
     generate = torch._TorchCompileInductorWrapper.__call__
@@ -83,6 +73,7 @@ def _bypass_inductor() -> None:
 
 def _run_on_cpu(op: Callable[..., Any], *arguments: Any) -> Any:
     # A packed sequence's batch sizes stay on the CPU.
-    require_one_npu(str(op), [x for x in arguments if getattr(x, "dtype", None) != torch.int64])
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
+    require_one_npu(str(op), [x for x in tensors if x.dtype != torch.int64])
     result = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments))
     return tree_map_only(torch.Tensor, lambda x: x.to(arguments[0].device), result)

@@ -1,15 +1,14 @@
 """What `import torch_npu` finds under `mc2emu exec`. Importing it gives torch an "npu" device."""
 
 import enum
-import functools
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import mc2emu
 from mc2emu.torch_npu._codes import *  # noqa: F403
+from mc2emu.torch_npu._registration import FUNCTIONS
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
 from mc2emu.torch_npu.c10d import _backends
 from mc2emu.torch_npu.device import _handover, _library, _native, _schemas
@@ -26,19 +25,6 @@ Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
 __getattr__ = _missing.top_level_getattr
 
 
-def _on_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        _native.require_one_npu(function.__name__, (args, kwargs))
-        outer = torch.ops.mc2emu.name_function(f"torch_npu.{function.__name__}")
-        try:
-            return function(*args, **kwargs)
-        finally:
-            torch.ops.mc2emu.name_function(outer)
-
-    return call
-
-
 def get_npu_format(tensor: Any) -> int:
     return int(getattr(tensor.untyped_storage(), "npu_format", ND))
 
@@ -50,9 +36,9 @@ _handover.install()
 _ours = importlib.import_module("mc2emu.torch_npu")
 if not hasattr(_ours, "npu_swiglu"):  # partly imported: its `import torch` is what imported us
     importlib.reload(_ours)
-_functions = {name: _on_the_device(f) for name, f in vars(_ours).items() if "npu_" in name}
-globals().update(_functions, set_machine=_ours.set_machine)
-_schemas.install(_functions)
+globals().update({name: own.entry(needs_npu=True) for name, own in FUNCTIONS.items()})
+set_machine = _ours.set_machine
+_schemas.install()
 torch.distributed.is_hccl_available = distributed.is_hccl_available
 for _module in torch.distributed, torch.distributed.distributed_c10d:
     _module.batch_isend_irecv = distributed._batch_isend_irecv

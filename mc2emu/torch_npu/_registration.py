@@ -1,0 +1,186 @@
+"""One registration gives a function of the vendor's its kernel, its shape rule and its gradient."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from mc2emu.torch_npu._rules import calling
+from mc2emu.torch_npu._tensors import Tensor
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+Args = SimpleNamespace  # a call's arguments by name, with the defaults
+# Takes the function, its arguments, its results that are no tensors, and the gradient of its first
+# result. Returns gradients by the arguments' names.
+Backward = Callable[["Function", Args, Sequence[Any], Tensor], Mapping[str, Tensor | None]]
+
+FUNCTIONS: dict[str, Function] = {}
+
+
+def registered(
+    results: Callable[[Args], Any] | None = None,
+    *,
+    backward: Backward | None = None,
+    writes: Sequence[str] = (),
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Register a kernel, and return the function that programs call.
+
+    `results` makes empty results. Without it the kernel must be a formula in torch's operators,
+    which works on meta tensors too. `writes` names the arguments that it changes.
+    """
+
+    def register(kernel: Callable[_P, _R]) -> Callable[_P, _R]:
+        FUNCTIONS[kernel.__name__] = own = Function(kernel, results, backward, tuple(writes))
+        return own.entry(needs_npu=False)
+
+    return register
+
+
+def by_autograd(
+    function: Function, args: Args, constants: Sequence[Any], gradient: Tensor
+) -> Mapping[str, Tensor | None]:
+    """The backward pass of a formula: compute it again, and let torch differentiate that."""
+    wanted = {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
+    wanted = {name: x.detach().requires_grad_() for name, x in wanted.items()}
+    with torch.enable_grad():
+        results = function.kernel(**vars(args) | wanted)
+    first = results[0] if isinstance(results, tuple) else results
+    gradients = torch.autograd.grad(first, list(wanted.values()), gradient, allow_unused=True)
+    return dict(zip(wanted, gradients, strict=True))
+
+
+@dataclass
+class Function:
+    """A registered function. Under `exec` it is also an `operator` of torch."""
+
+    kernel: Callable[..., Any]
+    results: Callable[[Args], Any] | None
+    backward: Backward | None
+    writes: tuple[str, ...]
+    operator: Any = None
+
+    def __post_init__(self) -> None:
+        self.name, self.signature = self.kernel.__name__, inspect.signature(self.kernel)
+
+    def entry(self, needs_npu: bool) -> Callable[..., Any]:
+        """Return a function that takes CPU tensors, or one that refuses them as the device does."""
+
+        def eager(*args: Any, **kwargs: Any) -> Any:
+            tensors = _tensors_in(args, kwargs)
+            if self.operator and any(type(x).__torch_dispatch__ is not _PLAIN for x in tensors):
+                return self.operator(*args, **kwargs)
+            return self.with_gradient(functools.partial(self.run, needs_npu), *args, **kwargs)
+
+        @functools.wraps(self.kernel)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return (self.operator or torch.compiler.disable(eager))(*args, **kwargs)
+            return eager(*args, **kwargs)
+
+        return call
+
+    def run(self, needs_npu: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the kernel, with no gradient. Its results are on its operands' device."""
+        tensors = _tensors_in(args, kwargs)
+        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        if device.type == "meta":
+            return self.empty_results(*args, **kwargs)
+        if needs_npu:
+            require_one_npu(self.name, tensors)
+        with _launched_as(self.name, device), calling(self.name), torch.no_grad():
+            results = self.kernel(*args, **kwargs)
+            if self.results is None or device.type == "cpu":
+                return results
+            return tree_map_only(torch.Tensor, lambda x: x.to(device), results)
+
+    def empty_results(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return what a call would, without its values."""
+        with calling(self.name), torch._C._DisableAutocast(), torch.no_grad():
+            if self.results is None:
+                return self.kernel(*args, **kwargs)
+            return self.results(self.named(args, kwargs))
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
+        """Name a call's arguments."""
+        (bound := self.signature.bind(*args, **kwargs)).apply_defaults()
+        return Args(**bound.arguments)
+
+    def with_gradient(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call through `run`, and record it for the backward pass if that may need it."""
+        is_needed = torch.is_grad_enabled() and not self.writes
+        if not (is_needed and any(x.requires_grad for x in _tensors_in(args, kwargs))):
+            return run(*args, **kwargs)
+        named = vars(self.named(args, kwargs))
+        compute = functools.partial(run, *args, **kwargs)
+        in_lists = _tensors_in([x for x in named.values() if not isinstance(x, torch.Tensor)], {})
+        structure, *results = _Recorded.apply(self, compute, *named.values(), *in_lists)
+        return tree_unflatten(results, structure)
+
+
+_PLAIN = torch.Tensor.__torch_dispatch__
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Function, compute: Callable[[], Any], *values: Any) -> Any:
+        results, structure = tree_flatten(compute())
+        # Detaching makes no result a view, which the program could not change in place.
+        results = tree_map_only(torch.Tensor, torch.Tensor.detach, results)
+        ctx.function = function
+        if function.backward:
+            ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in values))
+            ctx.others = [None if isinstance(x, torch.Tensor) else x for x in values]
+            ctx.constants = [x for x in results if not isinstance(x, torch.Tensor)]
+            ctx.mark_non_differentiable(*(x for x in results[1:] if isinstance(x, torch.Tensor)))
+        return structure, *results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, _: None, gradient: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+        if (function := ctx.function).backward is None:
+            raise RuntimeError(
+                f"{function.name} has no gradient, here as on the NPU; call it within a "
+                "torch.autograd.Function of your own, or detach its operands"
+            )
+        values = [y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        args = Args(**dict(zip(function.signature.parameters, values, strict=True)))
+        with _launched_as(f"{function.name}_backward", gradient.device):
+            gradients = function.backward(function, args, ctx.constants, gradient)
+        return None, None, *map(gradients.get, function.signature.parameters)
+
+
+@contextmanager
+def _launched_as(name: str, device: torch.device) -> Iterator[None]:
+    """Within this, the device takes torch's operators as parts of one function."""
+    is_named = device.type == "npu"
+    outer = is_named and torch.ops.mc2emu.name_function(f"torch_npu.{name}")
+    try:
+        with torch._C._DisableAutocast():
+            yield
+    finally:
+        if is_named:
+            torch.ops.mc2emu.name_function(outer)
+
+
+def _tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    lists = (x if isinstance(x, list | tuple) else (x,) for x in (*args, *kwargs.values()))
+    return [x for each in lists for x in each if isinstance(x, torch.Tensor)]
+
+
+def require_one_npu(function: str, tensors: Sequence[Tensor]) -> None:
+    """Raise as the device does, unless all tensors but the CPU's scalars are on one NPU."""
+    devices = list(dict.fromkeys(x.device for x in tensors if x.dim() or not x.is_cpu))
+    if len(devices) > 1 or any(device.type == "cpu" for device in devices):
+        raise RuntimeError(
+            f"{function}: Expected all tensors to be on the same device, an NPU, but found "
+            + " and ".join(map(str, devices))
+        )

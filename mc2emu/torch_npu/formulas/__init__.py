@@ -1,0 +1,1 @@
+"""The vendor's single-device functions as formulas in torch, close to the NPU's results."""
