@@ -1,6 +1,6 @@
-"""The entry point that `import torch` calls.
+"""The entry points that `import torch` and vLLM call.
 
-It is outside the package, so that programs that do not use mc2emu do not import it.
+They are outside the package, so that programs that do not use mc2emu do not import that.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ def load() -> None:
             print(f"mc2emu: {error}", file=sys.stderr)
     else:
         import_module("torch_npu")
+
+
+def adapt_vllm() -> None:
+    """Under `mc2emu exec`, supply vllm-ascend's own kernels."""
+    if "MC2EMU_JOB" in os.environ and find_spec("vllm_ascend"):
+        import_module("mc2emu.torch_npu._vllm_ascend").install()
 
 
 def make_group(settings: Any, options: Any) -> Any:

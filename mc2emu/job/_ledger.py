@@ -42,6 +42,8 @@ class Entry(NamedTuple):
     error: Energies | None = None
     dtype: str | None = None  # the program's, if the call only stands in for its bytes
     too_small: bool = False  # whether it stayed plain for its size, though the job has a format
+    group: str = ""  # its description
+    group_ranks: Sequence[int] = ()
 
 
 class CallCost(NamedTuple):
@@ -49,6 +51,8 @@ class CallCost(NamedTuple):
 
     rank: int  # in the whole job
     kind: str
+    group: str
+    group_ranks: Sequence[int]
     machine: str
     ranks: int
     format: str
@@ -68,23 +72,27 @@ class Ledger:
     """The log of one rank of one process group. It is written to each of `folders`."""
 
     def __init__(self, folders: Sequence[str], rank: int, places: Sequence[int]) -> None:
-        self._folders, self._rank, self._places = folders, rank, tuple(places)
+        self._folders, self._rank, self.places = folders, rank, tuple(places)
+        self.description = ""  # the program's name for the group
         self.is_kept = bool(folders)
 
     def note(self, call: Call, **details: Any) -> None:
         """Log a call, with any further fields of an Entry."""
-        entry = Entry(call, **details)
-        for folder in self._folders:
-            _log_file(folder, os.getpid()).write(entry, self._rank, self._places)
+        self._write(Entry(call, **details), self._rank, self.places)
 
     def note_message(self, peer: int, size: int, sends: bool) -> None:
         """Log a send or a receive."""
         if self.is_kept and peer != self._rank:
             ends = (self._rank, peer) if sends else (peer, self._rank)
-            places = tuple(self._places[end] for end in ends)
+            places = tuple(self.places[end] for end in ends)
             x, target = Spec((size,), np.dtype(np.uint8)), target_of(usual_machine(), places)
             call = bind(ROOTED["send"], 2, {"x": x}, target)
-            Ledger(self._folders, ends.index(self._rank), places).note(call)
+            self._write(Entry(call), ends.index(self._rank), places)
+
+    def _write(self, entry: Entry, rank: int, places: tuple[int, ...]) -> None:
+        for folder in self._folders:
+            entry = entry._replace(group=self.description, group_ranks=self.places)
+            _log_file(folder, os.getpid()).write(entry, rank, places)
 
 
 class _LogFile:
@@ -114,6 +122,8 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
     cost = CallCost(
         rank=places[rank],
         kind=kind,
+        group=entry.group,
+        group_ranks=entry.group_ranks,
         machine=call.machine.name,
         ranks=len(places),
         format=entry.dtype or ("bytes" if how["format"] in _RAW else how["format"]),

@@ -62,9 +62,10 @@ def summary(calls: Calls) -> dict[str, Any]:
     """Return the figures of the whole job, and under "calls" of each kind, slowest first."""
     whole, kinds = _Total(), defaultdict[tuple[object, ...], _Total](_Total)
     for cost, error in calls:
-        for total in whole, kinds[cost.kind, cost.ranks, cost.format, cost.algorithm, cost.machine]:
+        row = cost.kind, cost.group, tuple(cost.group_ranks), cost.ranks
+        for total in whole, kinds[*row, cost.format, cost.algorithm, cost.machine]:
             total.add(cost, error)
-    names = "op", "ranks", "format", "algorithm", "machine"
+    names = "op", "group", "group_ranks", "ranks", "format", "algorithm", "machine"
     rows: list[dict[str, Any]] = [
         dict(zip(names, kind, strict=True)) | x.fields() for kind, x in kinds.items()
     ]

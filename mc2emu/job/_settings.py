@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NPUS = "MC2EMU_NPUS"
 # By default a sum of fewer elements stays plain: a loss and a count must not share a scale.
 FEWEST_QUANTIZED = 128
 # The files that ranks leave: once they have made a process group, and once a sum took the format.
 JOINED, QUANTIZED = "joined", "quantized"
+# The kinds of call that can take the format.
+CALL_KINDS = SUMS, FUSED_CALLS, ALL_TO_ALLS, COMBINES = "sums", "fused", "all_to_all", "combine"
 _VARIABLE = "MC2EMU_JOB"
 
 
 class JobSettings(NamedTuple):
-    """How floating-point sums are sent, whether races raise, and where calls are logged."""
+    """How floating-point tensors are sent, whether races raise, and where calls are logged."""
 
     # Each of the first three is a name, or file.py:name with an absolute path.
     format: str | None = None
     gather_format: str | None = None
     algorithm: str | None = None
     plain_below: int | None = None  # in bytes
+    apply_to: tuple[str, ...] = (SUMS,)
+    groups: tuple[str, ...] = ()  # patterns for descriptions, or lists of ranks; by default all
     ignores_races: bool = False
     # An `exec` within another adds its own folders to these.
     ledgers: tuple[str, ...] = ()
@@ -32,8 +38,9 @@ class JobSettings(NamedTuple):
     @staticmethod
     def from_environment() -> JobSettings:
         """Read the settings that this process was started with."""
-        job = JobSettings(**json.loads(os.environ.get(_VARIABLE) or "{}"))
-        return job._replace(ledgers=tuple(job.ledgers), watchers=tuple(job.watchers))
+        fields = json.loads(os.environ.get(_VARIABLE) or "{}").items()
+        own: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in fields}
+        return JobSettings(**own)
 
     def variables(self) -> dict[str, str]:
         """Return the environment variables that pass these settings to a child process."""
@@ -48,6 +55,13 @@ class JobSettings(NamedTuple):
     def sees_every_call(self) -> bool:
         """Whether our process group also replaces Gloo, so that the settings apply to it."""
         return bool(self.has_format or self.algorithm or self.ledgers)
+
+    def changes(self, kind: str | None, ranks: Sequence[int], description: str) -> bool:
+        """Tell whether a group's calls of a kind take the format. A group of one sends nothing."""
+        if not (self.has_format and kind in self.apply_to and len(ranks) > 1):
+            return False
+        names = description.lower(), ",".join(map(str, ranks))
+        return any(fnmatchcase(x, own.lower()) for x in names for own in self.groups or ["*"])
 
     def stays_plain(self, elements: int, size: int) -> bool:
         """Tell whether a tensor of this many elements and bytes is too small for the format."""

@@ -12,12 +12,12 @@ import torch
 
 from mc2emu._arguments import whole_number
 from mc2emu.formats._dtypes import Array
+from mc2emu.job._settings import COMBINES
 from mc2emu.machines._chips import A2, A950, Chip, chip_of
 from mc2emu.machines._files import parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.moe._kernels import HIERARCHY, MoeKernel, kernel_named, kernel_run
 from mc2emu.moe._routing import expert_layer
-from mc2emu.runtime._communicator import perform
 from mc2emu.torch_npu._registration import Args
 from mc2emu.torch_npu._rules import (
     Group,
@@ -166,7 +166,8 @@ class MoeLayer:
         chip, arguments = chip_of(machine), arguments_on(machine)
         # If no machine accepts it, use the Ascend 950's kernels, as it has every quantizer.
         call = self.group.bind(op, arguments, machine or parse_machine(A950.machine))
-        return MoeOutcome(perform(self.group.comm, call, arguments)[1], chip, self._kernel(chip))
+        result = self.group.perform(call, arguments, COMBINES if self._combines else None)
+        return MoeOutcome(result, chip, self._kernel(chip))
 
     def _kernel(self, chip: Chip | None) -> MoeKernel:
         ranks = self.group.size

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from mc2emu._limits import rank_count
 from mc2emu._operators import OPERATORS
 from mc2emu.calls._call import Arguments, Call, bind
+from mc2emu.job._settings import FUSED_CALLS
 from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
@@ -30,11 +31,19 @@ from mc2emu.runtime._agreement import RefusingTogether
 from mc2emu.runtime._communicator import Communicator, links_of, machine_of, perform, target_on
 from mc2emu.runtime._registry import own_communicators
 
-# What a process group has set in place of HCCL's environment variables, by its `hcom`.
-GROUP_VARIABLES = WeakKeyDictionary[Communicator, Mapping[str, str]]()
 _NARROWING = threading.Lock()
 # The chips that the call in progress will rule out, if it succeeds.
 _pending: ContextVar[dict[str, str] | None] = ContextVar("pending", default=None)
+
+
+class ProcessGroupHooks(NamedTuple):
+    """What a process group adds to the calls on its `hcom`."""
+
+    variables: Mapping[str, str]  # in place of HCCL's environment variables
+    run: Callable[[Communicator, Call, Arguments, str | None], Any]  # as Group.perform
+
+
+PROCESS_GROUPS = WeakKeyDictionary[Communicator, ProcessGroupHooks]()
 
 
 class RefusedError(ValueError, RuntimeError):
@@ -185,6 +194,12 @@ class Group(NamedTuple):
 
         machine = require_machine(objections, self.machine)
         call = self.bind(op, arguments := arguments_on(machine), machine)
+        return self.perform(call, arguments, FUSED_CALLS)
+
+    def perform(self, call: Call, arguments: Arguments, kind: str | None) -> Any:
+        """Run a call that has been accepted. `kind` is its name for `exec --apply-to`."""
+        if hooks := PROCESS_GROUPS.get(self.comm):
+            return hooks.run(self.comm, call, arguments, kind)
         return perform(self.comm, call, arguments)[1]
 
 
@@ -215,7 +230,8 @@ def calling_on(
         size = (
             comm.size if comm else 2 if world_size is ... else rank_count(world_size, "world_size")
         )
-        token = GROUP_IN_USE.set(GROUP_VARIABLES.get(comm, {}) if comm else {})
+        hooks = PROCESS_GROUPS.get(comm) if comm else None
+        token = GROUP_IN_USE.set(hooks.variables if hooks else {})
         try:
             yield Group(hcom, comm, size)
         finally:

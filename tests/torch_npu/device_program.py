@@ -359,7 +359,7 @@ def test_a_name_that_is_not_emulated_raises_when_it_is_called():
     from torch_npu.profiler.analysis import Parser
 
     for lacking, name in [
-        (npu_prompt_flash_attention, "torch_npu.npu_fusion_attention"),
+        (npu_prompt_flash_attention, "torch_npu.npu_prompt_flash_attention"),
         (Parser, "torch_npu.profiler.analysis.Parser"),
         (torch_npu.optim.NpuFusedAdam, "torch_npu.optim.NpuFusedAdam"),
         (torch.npu.NPUGraph, "torch.npu.NPUGraph"),
@@ -367,6 +367,7 @@ def test_a_name_that_is_not_emulated_raises_when_it_is_called():
         with pytest.raises(NotImplementedError, match=name):
             lacking()
     assert not hasattr(torch_npu, "no_such_name")
+    assert not hasattr(torch_npu, "npu_no_such_function")
 
 
 def test_a_program_for_cuda():

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import threading
 import time
 from datetime import timedelta
 
@@ -480,3 +481,55 @@ def test_pipeline_stages_with_a_wait_removed(group, monkeypatch):
         pipeline(group, "ScheduleGPipe")
     wanted = "recv from rank 0 writes it" if RANK else "rank 1"
     assert wanted in str(caught.value.__cause__ or caught.value)
+
+
+@on_npu
+def test_another_threads_synchronize_skips_no_call():
+    def synchronize():
+        while not stop.is_set():
+            torch.npu.synchronize(RANK)
+
+    stop, got = threading.Event(), set()
+    (other := threading.Thread(target=synchronize, daemon=True)).start()
+    for _ in range(100):
+        be_late(1, 0.003)
+        dist.all_reduce(x := full(1.0), async_op=True)
+        torch.npu.synchronize()
+        got.add(x[0].item())
+    stop.set(), other.join()
+    assert got == {2}
+
+
+def test_a_callback_that_waits_for_a_later_call():
+    be_late(1)
+    first, later = (dist.all_reduce(full(value), async_op=True) for value in (1.0, 2.0))
+    assert first.get_future().then(lambda _: later.get_future().wait()[0][0].item()).wait() == 4
+
+
+@on_npu
+def test_destroying_a_group_raises_an_error_that_nothing_waited_for():
+    dist.all_reduce(full(1.0, RANK + 1), group=(own := dist.new_group()), async_op=True)
+    with pytest.raises(ValueError, match="disagree"):
+        own.shutdown()
+    dist.destroy_process_group(own)
+
+
+def test_a_watchdog_aborts_a_blocking_call(group):
+    if not RANK:
+        threading.Timer(0.3, group.abort).start()
+        with pytest.raises(RuntimeError, match="ended in the middle"):
+            dist.all_reduce(full(1.0), group=group)
+    dist.barrier()
+
+
+def test_the_groups_own_overloads_and_lazy_signs():
+    own, x, both = dist.group.WORLD, full(RANK + 1.0), [full(0.0), full(0.0)]
+    own.allgather(both, x).wait()
+    own.allreduce(x, op=OP.MAX).wait()
+    own.reduce(x, 1).wait()
+    own.broadcast(x, 1).wait()
+    assert [each[0].item() for each in (*both, x)] == [1, 2, 4]
+    with pytest.raises(RuntimeError, match="one tensor"):
+        own.allreduce(both)
+    dist.all_gather(both := [full(0.0, 1), full(0.0, 1)], full(RANK + 1j, 1).conj().imag)
+    assert torch.cat(both).tolist() == [-1, -1]

@@ -197,6 +197,17 @@ def test_memory_that_is_given_up_has_no_history(side):
     assert x.zero_().tolist() == [0] * 4
 
 
+def test_writes_that_no_schema_declares(side):
+    x, mean, variance = torch.ones(3, 2).npu(), torch.zeros(2).npu(), torch.ones(2).npu()
+    with torch.npu.stream(side):
+        mean.sum(), x.sum()
+    torch.nn.functional.batch_norm(x, mean, variance), x.resize_(2, 3).resize_(3, 2)
+    with races("sum reads", "batch_norm writes"):
+        torch.nn.functional.batch_norm(x, mean, variance, training=True)
+    with races("sum reads", "resize_ writes"):
+        x.resize_(99)
+
+
 def test_streams_come_from_a_pool():
     assert len({torch.npu.Stream().stream_id for _ in range(99)} - {0}) == 32
 

@@ -158,3 +158,23 @@ def test_a_rank_that_dies_is_named(fault, call, tmp_path):
     with started(*command, 1, tmp_path / "meeting", fault, call):
         done = run(*command, 0, tmp_path / "meeting", fault, call, timeout=120)
     assert (done.returncode, "rank 1" in done.stdout) == (0, True), done.stderr
+
+
+LAST_WORDS = """
+import atexit, threading, time, torch, torch.distributed as dist
+
+def total(who):
+    time.sleep(0.3)
+    dist.all_reduce(x := torch.ones(1))
+    print(f"{who} {x.item()}", flush=True)
+
+atexit.register(total, "hook")
+dist.init_process_group("mc2emu")
+threading.Thread(target=total, args=["thread"]).start()
+"""
+
+
+def test_a_group_outlasts_the_programs_threads_and_exit_hooks(tmp_path):
+    (script := tmp_path / "last.py").write_text(LAST_WORDS)
+    done = run(*TORCHRUN, 2, script, timeout=200)
+    assert [done.stdout.count(f"{who} 2.0") for who in ("thread", "hook")] == [2, 2], done.stderr

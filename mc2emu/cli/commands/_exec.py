@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from _mc2emu_torch import STAND_IN
+from mc2emu._arguments import one_of
 from mc2emu._extras import require_extra
 from mc2emu._limits import read_small
 from mc2emu._plugins import load_algorithm, load_format
@@ -28,12 +29,12 @@ from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import parse_encoding
 from mc2emu.job._ledger import read_ledger
 from mc2emu.job._report import summary, timelines
-from mc2emu.job._settings import FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
+from mc2emu.job._settings import CALL_KINDS, FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
 from mc2emu.machines._files import machine_files
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
 from mc2emu.study._input_errors import as_input_error
 
-_sums, _out = panels("Floating-point sums", "Output")
+_sums, _out = panels("Sending floats in a format", "Output")
 _MOST_NPUS = 127  # torch's limit
 _UNUSED = "no sum took the format, so this job does not show what it costs"
 _NOT_JOINED = (
@@ -60,9 +61,18 @@ def exec_(
         False, "Do not raise at accesses that no stream orders.", "--no-race-check"
     ),
     format: str | None = _sums(
-        None, "Format to send them in, such as mxfp8 or file.py:name; by default their dtype."
+        None, "Such as mxfp8 or file.py:name; by default a tensor's own dtype."
     ),
     gather_format: str | None = _sums(None, "Format of the all-gather phase; by default --format."),
+    apply_to: str | None = _sums(
+        None,
+        f"The calls that take it, with commas: {', '.join(CALL_KINDS)} or all; by default sums.",
+    ),
+    group: list[str] | None = _sums(
+        None,
+        "A group that takes it: its description, with * for any text, or its ranks, as 0,1. Repeat "
+        "it for several; by default all.",
+    ),
     algorithm: str | None = _sums(None, "A name, auto or file.py:name; by default the machine's."),
     plain_below: int | None = _sums(
         None,
@@ -90,15 +100,21 @@ def exec_(
             "gather_format": gather_format and _format(gather_format, "--gather-format"),
             "algorithm": _algorithm(algorithm, gather_format),
             "plain_below": plain_below,
+            "apply_to": apply_to and _kinds(apply_to),
+            "groups": tuple(group) if group else None,
             "ignores_races": no_race_check or None,
         }
         job = job._replace(**{name: value for name, value in flags.items() if value is not None})
+        if (apply_to or group) and not job.has_format:
+            raise ValueError("--apply-to and --group say where --format applies, so they need it")
         variables = {
             VARIABLE: as_setting(machine or os.environ.get(VARIABLE) or ANY),
             "PYTHONPATH": _prepended(STAND_IN, "PYTHONPATH"),
             # `python` and `torchrun` must be this environment's, even if it is not activated.
             "PATH": _prepended(Path(sys.executable).parent, "PATH"),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+            # Frameworks need this to be set, and look there for a compiler that they do not find.
+            "ASCEND_HOME_PATH": os.environ.get("ASCEND_HOME_PATH") or str(STAND_IN),
         } | ({NPUS: str(npus)} if npus else {})
         file = None if report == "-" else report
         targets = writable(file, "--report"), writable(trace, "--trace")
@@ -133,6 +149,12 @@ def _named(command: Sequence[str]) -> Iterator[Path]:
         quoted = re.findall(r"'([^']*)'", word) + re.findall(r'"([^"]*)"', word)
         parts = word, word.partition("=")[2], *quoted, *re.split(r"[\s=,:;<>|&()'\"@]+", word)
         yield from map(Path, filter(None, parts))
+
+
+def _kinds(text: str) -> tuple[str, ...]:
+    words = (x.strip().replace("-", "_") for x in text.split(","))
+    kinds = tuple(one_of(word, "--apply-to", (*CALL_KINDS, "all")) for word in words)
+    return CALL_KINDS if "all" in kinds else kinds
 
 
 def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
@@ -175,9 +197,8 @@ def _write(
     machines = dict.fromkeys(row["machine"] for row in figures["calls"])
     machine = " and ".join(machines) or usual_machine().name
     if name:
-        settings = {
-            k: getattr(job, k) for k in ("format", "gather_format", "algorithm", "plain_below")
-        }
+        unlisted = "ledgers", "watchers", "ignores_races"
+        settings = {name: x for name, x in job._asdict().items() if name not in unlisted}
         fields = {"machine": machine, **settings, "status": status, **figures}
         fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(job, figures)
         text = _job_output.as_text(fields, whole=bool(report))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import time
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ class SocketTransport(Transport[Message]):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, rank_count(size, "the number of ranks"))
-        self._store, self._process = store, os.getpid()
+        self._store = store
         self._meeting = Meeting(store, rank, size, timeout)
         self._sockets = Sockets(rank, connections := self._meeting.connect())
         self._notices = {
@@ -35,7 +35,8 @@ class SocketTransport(Transport[Message]):
             for peer in connections
         }
         self._missed: set[int | None] = set()  # peers that were lost before a message was done
-        self._at_exit = atexit.register(partial(self.close, f"rank {rank} exited"))
+        # Importing torch has registered weakref's exit hook, so this runs after the program's own.
+        self._at_exit = weakref.finalize(self, self.close, f"rank {rank} exited")
 
     def send(self, buffer: Bytes, to: int, tag: int) -> Message:
         return self._sockets.send(buffer.data, to, tag)
@@ -77,10 +78,10 @@ class SocketTransport(Transport[Message]):
         return open_arena(self.rank, len(ranks), partial(self._meeting.all_gather, ranks=ranks))
 
     def _leave(self, notice: ExitNotice, abandoned: Sequence[Message]) -> None:
-        atexit.unregister(self._at_exit)
-        # A forked child does not speak for its parent. Behind a message that is only partly sent,
-        # the notice is dropped, and the peer finds the connection lost.
-        for peer in self._notices if os.getpid() == self._process else ():
+        self._at_exit.detach()
+        # Behind a message that is only partly sent the notice is dropped, and the peer finds the
+        # connection lost.
+        for peer in self._notices:
             self._sockets.send(memoryview(notice.to_bytes()), peer, _EXIT_TAG)
         self._sockets.close()
 

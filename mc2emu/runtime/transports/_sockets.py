@@ -9,6 +9,7 @@ import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from weakref import WeakSet
 
 _HEADER = struct.Struct("<qq")  # the tag, and the size in bytes
 
@@ -41,6 +42,7 @@ class Sockets:
         for own in connections.values():
             own.setblocking(False)
             self._poller.register(own, select.POLLIN)
+        _all.add(self)
 
     def send(self, view: memoryview, peer: int, tag: int) -> Message:
         """Start a send of bytes. It is done once the kernel has them all."""
@@ -153,3 +155,13 @@ class Sockets:
         del self._peers[own.fileno()], self._readers[peer], self._unfilled[peer]
         self._unsent[peer].clear()
         own.close()
+
+
+def _close_all() -> None:
+    for each in list(_all):
+        each.close()
+
+
+# A forked child must neither speak for its parent, nor hide its death by keeping a socket open.
+_all = WeakSet[Sockets]()
+os.register_at_fork(after_in_child=_close_all)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import threading
 import time
@@ -67,12 +68,19 @@ class GroupBase(distributed.ProcessGroup):
         for device in {"cpu", torch._C._get_accelerator().type}:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, holder)
         _open_groups.add(self)
+        # This runs after the program's threads and its own exit hooks, and before the transports'.
+        self._at_exit = weakref.finalize(self, self._close, _EXIT_SECONDS, True)
 
     def getBackendName(self) -> str:
         return self._backend_name
 
     def get_group_store(self) -> Any:
         return self._store
+
+    def _set_group_desc(self, description: str) -> None:
+        super()._set_group_desc(description)
+        if description != "undefined":
+            self._calls.ledger.description = self._calls.ledger.description or description
 
     def _get_backend(self, device: Any) -> GroupBase:
         return self
@@ -90,25 +98,37 @@ class GroupBase(distributed.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return list(map(torch.device, self._served))
 
-    def shutdown(self, seconds: float | None = None) -> None:
-        """Wait for the group's calls, for at most `seconds` if given, and close it."""
+    def shutdown(self) -> None:
+        """Wait for the group's calls and close it. Raise an error that nothing has waited for."""
+        self._close(None, raises=True)
+
+    def abort(self) -> None:
+        self._close(0, raises=False)
+
+    def _drain(self, seconds: float | None) -> list[Queue]:
+        """Wait for the group's calls, for at most `seconds`. Return the queues that are late."""
         deadline = None if seconds is None else time.monotonic() + seconds
 
         def left() -> float | None:
             return None if deadline is None else max(deadline - time.monotonic(), 0)
 
-        late = [own for own in (self._queue, *self._peer_queues.values()) if not own.close(left())]
+        late = [own for own in (self._queue, *self._peer_queues.values()) if not own.drain(left())]
+        self._messages.drain(self._timeout if deadline is None else left() or 0)
+        return late
+
+    def _close(self, seconds: float | None, raises: bool) -> None:
+        self._at_exit.detach()
+        _open_groups.discard(self)
+        late = self._drain(seconds)
         for comm in self._communicators if late else ():
             links_of(comm).interrupt("the process group was ended in the middle of a collective")
-        self._messages.close(self._timeout if deadline is None else left() or 0)
+        self._messages.close()
         for own in late:
-            own.close(_EXIT_SECONDS)
+            own.drain(_EXIT_SECONDS)
         for comm in self._communicators:
             comm.close()
-        _open_groups.discard(self)
-
-    def abort(self) -> None:
-        self.shutdown(0)
+        for own in self._queue, *self._peer_queues.values():
+            own.settle(raises and own not in late)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         work = Work("barrier", [])
@@ -144,7 +164,7 @@ class GroupBase(distributed.ProcessGroup):
     def _message(self, sends: bool, tensors: Tensors, peer: int | None, tag: int) -> Work:
         other = "any rank" if peer is None else f"rank {peer}"
         name = f"send to {other}" if sends else f"recv from {other}"
-        [x] = tensors = _plain(tensors)
+        [x] = tensors = _plain(tensors, is_read=sends)
         reads, writes = (tensors, []) if sends else ([], tensors)
         with calling(name):
             on_npu = (device := check_tensors(name, reads, writes, self._served)).type == "npu"
@@ -188,7 +208,8 @@ class GroupBase(distributed.ProcessGroup):
         prepare: Callable[[Arrays, Arrays], Tasks],
     ) -> Work:
         """Check a call and queue it. `prepare` takes its tensors as arrays, and gives its tasks."""
-        in_place, inputs, outputs = inputs is outputs, _plain(inputs), _plain(outputs)
+        in_place, outputs = inputs is outputs, _plain(outputs, is_read=False)
+        inputs = outputs if in_place else _plain(inputs, is_read=True)
         try:
             device = check_tensors(name, inputs, () if in_place else outputs, self._served)
             sources = list(map(array_of, inputs))
@@ -204,21 +225,31 @@ class GroupBase(distributed.ProcessGroup):
             )
 
 
-def _plain(tensors: Tensors) -> Tensors:
-    """Wait for the results of functional collectives, as any operator on them does."""
-    return [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in tensors]
+def _plain(tensors: Tensors, is_read: bool) -> Tensors:
+    """Wait for the results of functional collectives, and apply a lazy conjugation or sign."""
+    own = [x.trigger_wait() if hasattr(x, "trigger_wait") else x for x in tensors]
+    if not any(x.is_conj() or x.is_neg() for x in own):
+        return own
+    if not is_read:
+        raise RefusedError("a call cannot write to a conjugated or negated view; resolve it first")
+    return [x.resolve_conj().resolve_neg() for x in own]
 
 
 def _current_npu() -> torch.device:
     return torch.device("npu", torch.npu.current_device())
 
 
-def _end_all() -> None:
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for group in list(_open_groups):
-        group.shutdown(max(deadline - time.monotonic(), 0))
+def _drain_in_a_child() -> None:
+    """A process that multiprocessing has forked ends without its exit hooks, but runs this."""
+    for group in list(_open_groups) if multiprocessing.parent_process() else ():
+        group._drain(_EXIT_SECONDS)
 
 
-# Unlike atexit's hooks, this also runs in a process that multiprocessing has forked.
-threading._register_atexit(_end_all)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_open_groups.clear)
+def _forget_all() -> None:
+    """In a forked child the groups have no sockets and no threads."""
+    while _open_groups:
+        _open_groups.pop()._at_exit.detach()
+
+
+threading._register_atexit(_drain_in_a_child)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_forget_all)

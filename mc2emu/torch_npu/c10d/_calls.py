@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache, partial, reduce
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,22 +12,21 @@ import torch
 
 from mc2emu._limits import read_small
 from mc2emu._operators import EVERY_COLLECTIVE
-from mc2emu._plugins import load_algorithm, load_format
+from mc2emu._plugins import load_algorithm
 from mc2emu.algorithms._algorithm import Algorithm, offers
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.calls._call import Call, bind
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
-from mc2emu.formats._format import Encoding, parse_encoding
-from mc2emu.formats._noise import derived
-from mc2emu.formats._tensor import Spec
+from mc2emu.formats._tensor import QuantizedTensor, Spec
 from mc2emu.job._ledger import Energies, Ledger
-from mc2emu.job._settings import JOINED, QUANTIZED, JobSettings
+from mc2emu.job._settings import ALL_TO_ALLS, JOINED, SUMS, JobSettings
 from mc2emu.machines._machine import AIV
 from mc2emu.machines._setting import fixed_order, usual_machine
 from mc2emu.runtime._agreement import Purpose
 from mc2emu.runtime._communicator import Communicator, perform, target_on
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._arrays import bytes_of, fill
+from mc2emu.torch_npu.c10d._job_format import JobFormat
 from mc2emu.torch_npu.c10d._rules import check_reduction
 
 _SUMMED = FLOAT32, FLOAT16, BFLOAT16
@@ -71,10 +69,9 @@ class Calls:
         self, comm: Communicator, places: Sequence[int], variables: Mapping[str, str]
     ) -> None:
         self._comm, self._variables, self._job = comm, variables, JobSettings.from_environment()
-        self._sums = count()  # gives each sum a new seed for stochastic rounding
         self.ledger = Ledger(self._job.ledgers, comm.rank, places)
+        self.format = JobFormat(self._job, self.ledger)
         self._job.mark(JOINED)
-        self._mark_once = cache(self._job.mark)
 
     def barrier(self) -> None:
         """Wait for all ranks, in an empty all-gather."""
@@ -88,6 +85,28 @@ class Calls:
         call, data, lengths = self._exchange(op, parts, _purpose(op, parts[0], root), root)
         self.ledger.note(call)
         fill(targets, data, lengths)
+
+    def all_to_all(self, parts: Sequence[Array], targets: Sequence[Array]) -> None:
+        """Move blocks as bytes, or as rows in the job's format.
+
+        The ranks' blocks differ in size, so the length of a row decides whether they are too small.
+        """
+        op, like = "all_to_all", parts[0]
+        is_asked = (
+            like.dtype in _SUMMED and self._job.format and self.format.applies_to(ALL_TO_ALLS)
+        )
+        width = like.shape[-1] if like.ndim > 1 else 0
+        if not (is_asked and width) or self._job.stays_plain(width, width * like.itemsize):
+            return self.move(op, parts, targets)
+        rows = bytes_of(*parts).view(like.dtype).reshape(-1, width)
+        plain = {"x": rows, "send_counts": [part.size // width for part in parts]}
+        arguments = plain | self.format.options(EVERY_COLLECTIVE[op], None, self._comm.rank)
+        purpose = _purpose(op, like, None)
+        call, (got, counts) = self._perform(op, arguments | {"return_counts": True}, purpose)
+        got = (got.dequantize() if isinstance(got, QuantizedTensor) else got).astype(like.dtype)
+        error = self.format.error(self._comm, got, self._bound(op, plain), plain)
+        self.ledger.note(call, error=error, size=rows.nbytes)
+        return fill(targets, bytes_of(got), [count * width * like.itemsize for count in counts])
 
     def broadcast(self, x: Array, root: int) -> None:
         """Write the root's bytes. They are divided among the ranks in whole elements."""
@@ -124,8 +143,7 @@ class Calls:
         if factor is not None:
             x = np.asarray((x.astype(FLOAT32) if x.itemsize < 4 else x) * factor).astype(x.dtype)
         adds = _FOLDS[name] is np.add
-        # Nothing leaves a group of one rank, so nothing is quantized.
-        asked = adds and self._job.has_format and of_floats and self._comm.size > 1
+        asked = adds and of_floats and self.format.applies_to(SUMS)
         too_small = asked and self._job.stays_plain(x.size, x.nbytes)
         note = partial(self.ledger.note, kind=op, size=x.nbytes, too_small=too_small)
         if asked and not too_small:
@@ -154,17 +172,11 @@ class Calls:
     ) -> tuple[Call, Array, Energies | None]:
         values = np.atleast_1d(x if x.dtype in _SUMMED else x.astype(FLOAT32))
         arguments: dict[str, Any] = {"x": values, "out_dtype": values.dtype, "root": root}
-        arguments["seed"] = derived(self._comm.rank, next(self._sums))
-        self._mark_once(QUANTIZED)
-        arguments["comm_format"] = _format(self._job.format or str(values.dtype))
-        if "gather_format" in EVERY_COLLECTIVE[op].options:
-            arguments["gather_format"] = _format(self._job.gather_format or self._job.format)
+        arguments |= self.format.options(EVERY_COLLECTIVE[op], values.dtype, self._comm.rank)
         call, total = self._perform(op, arguments, purpose)
-        if not self.ledger.is_kept:
-            return call, total, None
         wide = {"x": values, "comm_format": FLOAT32, "root": root}
         exact = bind(EVERY_COLLECTIVE[op], self._comm.size, wide, target_on(self._comm, None))
-        return call, total, _error_statistics(total, perform(self._comm, exact, wide)[1])
+        return call, total, self.format.error(self._comm, total, exact, wide)
 
     @np.errstate(all="ignore")
     def _fold(self, op: str, x: Array, reduction: Reduction, purpose: Purpose) -> Array:
@@ -219,19 +231,5 @@ def _mean(total: Array, count: int) -> Array:
 
 
 @cache
-def _format(spec: str) -> Encoding:
-    return parse_encoding(load_format(spec, read_small), "format")
-
-
-@cache
 def _algorithm(spec: str | None) -> Algorithm | None:
     return parse_algorithm(load_algorithm(spec, read_small)) if spec and not is_auto(spec) else None
-
-
-@np.errstate(all="ignore")
-def _error_statistics(got: Array, exact: Array) -> Energies:
-    """Return the exact result's and the error's sums of squares, and the largest error."""
-    finite = np.isfinite(exact)
-    signal = exact[finite].astype(np.float64)
-    error = np.abs(got[finite].astype(np.float64) - signal)
-    return float(signal @ signal), float(error @ error), float(error.max(initial=0))

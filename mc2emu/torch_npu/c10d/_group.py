@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from mc2emu.formats._dtypes import Array
-from mc2emu.torch_npu._rules import rule
+from mc2emu.torch_npu._rules import RefusedError, rule
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._base import Arrays, GroupBase, Tasks, Tensors
 from mc2emu.torch_npu.c10d._calls import Reduction
@@ -24,19 +23,29 @@ Sizes = Sequence[int] | Array | None
 class ProcessGroup(GroupBase):
     """The backend "mc2emu"."""
 
-    def allreduce(self, tensors: Any, opts: Any = None, timeout: timedelta | None = None) -> Work:
-        tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        if len(tensors) == 1 and tensors[0].is_sparse and tensors[0].is_cpu:  # as Gloo takes them
-            self.allreduce(dense := [tensors[0].to_dense()], opts).wait()
-            tensors[0].copy_(dense[0].to_sparse(tensors[0].sparse_dim()))
-            return self._queue.run(Work("all_reduce", tensors), list, in_background=False)
-        return self._in_place("all_reduce", "all_reduce", tensors, opts)
+    # Like torch's own, these also take a tensor for a list of one, and a root or op for options.
+    def allreduce(
+        self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
+    ) -> Work:
+        opts, [x] = opts if op is None else op, _one(tensors)
+        if not (x.is_sparse and x.is_cpu):
+            return self._in_place("all_reduce", "all_reduce", [x], opts)
+        summed = self.allreduce(dense := x.to_dense(), opts)  # as Gloo takes such a tensor
+
+        def task() -> None:
+            summed.wait()
+            with torch.no_grad():
+                x.copy_(dense.to_sparse(x.sparse_dim()))
+
+        with self._queue.lock:
+            return self._queue.run(Work("all_reduce", [x]), task, in_background=True)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         return self._in_place("all_reduce_coalesced", "all_reduce", tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        return self._in_place("reduce", "reduce", tensors, opts, opts.rootRank)
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> Work:
+        reduction = op if isinstance(opts, int) else opts
+        return self._in_place("reduce", "reduce", _one(tensors), reduction, _root(opts))
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._evenly_summed("reduce_scatter_tensor", [output], [input], opts)
@@ -46,18 +55,19 @@ class ProcessGroup(GroupBase):
     ) -> Work:
         return self._evenly_summed("reduce_scatter_tensor_coalesced", outputs, inputs, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        [output], [parts] = outputs, inputs
-        return self._summed_parts("reduce_scatter", output, parts, opts, list)
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = None) -> Work:
+        [output], opts = _one(outputs), opts if op is None else op
+        return self._summed_parts("reduce_scatter", output, _inner(inputs), opts, list)
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
         def tasks(own: Arrays, _: Arrays) -> Tasks:
-            return [partial(self._calls.broadcast, x, opts.rootRank) for x in own]
+            return [partial(self._calls.broadcast, x, _root(opts)) for x in own]
 
+        tensors = _one(tensors)
         return self._collective("broadcast", opts, tensors, tensors, tasks)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self.allgather_coalesced([[x] for x in outputs[0]], inputs, opts)
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
+        return self.allgather_coalesced([[x] for x in _inner(outputs)], _one(inputs), opts)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
@@ -83,29 +93,34 @@ class ProcessGroup(GroupBase):
 
         return self._collective("all_gather_into_tensor", opts, inputs, outputs, tasks)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         def tasks(own: Arrays, targets: Arrays) -> Tasks:
             if is_root:
                 self._check_list(targets, "gather_list")
-            yield self._move("gather", own, targets, root=opts.rootRank)
+            yield self._move("gather", own, targets, root=_root(opts))
 
-        is_root = opts.rootRank == self.rank()
-        return self._collective("gather", opts, inputs, outputs[0] if is_root else [], tasks)
+        is_root = _root(opts) == self.rank()
+        return self._collective(
+            "gather", opts, _one(inputs), _inner(outputs) if is_root else [], tasks
+        )
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         def tasks(parts: Arrays, own: Arrays) -> Tasks:
             parts = parts if is_root else [np.empty(0, own[0].dtype)] * self.size()
             self._check_list(parts, "scatter_list")
-            yield self._move("scatter", parts, own, root=opts.rootRank)
+            yield self._move("scatter", parts, own, root=_root(opts))
 
-        is_root = opts.rootRank == self.rank()
-        return self._collective("scatter", opts, inputs[0] if is_root else [], outputs, tasks)
+        is_root = _root(opts) == self.rank()
+        return self._collective(
+            "scatter", opts, _inner(inputs) if is_root else [], _one(outputs), tasks
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         def tasks(parts: Arrays, targets: Arrays) -> Tasks:
             self._check_list(parts, "input_tensor_list")
             self._check_list(targets, "output_tensor_list")
-            yield self._move("all_to_all", parts, targets)
+            _check_dtypes([*parts, *targets])
+            yield partial(self._calls.all_to_all, parts, targets)
 
         return self._collective("all_to_all", opts, inputs, outputs, tasks)
 
@@ -114,7 +129,8 @@ class ProcessGroup(GroupBase):
     ) -> Work:
         def tasks(own: Arrays, out: Arrays) -> Tasks:
             parts, targets = self._split(own[0], in_sizes), self._split(out[0], out_sizes)
-            yield self._move("all_to_all", parts, targets)
+            _check_dtypes([*parts, *targets])
+            yield partial(self._calls.all_to_all, parts, targets)
 
         return self._collective("all_to_all_single", opts, [input], [output], tasks)
 
@@ -192,6 +208,22 @@ class ProcessGroup(GroupBase):
             f"the {name} must have {self.size()} times the {other_name}'s {other.size} elements, "
             f"got {x.size}"
         )
+
+
+def _one(tensors: Tensor | Tensors) -> Tensors:
+    if isinstance(tensors, torch.Tensor):
+        return [tensors]
+    if len(tensors) != 1:
+        raise RefusedError(f"a call takes a list of one tensor, got {len(tensors)}")
+    return tensors
+
+
+def _inner(lists: Sequence[Any]) -> Tensors:
+    return lists[0] if lists and not isinstance(lists[0], torch.Tensor) else lists
+
+
+def _root(opts: Any) -> int:
+    return opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
 
 
 def _check_dtypes(arrays: Arrays) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
-from mc2emu.runtime._communicator import Communicator, journals_of
+from mc2emu.runtime._communicator import Communicator
 from mc2emu.runtime._registry import register
-from mc2emu.torch_npu._rules import GROUP_VARIABLES, RefusedError
+from mc2emu.torch_npu._rules import PROCESS_GROUPS, ProcessGroupHooks, RefusedError
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._base import Arrays, Tasks, Tensors
 from mc2emu.torch_npu.c10d._group import ProcessGroup, Sizes
@@ -29,7 +29,7 @@ class ProcessGroupHCCL(ProcessGroup):
     _backend_name = "hccl"
 
     class Options:
-        """The vendor's settings for a group. Two keys of `hccl_config` have an effect here."""
+        """The vendor's settings for a group. Three keys of `hccl_config` have an effect here."""
 
         def __init__(self, is_high_priority_stream: bool = False) -> None:
             self.is_high_priority_stream = is_high_priority_stream
@@ -39,6 +39,7 @@ class ProcessGroupHCCL(ProcessGroup):
         own = deepcopy(options) if isinstance(options, self.Options) else self.Options()
         super().__init__(settings, variables := _variables(own.hccl_config))
         self.options, self._variables, self._hcom_name = own, variables, ""
+        self._calls.ledger.description = own.hccl_config.get("group_name", "")
         self._hcom: Communicator | None = None
 
     def get_hccl_comm_name(self, rankid: int, init_comm: bool = True) -> str:
@@ -48,9 +49,8 @@ class ProcessGroupHCCL(ProcessGroup):
         """
         if self._hcom is None and init_comm:
             self._communicators.append(comm := self._connect())
-            journals_of(comm).append(self._calls.ledger.note)
             self._hcom, self._hcom_name = comm, self._hcom_name or comm.name
-            GROUP_VARIABLES[comm] = self._variables
+            PROCESS_GROUPS[comm] = ProcessGroupHooks(self._variables, self._calls.format.run)
             register(self._hcom_name, comm, is_thread=False)
         return self._hcom_name if self._hcom else ""
 

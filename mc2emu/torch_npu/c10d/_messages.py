@@ -57,9 +57,12 @@ class Messages:
             self._new.append(post)
             os.eventfd_write(self._bell, 1)
 
-    def close(self, seconds: float) -> None:
-        """Wait this long for the sends, and fail whatever is then unfinished."""
+    def drain(self, seconds: float) -> None:
+        """Wait this long for the sends."""
         futures.wait(list(self._sends), seconds)
+
+    def close(self) -> None:
+        """Fail whatever is unfinished."""
         with self._lock:
             thread, self._thread, self._closed = self._thread, None, True
             if thread:

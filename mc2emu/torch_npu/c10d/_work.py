@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections import defaultdict
@@ -32,10 +33,15 @@ class Entry(NamedTuple):
 
 # By stream and time: the calls that have not finished, and those whose error has not been raised.
 _unsettled: dict[int, dict[int, Work]] = defaultdict(dict)
+# While a thread adds an entry to a stream: the time of the stream's last entry that is listed.
+_entering: dict[int, int] = {}
+_serving = threading.local()  # on a queue's thread, that `queue`
 
 
 def finish(stream: int, time: int) -> None:
     """Block until a stream has got to a time, and raise the first error that is not yet known."""
+    while _entering.get(stream, time) < time:
+        os.sched_yield()
     works, errors = _unsettled[stream], []
     for earlier, work in list(works.items()):
         if earlier <= time:
@@ -65,14 +71,19 @@ class Work(distributed.Work):
             self.outcome.set_exception(RefusedError(f"{self.name}: {error}"))
         except RankTimeoutError as error:  # programs catch torch's own exception type
             self.outcome.set_exception(distributed.DistBackendError(f"{self.name}: {error}"))
-        except BaseException as error:
+        except Exception as error:
             self.outcome.set_exception(error)
-            if not isinstance(error, Exception):
-                raise
+        except BaseException as error:  # such as Ctrl-C, which is raised here and only here
+            self._settle()
+            self.outcome.set_exception(RuntimeError(f"{self.name} was interrupted by {error!r}"))
+            raise
         else:
-            if self.entry:
-                _unsettled[self.entry.stream].pop(self.entry.time, None)
+            self._settle()
             self.outcome.set_result(None)
+
+    def _settle(self) -> None:
+        if self.entry:
+            _unsettled[self.entry.stream].pop(self.entry.time, None)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Make the current stream wait for the call, and raise its error if it failed.
@@ -80,6 +91,7 @@ class Work(distributed.Work):
         The host blocks too. But as on the device, that orders no other stream.
         """
         seconds = timeout.total_seconds() if timeout else self._seconds
+        self._make_way()
         try:
             self.outcome.exception(seconds)
         except TimeoutError:
@@ -117,11 +129,18 @@ class Work(distributed.Work):
     def get_future(self) -> Any:
         if self.entry:
             return torch.ops.mc2emu.future(*self.entry, self._outputs)
+        self._make_way()
         done = torch.futures.Future()
         # Native code sees an error only if a callback has raised it.
         outputs = done.then(lambda _: self.result())
         self.outcome.add_done_callback(lambda _: done.set_result(None))
         return outputs
+
+    def _make_way(self) -> None:
+        """In a callback on a queue's thread, run the calls that wait behind it, up to this one."""
+        while (own := getattr(_serving, "queue", None)) and not self.outcome.done():
+            if not own.serve_one(blocks=False):
+                return
 
 
 class Queue:
@@ -129,9 +148,9 @@ class Queue:
 
     def __init__(self, name: str) -> None:
         self._name, self._streams = name, dict[torch.device, int]()
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._queued = self._served = 0
+        self._queued, self._served, self._stops = 0, 0, False
         self._ends: dict[int, Entry] = {}  # each stream's last entry
         self.lock = threading.RLock()  # held from a call's `enter` to its `run`
 
@@ -154,41 +173,65 @@ class Queue:
         A call that `overtakes` starts at once. So this waits for those that conflict with it.
         """
         stream = self.stream_on(device)
-        clock = torch.ops.mc2emu.enqueue.default(
-            work.name, device, stream, overtakes, reads, writes
-        )
-        work.entry = self._ends[stream] = Entry(device, stream, clock)
-        _unsettled[stream][clock[stream]] = work
+        _entering[stream] = self._ends[stream].time if stream in self._ends else 0
+        try:
+            enqueue = torch.ops.mc2emu.enqueue.default
+            clock = enqueue(work.name, device, stream, overtakes, reads, writes)
+            work.entry = self._ends[stream] = Entry(device, stream, clock)
+            _unsettled[stream][clock[stream]] = work
+        finally:
+            del _entering[stream]
 
     def run(self, work: Work, task: Callable[[], object], in_background: bool) -> Work:
         """Run a call after all earlier ones."""
         # A callback's calls come straight after the call that it follows, as they would if that
         # had finished before the callback was added. So their order is the same on all ranks.
-        is_callback = threading.current_thread() is self._thread
+        is_callback = getattr(_serving, "queue", None) is self
         if is_callback or (self._served == self._queued and not in_background):
             work.run(task)
         else:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="mc2emu", daemon=True)
-                self._thread.start()
             self._queued += 1
             self._tasks.put(lambda: work.run(task))
+            if self._thread is None or not self._thread.is_alive():
+                self._stops = False
+                self._thread = threading.Thread(target=self._serve, name="mc2emu", daemon=True)
+                self._thread.start()
         return work
 
-    def close(self, seconds: float | None) -> bool:
+    def drain(self, seconds: float | None) -> bool:
         """Wait this long for its calls and end its thread. Tell whether they have finished."""
-        if (thread := self._thread) and thread is not threading.current_thread():
-            self._tasks.put(None)
-            thread.join(seconds)
-            if thread.is_alive():
-                return False
-        self._thread = None
+        # A call that runs on its caller's thread holds the lock.
+        if not self.lock.acquire(timeout=-1 if seconds is None else seconds):
+            return False
+        try:
+            thread = self._thread
+            if thread and thread.is_alive() and thread is not threading.current_thread():
+                self._queued += 1
+                self._stops = True
+                self._tasks.put(list)  # which wakes it
+                thread.join(seconds)
+                self._stops = not thread.is_alive()
+                return self._stops
+            return True
+        finally:
+            self.lock.release()
+
+    def settle(self, raises: bool) -> None:
+        """Once drained, order its calls before the host, and raise an error that is not known."""
         for entry in self._ends.values():
             torch.ops.mc2emu.wait_for(*entry, True)
+            finish(entry.stream, entry.time) if raises else _unsettled[entry.stream].clear()
+
+    def serve_one(self, blocks: bool) -> bool:
+        """Run the next call, and tell whether there was one."""
+        try:
+            self._tasks.get(blocks)()
+        except queue.Empty:
+            return False
+        self._served += 1
         return True
 
     def _serve(self) -> None:
-        for task in iter(self._tasks.get, None):
-            task()
-            del task  # release its tensors while the thread waits
-            self._served += 1
+        _serving.queue = self
+        while not self._stops or self._served < self._queued:
+            self.serve_one(blocks=True)

@@ -133,7 +133,8 @@ def npu_moe_init_routing_v2(
     if not 0 <= first < end <= expert_num:
         raise ValueError(f"the active experts must be some of {expert_num}, got {first} to {end}")
     count, ids = end - first, expert_idx.flatten().long() - first
-    ids, order = ids.where((ids >= 0) & (ids < count), count).sort(stable=True)
+    ids, order = ids.where(ids >= 0, 2**31).sort(stable=True)
+    ids = ids.clamp(max=count)  # which stands for all the experts that are not active
     counts = ids.new_zeros(count + 1).scatter_add_(0, ids, torch.ones_like(ids))
     places = torch.arange(len(ids), device=x.device)
     if drop_pad_mode:
@@ -190,7 +191,7 @@ def npu_moe_re_routing(
 def _expanded(
     x: Tensor, tokens: Tensor, ids: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    rows = x.index_select(0, tokens)
+    rows, scale = x.index_select(0, tokens), scale if scale is None or scale.numel() else None
     if mode == 1:
         factors = 1 if scale is None else scale if len(scale) == 1 else scale[ids]
         return int8_rows(rows.float() * factors)

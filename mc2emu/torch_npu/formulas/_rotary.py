@@ -56,7 +56,7 @@ def npu_mrope(
 
     With `mrope_section`, `positions` has a row for each section of the frequencies.
     """
-    either(rotary_mode, "rotary_mode", None, "half", "interleaved")
+    either(rotary_mode, "rotary_mode", None, "half", "interleave", "interleaved")
     either(cache_mode, "cache_mode", None, "default", "interleave")
     sections = list(mrope_section) if mrope_section and any(mrope_section) else []
     expect(*INDICES, axes=2 if sections else 1, positions=positions)
@@ -68,7 +68,7 @@ def npu_mrope(
     if sections:
         rows = _section_of_each(sections, width // 2, cache_mode == "interleave", len(positions))
         angles = torch.stack([angles[row, ..., at] for at, row in enumerate(rows)], -1)
-    pairs = rotary_mode == "interleaved"
+    pairs = rotary_mode not in (None, "half")
     cos, sin = (angles.repeat_interleave(2, -1) if pairs else angles.tile(2))[:, None].unbind(2)
 
     def rotated(x: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from . import _C, distributed, npu  # noqa: E402, F401
 
 __version__ = f"0+mc2emu.{mc2emu.__version__}"
 Format = enum.IntEnum("Format", {"ND": ND, "FRACTAL_NZ": FRACTAL_NZ})
+unsupported_dtype = [torch.quint8, torch.quint4x2, torch.quint2x4, torch.qint32, torch.qint8]
 __getattr__ = _missing.top_level_getattr
 
 

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import sys
 from functools import cache, partial
+from importlib import import_module
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-_MODULES = "_afd _inductor asd atb contrib dynamo onnx op_plugin optim profiler utils"
-_OTHERS = """HiFloat8Tensor copy_memory_ empty_with_format empty_with_swapped_memory erase_stream
-fast_gelu matmul_checksum one_ scatter_update scatter_update_"""
+_MODULES = "_afd _inductor asd atb contrib dynamo jit onnx op_plugin optim profiler utils"
+_PACKAGES = "acl", "npugraph_ex", "torchair"  # they come with CANN and with torch_npu
+_NAMES = Path(__file__).with_name("names.txt")  # of the vendor's functions, at 2026-08-21
+_CANN = "9.1.0"  # the newest release that their manual names
+# What frameworks call as they start, in modules that are otherwise placeholders.
+_SUPPLIED: dict[str, dict[str, Any]] = {
+    "torch_npu.op_plugin.atb._atb_ops": {"_register_atb_extensions": lambda: None},
+    "torch_npu.utils": {"get_cann_version": lambda module="CANN": _CANN},
+    "torch_npu.utils.collect_env": {"get_cann_version": lambda: _CANN},
+    "torchair": {"register_fx_node_ge_converter": lambda operator: lambda converter: converter},
+}
 
 
 class _Placeholder(type):
@@ -34,10 +44,15 @@ def placeholder(owner: str, name: str) -> type:
 def top_level_getattr(name: str) -> Any:
     """The __getattr__ of torch_npu itself, which has placeholders only for the vendor's names."""
     if name in _MODULES.split():
-        return __import__(f"torch_npu.{name}", fromlist=["__name__"])
-    if name.lstrip("_").startswith("npu_") or name in _OTHERS.split():
+        return import_module(f"torch_npu.{name}")
+    if name in _vendors_names():
         return placeholder("torch_npu", name)
-    raise AttributeError(f"torch_npu.{name} is not in mc2emu's stand-in for torch_npu")
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
+
+
+@cache
+def _vendors_names() -> frozenset[str]:
+    return frozenset(_NAMES.read_text().split())
 
 
 class _Finder:
@@ -45,19 +60,22 @@ class _Finder:
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         top, _, rest = name.partition(".")
-        known = top == "torch_npu" and rest.partition(".")[0] in (
-            *_MODULES.split(),
-            "npu",
-            "_C",
-            "distributed",
-        )
+        inner = *_MODULES.split(), "npu", "_C", "distributed"
+        known = top in _PACKAGES or (top == "torch_npu" and rest.partition(".")[0] in inner)
         return ModuleSpec(name, self, is_package=True) if known else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(placeholder, module.__name__)
+        vars(module).update(_SUPPLIED.get(module.__name__, {}))
+        vars(module)["__getattr__"] = partial(_attribute, module.__name__)
+
+
+def _attribute(owner: str, name: str) -> Any:
+    path = f"{owner}.{name}"
+    leads_on = any(f"{each}.".startswith(f"{path}.") for each in _SUPPLIED)
+    return import_module(path) if leads_on else placeholder(owner, name)
 
 
 def install() -> None:

@@ -75,11 +75,17 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   c10::SmallVector<std::pair<size_t, at::Tensor>, 2> elsewhere;
   Launch launch(schema.name());
   const bool blocks = blocks_host(op, arguments), resizes = schema.name() == "aten::resize_";
+  // A tensor that does not grow is not touched. Batch norm's schema omits what training writes.
+  const bool is_idle = resizes && c10::multiply_integers(arguments[1].toDimVector()) <=
+                                      arguments[0].toTensor().numel();
+  const bool trains_norm = schema.name() == "aten::native_batch_norm" && arguments[5].toBool();
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
     const auto* alias = schema.arguments()[index].alias_info();
+    const bool writes = (alias && alias->isWrite()) || (trains_norm && (index == 3 || index == 4));
     map_tensors(argument, [&](const at::Tensor& x) {
-      resizes ? settle(x.storage()) : launch.uses(x, alias && alias->isWrite());
+      if (resizes && !is_idle) settle(x.storage());
+      if (!is_idle) launch.uses(x, writes);
       if (!device && x.is_privateuseone()) device = x.device();
       if (device != x.device()) elsewhere.emplace_back(index, x);
       return x.is_privateuseone() ? aliases.on_host(x) : x;

@@ -74,6 +74,21 @@ int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const a
   return at::_fused_sdp_choice(query, key, value, mask, p, is_causal, scale, enable_gqa);
 }
 
+// The NPU takes any integers as this argument, and the CPU's kernel only a wider type.
+template <size_t index, at::ScalarType wide>
+void with_any_integers(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& argument = top(stack, op.schema().arguments().size())[index];
+  const auto own = argument.toTensor().scalar_type();
+  const bool widens = at::isIntegralType(own, /*includeBool=*/false);
+  if (widens) argument = argument.toTensor().to(wide);
+  on_host<false>(op, stack);
+  if (widens && at::isFloatingType(wide)) stack->back() = stack->back().toTensor().to(own);
+}
+
+at::Tensor one_hot(const at::Tensor& x, int64_t classes) {
+  return at::native::one_hot(x.scalar_type() == at::kInt ? x.to(at::kLong) : x, classes);
+}
+
 Kernel kernel_for(const c10::FunctionSchema& schema) {
   auto name = schema.name().substr(std::strlen("aten::"));
   auto* result = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
@@ -94,6 +109,10 @@ void register_operators(torch::Library& aten) {
   aten.impl("record_stream", [](at::Tensor&, c10::Stream) {});
   aten.impl("_has_compatible_shallow_copy_type", &can_take_data);
   aten.impl("copy_", Kernel::makeFromBoxedFunction<&on_host<true>>());
+  aten.impl("one_hot", &one_hot);
+  aten.impl("histc", Kernel::makeFromBoxedFunction<&with_any_integers<0, at::kDouble>>());
+  aten.impl("nll_loss_forward", Kernel::makeFromBoxedFunction<&with_any_integers<1, at::kLong>>());
+  aten.impl("nll_loss_backward", Kernel::makeFromBoxedFunction<&with_any_integers<2, at::kLong>>());
   // These are composites that would call a vendor's kernels.
   for (auto name : {"clone", "convolution", "convolution_backward"})
     aten.impl(name, Kernel::makeFromBoxedFunction<&on_host<false>>());

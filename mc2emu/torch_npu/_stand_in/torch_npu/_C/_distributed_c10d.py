@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mc2emu.torch_npu.c10d._hccl import ProcessGroupHCCL  # noqa: F401
+from mc2emu.torch_npu.c10d._hccl import ProcessGroupHCCL as ProcessGroupHCCL
 
 from .._missing import placeholder
 

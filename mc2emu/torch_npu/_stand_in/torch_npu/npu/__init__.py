@@ -5,18 +5,19 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
-import psutil
 import torch
 
 from mc2emu.machines._setting import usual_machine
 
 from .._missing import placeholder
-from . import amp  # noqa: F401
+from . import amp, memory, random  # noqa: F401
 from ._devices import *  # noqa: F403
 from ._devices import Device, device_count, get_device_name
-from ._random import *  # noqa: F403
-from ._random import generator
 from ._streams import *  # noqa: F403
+from .memory import *  # noqa: F403
+from .memory import mem_get_info
+from .random import *  # noqa: F403
+from .random import generator
 
 # Settings that change nothing here.
 config = SimpleNamespace(allow_internal_format=True)
@@ -25,6 +26,21 @@ conv = SimpleNamespace(allow_hf32=False)
 # Activation checkpointing restores the generators only if this is true.
 _initialized = True
 
+_SOC_VERSIONS = {"Ascend910B2": 221, "Ascend910B4": 224, "Ascend910B": 223}
+_SOC_VERSIONS |= {"Ascend910_9381": 252, "Ascend910_93": 253, "Ascend950": 260}
+# The legacy constructors, such as torch.npu.FloatTensor.
+_TENSOR_TYPES = (
+    "Bool",
+    "Byte",
+    "Char",
+    "Short",
+    "Int",
+    "Long",
+    "Half",
+    "BFloat16",
+    "Float",
+    "Double",
+)
 _LACKING = """ExternalEvent MemPool NPUGraph NPUPluggableAllocator SyncLaunchStream graph
 graph_pool_handle graph_task_group_begin graph_task_group_end graph_task_update_begin
 graph_task_update_end make_graphed_callables mstx use_mem_pool"""
@@ -38,33 +54,21 @@ def is_current_stream_capturing() -> bool:
     return False
 
 
-def empty_cache(*args: Any, **kwargs: Any) -> None:
-    """Do nothing, as all memory is the host's."""
+def set_option(*args: Any, **kwargs: Any) -> None:
+    """Do nothing, as it sets how kernels are compiled."""
 
 
-_lazy_init = reset_peak_memory_stats = reset_max_memory_allocated = empty_cache
-set_compile_mode = set_option = set_per_process_memory_fraction = empty_cache
+_lazy_init = set_compile_mode = set_option
 
 
 def _lazy_call(function: Any, **options: Any) -> None:
     function()
 
 
-def memory_allocated(device: Device = None) -> int:
-    """Return 0, as memory is not counted."""
-    return 0
-
-
-max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
-
-
-def memory_stats(device: Device = None) -> dict[str, int]:
-    return {}
-
-
-def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """Return the host's free and total memory."""
-    return (memory := psutil.virtual_memory()).available, memory.total
+def get_soc_version() -> int:
+    """Return torch_npu's number for the chip."""
+    known = (number for name, number in _SOC_VERSIONS.items() if get_device_name().startswith(name))
+    return next(known, -1)
 
 
 def get_device_properties(device: Device = None) -> SimpleNamespace:
@@ -84,6 +88,8 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 def __getattr__(name: str) -> Any:
     if name == "default_generators":
         return tuple(map(generator, range(device_count())))
+    if name.endswith("Tensor") and name.removesuffix("Tensor") in _TENSOR_TYPES:
+        return lambda *args: getattr(torch, name)(*args).npu()
     # torch probes a device's module for many optional names, so the others must stay missing.
     if name in _LACKING.split():
         return placeholder("torch.npu", name)

@@ -35,12 +35,15 @@ class Stream(torch.Stream):
         return int(self.stream_id)
 
 
+_Event = torch.Event  # a program may replace that name with ours
+
+
 def _event(enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
     """Make an event. Its `elapsed_time` is host time, in milliseconds."""
-    return torch.Event("npu", enable_timing=enable_timing)
+    return _Event("npu", enable_timing=enable_timing)
 
 
-Event = class_for(torch.Event, _event)
+Event = class_for(_Event, _event)
 
 
 def current_stream(device: Device = None) -> Stream:

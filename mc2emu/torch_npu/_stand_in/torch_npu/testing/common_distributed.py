@@ -3,11 +3,20 @@
 import unittest
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import distributed
 
 from ..npu import device_count, manual_seed, set_device
+
+
+class TestSkip(NamedTuple):
+    exit_code: int
+    message: str
+
+
+TEST_SKIPS = {f"multi-npu-{count}": TestSkip(75, f"it needs {count} NPUs") for count in range(1, 9)}
+TEST_SKIPS["multi-npu"] = TestSkip(75, "it needs several NPUs")
 
 
 def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unittest
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,10 @@ from mc2emu.torch_npu._tensors import FRACTAL_NZ
 
 # The 950's name before its release.
 _ALIASES = {"Ascend910_95": "Ascend950"}
+
+
+def get_npu_device() -> str:
+    return f"npu:{os.environ.get('SET_NPU_DEVICE', 0)}"
 
 
 def create_common_tensor(
