@@ -73,8 +73,13 @@ class Function:
 
     def entry(self, needs_npu: bool) -> Callable[..., Any]:
         """Return a function that takes CPU tensors, or one that refuses them as the device does."""
+        parameters = self.signature.parameters.items()
+        lists = {name for name, own in parameters if own.annotation.startswith("Sequence[int]")}
 
         def eager(*args: Any, **kwargs: Any) -> Any:
+            # torch's operators take a tensor for a list of numbers, on any device.
+            for name in lists & kwargs.keys():
+                kwargs[name] = x.tolist() if isinstance(x := kwargs[name], torch.Tensor) else x
             tensors = _tensors_in(args, kwargs)
             if self.operator and any(type(x).__torch_dispatch__ is not _PLAIN for x in tensors):
                 return self.operator(*args, **kwargs)

@@ -23,12 +23,13 @@ def shape_rules_hold(monkeypatch):
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     def described(results):
+        results = tree_map_only(int, type, results)  # such as a dropout's seed
         return tree_map_only(torch.Tensor, lambda x: (tuple(x.shape), x.dtype), results)
 
     def checked(function, needs_npu, /, *args, **kwargs):
         results = run(function, needs_npu, *args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
-        if os.environ["MC2EMU_MACHINE"] != "relaxed" and not function.name.endswith("attention"):
+        if os.environ["MC2EMU_MACHINE"] != "relaxed":
             assert described(function.empty_results(*args, **kwargs)) == described(results)
         return results
 

@@ -300,6 +300,8 @@ def test_what_the_device_takes(monkeypatch):
     assert got[:, 0].tolist() == [1, 2, 2]
     torch_npu.distributed.reduce_scatter_tensor_uneven(own, got, [1, 2])
     assert own.unique().tolist() == [2 * RANK + 2]
+    dist.reduce_scatter(got := full(0.0, 2), [full(1.0, 3)])
+    assert got.tolist() == [2, 2 - 2 * RANK]
     assert torch_npu.distributed.is_hccl_available()
 
     monkeypatch.setenv("MC2EMU_MACHINE", "ascend-950")

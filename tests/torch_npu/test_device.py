@@ -13,11 +13,12 @@ from support import MC2EMU, TORCHRUN, python, run, started
 pytestmark = pytest.mark.torch
 
 PYTEST = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"
+ONE_PROCESS = "device", "streams", "functions"
 program = Path(__file__).with_name
 
 
 def test_one_process():
-    command = "python", *PYTEST, program("device_program.py"), program("streams_program.py")
+    command = "python", *PYTEST, *(program(f"{x}_program.py") for x in ONE_PROCESS)
     done = run(MC2EMU, "exec", "--npus", 4, "--", *command, timeout=400)
     assert (done.returncode, "skipped" in done.stdout) == (0, False), done.stdout
 
@@ -43,6 +44,14 @@ def test_order_and_rules(backend, device):
     command = *launcher, *TORCHRUN, 2, *PYTEST, program("order_program.py")
     done = run(*command, env={"BACKEND": backend, "DEVICE": device}, timeout=400)
     assert (done.returncode, done.stdout.count(" passed")) == (0, 2), done.stdout
+
+
+def test_frameworks(tmp_path):
+    command = MC2EMU, "exec", "--", *TORCHRUN, 2, *PYTEST, program("frameworks_program.py")
+    done = run(*command, env={"FOLDER": str(tmp_path)}, timeout=400)
+    assert (done.returncode, done.stdout.count(" passed")) == (0, 2), done.stdout
+    has_all = all(map(importlib.util.find_spec, ["transformers", "deepspeed"]))
+    assert ("skipped" in done.stdout) != has_all
 
 
 RACY = """

@@ -145,6 +145,54 @@ def test_the_trace_times_each_group_on_its_own_links(tmp_path):
     assert calls[1]["ts"] == pytest.approx(calls[0]["dur"])
 
 
+FRAMEWORK = """
+import json, torch, torch.distributed as dist, torch_npu
+dist.init_process_group("hccl")
+rank, changed = dist.get_rank(), {}
+torch.manual_seed(0)
+x = torch.randn(4, 1024).half().npu()
+ids, weights = torch.tensor([[0], [1]] * 2).int().npu(), torch.ones(4, 1).npu()
+for name in "TENSOR_PARALLEL", "data":
+    group = dist.new_group([0, 1], group_desc=name)
+    hcom = group._get_backend(x.device).get_hccl_comm_name(rank)
+    dist.all_reduce(total := x.clone(), group=group)
+    dist.all_to_all_single(dealt := torch.empty_like(x), x, group=group)
+    product = torch_npu.npu_mm_all_reduce_base(x, torch.eye(1024).half().npu(), hcom)
+    layer = hcom, 2, rank, 2
+    rows, _, info, _, counts, *_ = torch_npu.npu_moe_distribute_dispatch_v2(x, ids, *layer)
+    back = torch_npu.npu_moe_distribute_combine_v2(rows, ids, info, counts, weights, *layer)
+    got = dict(sums=total / 2, fused=product / 2, all_to_all=dealt, combine=back)
+    for kind, y in got.items():
+        error = (y - (x.chunk(2)[rank].tile(2, 1) if y is dealt else x)).abs().max().item()
+        assert error < 0.1, (kind, error)
+        changed.setdefault(name, []).extend([kind] * (error > 0))
+if rank:
+    print(json.dumps(changed))
+"""
+KINDS = ["sums", "fused", "all_to_all", "combine"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "tensor", "data"),
+    [
+        ("--group tensor_*", ["sums"], []),
+        ("--apply-to all --group data --group 2,3", [], KINDS),
+        ("--apply-to fused,all-to-all --group 0,1", KINDS[1:3], KINDS[1:3]),
+    ],
+)
+def test_a_format_for_some_groups_and_kinds_of_call(flags, tensor, data, tmp_path):
+    flags = "--machine", "relaxed", "--format", "int8", "--report", "r.json", *flags.split()
+    wanted = {"TENSOR_PARALLEL": tensor, "data": data}
+    assert json.loads(job(tmp_path, FRAMEWORK, flags, 2)) == wanted
+    rows = json.loads((tmp_path / "r.json").read_text())["calls"]
+    for name, kinds in wanted.items():
+        own = [row for row in rows if row["group"] == name]
+        assert [row["group_ranks"] for row in own] == [[0, 1]] * 5
+        lossy = [row for row in own if row["sqnr_db"] is not None]
+        assert [row["format"][:4] for row in lossy] == ["int8"] * len(kinds)
+        assert all(30 < row["sqnr_db"] < 50 for row in lossy)
+
+
 def test_a_users_algorithm_and_a_program_that_fails(tmp_path):
     code = """
 import torch, torch.distributed as dist
@@ -162,6 +210,8 @@ raise SystemExit(7)"""
     [
         ("--format fp7", "'fp7' is not a format"),
         ("--algorithm oneshot --gather-format int8", "no all-gather phase"),
+        ("--group tp", "so they need it"),
+        ("--format int8 --apply-to gathers", "--apply-to"),
         ("--npus 128", "at most 127"),
         ("--report no/folder.json", "its folder does not exist"),
         ("--report program.py", "program.py"),

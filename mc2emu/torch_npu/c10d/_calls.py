@@ -125,14 +125,19 @@ class Calls:
     def reduce_scatter_parts(
         self, parts: Sequence[Array], out: Array, reduction: Reduction
     ) -> None:
-        """Reduce a part for each rank. Shorter parts are padded to the longest."""
+        """Reduce a part for each rank. Shorter parts are padded to the longest.
+
+        As torch_npu does, it joins any number of equal parts, and cuts or pads that to fit.
+        """
+        if len({part.size for part in parts}) == 1:
+            joined, size = bytes_of(*parts).view(parts[0].dtype), self._comm.size * out.size
+            if len(joined) < size:
+                joined = np.concatenate([joined, np.zeros(size - len(joined), joined.dtype)])
+            return self.reduce_scatter(joined[:size], out, reduction)
         padded = np.zeros((len(parts), max(part.size for part in parts)), parts[0].dtype)
         for row, part in zip(padded, parts, strict=True):
             row[: part.size] = part.reshape(-1)
-        if len({part.size for part in parts}) == 1:
-            self.reduce_scatter(padded, out, reduction)
-        else:
-            self.reduce("reduce_scatter", padded, out, reduction)
+        return self.reduce("reduce_scatter", padded, out, reduction)
 
     def reduce(
         self, op: str, x: Array, out: Array, reduction: Reduction, root: int | None = None

@@ -168,9 +168,11 @@ class ProcessGroup(GroupBase):
         """Reduce-scatter the parts that `cut` makes of the inputs, which may differ in size."""
 
         def tasks(own: Arrays, out: Arrays) -> Tasks:
-            self._check_list(parts := cut(own), "input_list")
-            if (size := parts[self.rank()].size) != out[0].size:
-                raise ValueError(f"the output must have {size} elements, got {out[0].size}")
+            parts = cut(own)
+            if output.is_cpu or len({x.shape for x in parts}) != 1:
+                self._check_list(parts, "input_list")
+                if (size := parts[self.rank()].size) != out[0].size:
+                    raise ValueError(f"the output must have {size} elements, got {out[0].size}")
             _check_dtypes([*parts, *out])
             reduction = Reduction.checked(opts, output, scatters=True)
             yield partial(self._calls.reduce_scatter_parts, parts, out[0], reduction)

@@ -25,6 +25,10 @@ _INFER_LAYOUTS = (
 def _with_the_same_dropout(
     function: Function, args: Args, constants: Sequence[Any], gradient: Tensor
 ) -> Mapping[str, Tensor | None]:
+    if args.keep_prob < 1 and type(gradient) is not Tensor:  # a graph would fix the seed
+        raise NotEmulatedError(
+            "a traced gradient of npu_fusion_attention's dropout is not emulated"
+        )
     args.seed, args.offset, _ = constants
     return by_autograd(function, args, constants, gradient)
 
