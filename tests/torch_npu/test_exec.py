@@ -20,14 +20,19 @@ npu_moe_distribute_dispatch npu_moe_distribute_dispatch_v2 npu_moe_distribute_co
 npu_moe_distribute_combine_v2 npu_moe_distribute_combine_add_rms_norm npu_moe_init_routing
 npu_matmul_all_to_all npu_all_to_all_matmul npu_alltoallv_gmm npu_gmm_alltoallv npu_swiglu
 npu_all_gather_quant_mm npu_quant_mm_reduce_scatter npu_grouped_matmul npu_dynamic_quant
-_npu_distribute_barrier"""
+_npu_distribute_barrier npu_fusion_attention npu_fused_infer_attention_score npu_rms_norm
+npu_rms_norm_backward npu_add_rms_norm npu_scaled_masked_softmax npu_rotary_mul npu_interleave_rope
+npu_mrope npu_scatter_pa_kv_cache npu_scatter_nd_update npu_scatter_nd_update_ npu_moe_gating_top_k
+npu_dequant_swiglu_quant npu_moe_token_permute npu_moe_token_unpermute npu_moe_init_routing_v2
+npu_moe_finalize_routing npu_moe_re_routing npu_transpose_batchmatmul _npu_matmul_add_fp32
+npu_swiglu_backward"""
 CODES = """bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32
 int64 uint8 uint16 uint32 uint64"""
 
 
 def test_the_public_names():
     names = {name for name in vars(npu) if name[0] != "_" or "npu_" in name}
-    assert names - {"c10d", "device"} == set(PUBLIC.split() + CODES.split())
+    assert names - {"c10d", "device", "formulas"} == set(PUBLIC.split() + CODES.split())
 
 
 def test_operator_tests_pass_unchanged_and_none_is_skipped():
