@@ -22,6 +22,7 @@ from mc2emu.algorithms._contracts import (
 )
 from mc2emu.calls._call import Call, Operator
 from mc2emu.calls._collective import CollectiveCall
+from mc2emu.calls._kernels import AttentionKernel, GroupedKernel, MatmulKernel, VectorKernel
 from mc2emu.calls._matmul import LocalMatmul
 from mc2emu.calls._workload import CollectiveWorkload, MatmulWorkload
 from mc2emu.fused._add_rms_norm import MatmulReduceNorm
@@ -59,6 +60,11 @@ def _fused(name: str, family: type[Call], contract: Contract, options: Any, *mor
 
 def _routed(name: str, family: type[Call], workload: Any, options: Any, *more: str) -> Operator:
     return Operator(name, family, workload, ALL_TO_ALL, {*options.__annotations__, *more})
+
+
+def _kernel(name: str, family: type[Call], sizes: str) -> Operator:
+    no_workload: Any = None
+    return Operator(name, family, no_workload, ALL_GATHER, {"dtype", *sizes.split()}, 1)
 
 
 def _by_name(*rows: Operator) -> dict[str, Operator]:
@@ -106,3 +112,15 @@ _MATMUL = Operator(
 OPERATORS = COLLECTIVES | FUSED | ROUTED | ROOTED | _QUANT | _by_name(_MATMUL)
 EVERY_COLLECTIVE = COLLECTIVES | ROOTED | _QUANT
 SUMS = {name: row for name, row in (COLLECTIVES | _QUANT).items() if row.contract.reduces}
+
+# The kernels of one device are only timed, from sizes. No command runs them.
+KERNELS = _by_name(
+    _kernel("matmul", MatmulKernel, "m k n b_dtype out_dtype transpose_b"),
+    _kernel("grouped_matmul", GroupedKernel, "groups k n b_dtype out_dtype transpose_b"),
+    _kernel(
+        "attention",
+        AttentionKernel,
+        "sequences heads kv_heads head_dim value_dim causal backward shares_cache",
+    ),
+    _kernel("vector", VectorKernel, "kernel read written elements width"),
+)

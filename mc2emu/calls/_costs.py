@@ -117,3 +117,33 @@ class Issue(Cost):
 
     collective: Collective
     behind: tuple[Cost, ...]
+
+
+@dataclass(frozen=True)
+class GroupedMultiply(Cost):
+    """Matmuls in one kernel, as (count, rows) pairs. Each group has a weight of its own."""
+
+    product: Product
+    groups: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Attend(Cost):
+    """Fused attention over (count, q_len, kv_len) sequences. `size` is an element's, in bytes."""
+
+    sequences: tuple[tuple[int, int, int], ...]
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    size: float
+    causal: bool
+    backward: bool
+    shares_cache: bool
+
+
+@dataclass(frozen=True)
+class Stream(Cost):
+    """A kernel of the vector cores that streams its operands through once."""
+
+    bytes: float

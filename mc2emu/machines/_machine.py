@@ -66,6 +66,7 @@ class Machine:
     cube_cores: int
     l2_mib: float
     soc: str = ""  # the name by which torch_npu knows the chip
+    memory_gib: float = 64
 
     clock_ghz: float = _rate(1.8, cause="cube")
     memory_gb_per_s: float = _rate(1300, "matmul", "memory")
@@ -127,7 +128,8 @@ class Machine:
                 raise TypeError(f"{key} must be a string, got {text!r}")
         for key in COUNTS:
             whole_number(getattr(self, key), key, 1, 2**30)
-        number_above(self.l2_mib, "l2_mib", 0, most=2**30)
+        for key in "l2_mib", "memory_gib":
+            number_above(getattr(self, key), key, 0, most=2**30)
         for key, choices in CHOICES.items():
             object.__setattr__(self, key, one_of(getattr(self, key), key, choices))
         object.__setattr__(self, "engine", self.engine and self.engine.lower())

@@ -88,6 +88,14 @@ class Timetable:
                 return [Stage(track, name, getattr(machine, constant))]
             case costs.Multiply(product, heights, name):
                 return [Stage(CUBE, name, sum(multiply_us(product, x, machine) for x in heights))]
+            case costs.GroupedMultiply(product, groups):
+                us = sum(count * multiply_us(product, [x], machine) for count, x in groups)
+                return [Stage(CUBE, "multiply", us)]
+            case costs.Attend():
+                pairs = sum(c * q * kv for c, q, kv in cost.sequences) * cost.heads
+                return [Stage(CUBE, "attend", pairs * (cost.head_dim + cost.value_dim) / 8e7)]
+            case costs.Stream(size):
+                return [Stage(VECTOR, "stream", 3 + size / (1e3 * machine.memory_gb_per_s))]
             case costs.Relayout(product):
                 return [Stage(CUBE, "relayout", relayout_us(product, machine))]
             case costs.VectorPass(name, size, instructions, elements, rows, routes, track):
