@@ -10,25 +10,28 @@ nothing. The errors are printed as that page's tables.
 import re
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tomlkit
+from kernel_tables import TABLES, read_kernels
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
-from mc2emu._operators import COLLECTIVES
-from mc2emu.calibration._calibrate import Calibration, calibrate
+from mc2emu._operators import COLLECTIVES, ROUTED
+from mc2emu.calibration._calibrate import FOLDS, Calibration, calibrate
 from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._tables import read_timings
 from mc2emu.cli.figures._style import drawing, log_ticks
 from mc2emu.machines._files import BUILTIN_MACHINES, _builtin, parse_machine
 from mc2emu.machines._machine import Machine, constants_of
 from mc2emu.machines._toml_scopes import measured_table
+from mc2emu.timing._kernels import kernel_call
 
-# Each fit builds on those before it. Its constants are marked with its first table.
+# Each fit builds on those before it. Its constants are marked with its first table. One with no
+# constants only measures the error.
 FITS = [
     ("atlas-a2", "a2_hccl_sweep"),
     ("atlas-a2", "a2_all_gather_matmul"),
@@ -39,8 +42,20 @@ FITS = [
     ("atlas-a3", "matmul_bf16"),
     ("ascend-950dt", "950dt_fused"),
     ("ascend-950dt", "950dt_quant"),
-    ("atlas-a3", "moe"),
+    ("atlas-a2", "moe_more", "moe_hierarchy"),
+    ("atlas-a3", "moe", "moe_more"),
     ("ascend-950", "moe"),
+    ("ascend-950dt", "moe_more"),
+    ("ascend-910b2", "operators", "910b_mla_decode"),
+    ("ascend-910b4", "matmul_in_models"),
+    ("ascend-910b4", "910b4_training_kernels"),
+    ("atlas-a3", "a3_attention_prefill", "a3_attention_decode"),
+    ("atlas-a3", "a3_vector_in_models"),
+    ("atlas-a3", "matmul_in_models"),
+    ("atlas-a3", "a3_matmul_int8"),
+    ("atlas-a3", "a3_moe_ffn"),
+    ("ascend-950", "operators"),
+    ("ascend-950dt", "matmul_in_models"),
 ]
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "accuracy.png"
 SIZES = {"to 64 KiB": 1 << 16, "to 1 MiB": 1 << 20, "to 16 MiB": 1 << 24, "to 256 MiB": 1 << 28}
@@ -83,6 +98,11 @@ def write(path: Path, values: dict[str, float] | None) -> None:
     path.write_text("\n".join(lines) + "\n")
 
 
+def path_of(folder: Path, table: str) -> Path:
+    """Return where a table is."""
+    return (folder / "compute" if table in TABLES else folder) / f"{table}.csv"
+
+
 def current(name: str) -> Machine:
     """Read a machine as its files are now."""
     _builtin.cache_clear()
@@ -91,6 +111,10 @@ def current(name: str) -> Machine:
 
 def rows_for(machine: Machine, path: Path) -> list[Measurement]:
     """Read a machine's rows. A table for several machines names them in its first column."""
+    if path.stem in TABLES:
+        own = (row for row in read_kernels(path) if row.machine == machine.name)
+        bound = (([kernel_call(op, machine, **x) for op, x in row.kernels], row) for row in own)
+        return [Measurement(x[0], row.time_us, others=tuple(x[1:])) for x, row in bound]
     # Where the vendor's cut is not known, the planner's is used.
     rows = read_timings(path, machine, {"tile_m": "vendor"})
     names = [line.partition(",")[0] for line in path.read_text().splitlines()[1:]]
@@ -108,16 +132,15 @@ def fit(name: str, paths: list[Path]) -> tuple[Calibration, list[Result]]:
         for file in files_of(name)
     }
     rows = [row for table in tables for row in table]
-    done = calibrate(rows, start, only=[key for keys in marked.values() for key in keys])
+    only = [key for keys in marked.values() for key in keys]
+    done = calibrate(rows, start, only=only, folds=min(FOLDS, len({row.shape for row in rows})))
     for file, keys in marked.items():
         write(file, {key: constants_of(done.machine)[key] for key in keys})
     for table, us in done.host_us.items():
         print(f"The host constant of {Path(table).name} is {us:.0f} us.")
     sources = [path.stem for path, own in zip(paths, tables, strict=True) for _ in own]
     labels = [
-        f"{name}, {source}, matmul alone"
-        if row.op == "matmul" and "gather" in source
-        else f"{name}, {source}"
+        f"{name}, {source}" + ("" if row.graph.collectives else f", {row.op}")
         for source, row in zip(sources, rows, strict=True)
     ]
     assert done.left_out is not None
@@ -137,12 +160,31 @@ def size_class(row: Measurement) -> str | None:
     return next((name for name, most in SIZES.items() if size <= most), "larger")
 
 
+def family(result: Result) -> str | None:
+    """Name the total over several tables that a row counts towards."""
+    if (op := result.row.op) in ROUTED:
+        return None if result.label.endswith("moe") else "All of moe_more and moe_hierarchy"
+    if "matmul_in_models" in result.label:
+        return "All matmuls inside models"
+    return f"All of {op}" if op in ("attention", "grouped_matmul", "vector") else None
+
+
+def grouped(results: list[Result], key: Callable[[Result], str | None]) -> dict[str, list[Result]]:
+    """Group the results that have a key."""
+    return {
+        name: [x for x in results if key(x) == name]
+        for name in dict.fromkeys(map(key, results))
+        if name
+    }
+
+
 def report(results: list[Result]) -> None:
     """Print the tables, and draw the figure."""
-    sets = {label: [x for x in results if x.label == label] for label, *_ in results}
+    sets = grouped(results, lambda x: x.label)
     print("\n| Machine and table | Rows | Left out of the fit | In the fit |\n|---|--:|--:|--:|")
     operators = [x for x in results if x.row.graph.collectives]
-    for label, own in (sets | {"All but the matmuls alone": operators}).items():
+    totals = {"All that communicate": operators} | grouped(results, family)
+    for label, own in (sets | totals).items():
         errors = (percentiles([getattr(x, kind) for x in own]) for kind in ("left_out", "fitted"))
         print(f"| {label} | {len(own)} | {' | '.join(errors)} |")
     print("\n| Collectives | Atlas A2 | Atlas A3 |\n|---|--:|--:|")
@@ -156,7 +198,7 @@ def report(results: list[Result]) -> None:
         print(f"| {size} | {' | '.join(cells)} |")
 
     with drawing(FIGURE) as figure:
-        draw(figure, sets)
+        draw(figure, grouped(results, lambda x: "MoE" if x.row.op in ROUTED else x.label))
 
 
 def draw(figure: Figure, sets: dict[str, list[Result]]) -> None:
@@ -164,14 +206,14 @@ def draw(figure: Figure, sets: dict[str, list[Result]]) -> None:
     figure.set_size_inches(9.5, 6)
     axes = figure.subplots()
     axes.set_prop_cycle(color=[name for name in TABLEAU_COLORS if name != "tab:gray"] + ["black"])
-    ends = np.array([2, 1e6])
+    ends = np.array([1, 1e6])
     axes.fill_between(ends, ends / 1.25, ends * 1.25, color="0.9", label="within a factor of 1.25")
     for label, own in sets.items():
         measured, errors = np.array([(x.row.time_us, x.left_out) for x in own]).T
         alone = not own[0].row.graph.collectives
         style = {"color": "0.55", "ms": 2, "zorder": 1} if alone else {"ms": 4}
         axes.loglog(measured, measured * (1 + errors), ".", label=None if alone else label, **style)
-    axes.plot([], [], ".", color="0.55", ms=2, label="matmuls alone")
+    axes.plot([], [], ".", color="0.55", ms=2, label="kernels of one device")
     axes.set(xlabel="measured time (µs)", ylabel="predicted by a fit without that shape (µs)")
     axes.set(xlim=ends, ylim=ends)
     log_ticks(axes.xaxis)
@@ -181,7 +223,7 @@ def draw(figure: Figure, sets: dict[str, list[Result]]) -> None:
 
 def main(folder: Path) -> None:
     """Refit all machines."""
-    fits = [(name, [folder / f"{table}.csv" for table in tables]) for name, *tables in FITS]
+    fits = [(name, [path_of(folder, table) for table in tables]) for name, *tables in FITS]
     if missing := [path for _, paths in fits for path in paths if not path.is_file()]:
         sys.exit(f"refit.py: {missing[0]} is missing")
     saved = {path: path.read_text() for path in BUILTIN_MACHINES.values()}

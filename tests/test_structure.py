@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import mc2emu
-from mc2emu._operators import OPERATORS
+from mc2emu._operators import KERNELS, OPERATORS
 from mc2emu.algorithms import BUILTIN
 from mc2emu.calls._call import Call, Work
 from mc2emu.calls._workload import Workload
@@ -84,7 +84,7 @@ def test_nothing_tests_a_calls_family():
 
 
 def test_a_machine_file_can_name_every_operator():
-    assert set(OPS) == OPERATORS.keys()
+    assert set(OPS) == OPERATORS.keys() | KERNELS.keys()
 
 
 def test_no_package_hides_a_public_function():

@@ -37,19 +37,20 @@ def calibrate(
     start: Machine,
     tick: Callable[[], None] = lambda: None,
     only: Collection[str] | None = None,
+    folds: int = FOLDS,
 ) -> Calibration:
-    """Fit all rows, then cross-validate over five folds of shapes. `tick` follows each fit."""
+    """Fit all rows, then cross-validate over `folds` sets of shapes. `tick` follows each fit."""
     origin = {name: min(x, about(name)["most"]) for name, x in constants_of(start).items()}
     fit = Fit(rows, start := with_constants(start, origin), only)
     machine, host_us, fitted = fit.machine(), fit.host_us(), fit.determined()
     after = _errors(rows, machine, host_us)
     tick()
     shapes = {shape: n for n, shape in enumerate(dict.fromkeys(row.shape for row in rows))}
-    folds = np.array([shapes[row.shape] % FOLDS for row in rows])
+    fold_of = np.array([shapes[row.shape] % folds for row in rows])
     left_out = None
-    if len(shapes) >= FOLDS:
+    if len(shapes) >= folds:
         left_out = np.zeros(len(rows))
-        for unseen in (folds == fold for fold in range(FOLDS)):
+        for unseen in (fold_of == fold for fold in range(folds)):
             logs = fit.refit_without(unseen)
             left_out[unseen] = _errors(
                 [*compress(rows, unseen)], fit.machine(logs), fit.host_us(logs)

@@ -23,11 +23,13 @@ class Measurement:
     time_us: float
     planned: bool = False
     host_clock: str | None = None  # if timed on the host, the file whose overhead is included
+    others: tuple[Call, ...] = ()  # kernels that ran before or after it, within that time
     # Keeps the traffic alive, as a table may have more kinds of collective than the cache holds.
     _traffic: Traffic = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self._traffic, self.graph = traffic_of(self.call.turn.shapeless), self.call.graph()
+        self._other_graphs = [call.graph() for call in self.others]
         self._costs = [cost for job in self.graph.jobs for cost in job.costs]
 
     @property
@@ -40,6 +42,8 @@ class Measurement:
         """The key for cross-validation. A fused operator shares it with its matmul alone."""
         if matmuls := [cost for cost in self._costs if isinstance(cost, Multiply)]:
             return sum(sum(map(sum, x.heights)) for x in matmuls), *matmuls[0].product[:2]
+        if not self.graph.collectives:
+            return tuple(self._costs)
         return self.op, self.graph.collectives[0].whole_shape
 
     def timer(self, machine: Machine) -> Callable[[Machine], float]:
@@ -47,11 +51,13 @@ class Measurement:
         graph = (
             with_best_cut(self.call, self._placed(machine)).graph() if self.planned else self.graph
         )
-        return lambda other: Timetable(graph, self._placed(other)).time()
+        graphs = graph, *self._other_graphs
+        return lambda other: sum(Timetable(x, self._placed(other)).time() for x in graphs)
 
     def constants(self, machine: Machine) -> list[str]:
         """Name the constants that such a measurement may adjust."""
-        turn, kinds = self.call.turn, {cost.fitted_by for cost in self._costs} - {""}
+        costs = *self.graph.launch, *self._costs
+        turn, kinds = self.call.turn, {cost.fitted_by for cost in costs} - {""}
         levels = assign_links(load_of(turn), self._placed(machine))[1].level
         tests = {
             "unaligned": "collective" in kinds and load_of(turn).alignment < ALIGNMENT,

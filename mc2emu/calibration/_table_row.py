@@ -13,20 +13,23 @@ from mc2emu._limits import rank_count
 from mc2emu._operators import OPERATORS
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._builtin import AUTO
+from mc2emu.calibration._kernel_row import KERNEL_SIZES
 from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._numbers import Numbers
 from mc2emu.calls._call import Operator
 from mc2emu.calls._workload import VENDOR, Workload
+from mc2emu.formats._dtypes import parse_dtype
 from mc2emu.formats._format import Format, parse_encoding
 from mc2emu.formats._layout import ceil_div, element_size
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import target_of
 from mc2emu.machines.cutter._cut import UnknownCutError
+from mc2emu.timing._kernels import kernel_call
 
 _OPTIONS = "out_dtype", "partial_format", "gather_format", "comm_mode"
 # The columns of sizes, and their names in a workload.
 _SIZES = {name: name for name in ("m", "k", "n", "tokens", "hidden", "experts")} | {"topk": "top_k"}
-NUMERIC = "time_us", "ranks", "servers", "bytes", "group", "tile_m", *_SIZES
+NUMERIC = "time_us", "ranks", "servers", "server_ranks", "bytes", "group", "tile_m", *_SIZES
 COLUMNS = ("op", "dtype", "algorithm", "format", *_OPTIONS, "trans_b", "clock", *NUMERIC)
 _NO, _YES = ("0", "0.0", "false"), ("1", "1.0", "true")
 _CLOCKS = "host", "device"  # a number in that column is a frequency, and is ignored
@@ -44,9 +47,16 @@ class TableRow:
         """Build the row's Measurement. `algorithms` has the user's own by name."""
         cells = self._cells
         time_us = self._numbers.read(cells.get("time_us", ""), "time_us")
-        operator = OPERATORS[one_of(self._text("op").replace("-", "_"), "op", OPERATORS)]
+        op = one_of(self._text("op").replace("-", "_"), "op", [*OPERATORS, *KERNEL_SIZES])
         if (clock := cells.get("clock", "device")) not in _CLOCKS and not clock[0].isdigit():
             raise ValueError(f"clock must be {' or '.join(_CLOCKS)}, got {clock!r}")
+        host_clock = file if clock == "host" else None
+        if op in KERNEL_SIZES:
+            dtype = str(parse_dtype(text := self._text("dtype")) or text)
+            sizes = KERNEL_SIZES[op](cells | {"dtype": dtype}, self._count, self._flag)
+            call = kernel_call(op, self._machine, dtype=dtype, **sizes)
+            return Measurement(call, time_us, host_clock=host_clock)
+        operator = OPERATORS[op]
         if ".py" in self._algorithm and self._algorithm not in algorithms:
             raise ValueError(
                 f"algorithm {self._algorithm!r} names a Python file, and a table runs no code; "
@@ -56,15 +66,17 @@ class TableRow:
         target = target_of(self._machine, None if ranks == 1 else self._places(ranks))
         options: dict[str, Any] = {name: cells[name] for name in _OPTIONS if name in cells}
         options["algorithm"] = algorithms.get(self._algorithm, self._algorithm)
+        if "server_ranks" in cells.keys() & operator.options:
+            options["server_ranks"] = self._count("server_ranks")
         workload = operator.workload.of(operator, ranks, self._sizes(operator, ranks, options))
-        options |= {"comm_format": self._format(workload), "transpose_b": self._transposed()}
+        options |= {"comm_format": self._format(workload), "transpose_b": self._flag("trans_b")}
         call, planned = workload.call(options, target), "tile_m" in operator.options
         if planned and (tile_m := cells.get("tile_m")):
             with suppress(UnknownCutError):
                 options["tile_m"] = VENDOR if tile_m == VENDOR else self._count("tile_m")
                 call, planned = workload.call(options, target), False
         call.agreed()
-        return Measurement(call, time_us, planned, file if clock == "host" else None)
+        return Measurement(call, time_us, planned, host_clock)
 
     def _text(self, name: str) -> str:
         if name not in self._cells:
@@ -94,9 +106,9 @@ class TableRow:
         grouped = isinstance(format, Format) and "group" in self._cells
         return replace(format, group=self._count("group")) if grouped else format
 
-    def _transposed(self) -> bool | None:
-        if (text := self._cells.get("trans_b")) not in (None, *_NO, *_YES):
-            raise ValueError(f"trans_b must be 0 or 1, got {text!r}")
+    def _flag(self, name: str) -> bool | None:
+        if (text := self._cells.get(name)) not in (None, *_NO, *_YES):
+            raise ValueError(f"{name} must be 0 or 1, got {text!r}")
         return None if text is None else text in _YES
 
     def _sizes(self, operator: Operator, ranks: int, options: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mc2emu._limits import read_small
 from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.calibration._kernel_row import KERNEL_NUMBERS
 from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._numbers import Numbers
 from mc2emu.calibration._printed_tables import Cells, is_printed, op_in, printed_rows
@@ -46,7 +47,8 @@ def read_timings(
     if not rows:
         raise ValueError(f"{path} has no measurements")
 
-    columns = {name: [row.get(name, "").lower() for row in rows.values()] for name in NUMERIC}
+    numeric = *NUMERIC, *KERNEL_NUMBERS
+    columns = {name: [row.get(name, "").lower() for row in rows.values()] for name in numeric}
     numbers, measurements = Numbers(columns, delimiter), []
     for line, cells in rows.items():
         row = TableRow(defaults | {name: x for name, x in cells.items() if x}, numbers, machine)

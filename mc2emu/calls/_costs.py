@@ -47,9 +47,27 @@ class Latency(Cost):
     constant: str
 
 
+class MixedLaunch(Latency):
+    """What a matmul's launch takes longer if its kernel also runs on the vector cores."""
+
+    fitted_by = "mixed"
+
+
 LAUNCH = Latency("launch", "launch", "launch_us")
+GROUPED_LAUNCH = Latency("launch", "launch", "grouped_launch_us")
+MIXED_LAUNCH = MixedLaunch("launch", "launch", "mixed_launch_us")
 COLLECTIVE_LAUNCH = Latency("launch", "launch", "collective_launch_us")
 HANDSHAKE = Latency("links", "handshake", "turn_us")
+COUNT_EXCHANGE = Latency("launch", "counts", "count_exchange_us")
+
+
+def mixed_launch(product: Product, out_dtype: str) -> tuple[Cost, ...]:
+    """Return the extra launch of a matmul whose weights or sums the vector cores dequantize.
+
+    Fixpipe dequantizes sums to float16 by itself, but not to bfloat16.
+    """
+    mixed = product.b < 2 and (product.a >= 2 or out_dtype == "bfloat16")
+    return (MIXED_LAUNCH,) if mixed else ()
 
 
 @dataclass(frozen=True)
@@ -123,27 +141,34 @@ class Issue(Cost):
 class GroupedMultiply(Cost):
     """Matmuls in one kernel, as (count, rows) pairs. Each group has a weight of its own."""
 
+    fitted_by = "grouped"
     product: Product
     groups: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
 class Attend(Cost):
-    """Fused attention over (count, q_len, kv_len) sequences. `size` is an element's, in bytes."""
+    """A fused attention kernel."""
 
-    sequences: tuple[tuple[int, int, int], ...]
+    fitted_by = "attention"
+    sequences: tuple[tuple[int, int, int], ...]  # (count, q_len, kv_len)
     heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
-    size: float
+    size: float  # of an element, in bytes
     causal: bool
     backward: bool
-    shares_cache: bool
+    shares_cache: bool  # whether the value is a part of the key, as in MLA
 
 
 @dataclass(frozen=True)
 class Stream(Cost):
-    """A kernel of the vector cores that streams its operands through once."""
+    """A kernel of the vector cores alone. The bytes and the instructions are its totals."""
 
-    bytes: float
+    fitted_by = "vector"
+    read: int
+    written: int
+    instructions: float
+    rows: int  # that it divides among the cores; 0 if it takes its tensors as flat
+    row_by_row: bool  # whether each row needs instructions of its own

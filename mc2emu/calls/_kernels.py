@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import re
-from abc import abstractmethod
 from functools import cache
 from typing import Any, NoReturn, Self
 
 from mc2emu.algorithms._contracts import ALL_GATHER
 from mc2emu.calls._call import Arguments, Call, Device, Request
-from mc2emu.calls._costs import LAUNCH, Attend, Cost, GroupedMultiply, Multiply, Product, Stream
+from mc2emu.calls import _costs as costs
 from mc2emu.calls._jobs import CUBE, VECTOR, Job, JobGraph
+from mc2emu.calls._vector_kernels import ELEMENTWISE, vector_kernel
 from mc2emu.collectives._collective import collective
 from mc2emu.formats._dtypes import BFLOAT16
+from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._scope import SAME, CallFacts, Refusal
 
 _NO_COLLECTIVE = collective(ALL_GATHER, 1, (0,), BFLOAT16, "floor", {})
+_VECTOR_BLOCK_BYTES = 32
+# Speculative decoding checks a few tokens at once, with the kernel that decodes one.
+_MOST_DECODED = 16
 
 
 @cache
@@ -33,10 +37,6 @@ class KernelCall(Call):
     @classmethod
     def bind(cls, request: Request) -> Self:
         return cls(request=request, turn=_NO_COLLECTIVE)
-
-    @abstractmethod
-    def _job(self, **sizes: Any) -> tuple[str, Cost]:
-        """Return the engine and the cost of its job."""
 
     @property
     def engine(self) -> None:
@@ -61,40 +61,79 @@ class KernelCall(Call):
     def agreed(self) -> dict[str, Any]:
         return {}
 
-    def _graph(self, rank: int) -> JobGraph:
-        engine, cost = self._job(**self.request.arguments)
-        return JobGraph([Job(engine, self.op, None, (cost,))], launch=(LAUNCH,) * (engine == CUBE))
+    @property
+    def _sizes(self) -> Arguments:
+        return self.request.arguments
 
-    def _facts(self) -> dict[str, str | int]:
-        return {"dtype": self.request.arguments["dtype"], "bytes": 0}
-
-
-def _product(k: int, n: int, dtype: str, b_dtype: str, out_dtype: str, transpose_b: bool) -> Product:
-    return Product(k, n, *map(dtype_size, (dtype, b_dtype, out_dtype)), transpose_b)
+    def _one_job(self, engine: str, cost: costs.Cost, *launch: costs.Cost) -> JobGraph:
+        return JobGraph([Job(engine, self.op, None, (cost,))], launch=launch)
 
 
 class MatmulKernel(KernelCall):
-    def _job(self, **sizes: Any) -> tuple[str, Cost]:
-        m = sizes.pop("m")
-        return CUBE, Multiply(_product(**sizes), ((m,),))
+    """It has the costs of LocalMatmul, but takes any dtypes."""
+
+    def _graph(self, rank: int) -> JobGraph:
+        cost = costs.Multiply(product := self._product(), ((self._sizes["m"],),))
+        mixed = costs.mixed_launch(product, self._sizes["out_dtype"])
+        return self._one_job(CUBE, cost, costs.LAUNCH, *mixed)
 
     def _facts(self) -> dict[str, str | int]:
-        sizes = self.request.arguments
-        b_dtype = SAME if sizes["b_dtype"] == sizes["dtype"] else sizes["b_dtype"]
-        return super()._facts() | {x: sizes[x] for x in "mkn"} | {"b_dtype": b_dtype}
+        return {"m": self._sizes["m"], **self._product_facts()}
+
+    def _product(self) -> costs.Product:
+        sizes = self._sizes
+        a, b, out = (dtype_size(sizes[name]) for name in ("dtype", "b_dtype", "out_dtype"))
+        return costs.Product(sizes["k"], sizes["n"], a, b, out, sizes["transpose_b"])
+
+    def _product_facts(self) -> dict[str, str | int]:
+        k, n, a, b = (self._sizes[name] for name in ("k", "n", "dtype", "b_dtype"))
+        return {"k": k, "n": n, "dtype": a, "b_dtype": SAME if b == a else b}
 
 
-class GroupedKernel(KernelCall):
-    def _job(self, **sizes: Any) -> tuple[str, Cost]:
-        groups = tuple(sizes.pop("groups"))
-        return CUBE, GroupedMultiply(_product(**sizes), groups)
+class GroupedKernel(MatmulKernel):
+    """A grouped or a batched matmul."""
+
+    def _graph(self, rank: int) -> JobGraph:
+        cost = costs.GroupedMultiply(product := self._product(), self._sizes["groups"])
+        mixed = costs.mixed_launch(product, self._sizes["out_dtype"])
+        return self._one_job(CUBE, cost, costs.GROUPED_LAUNCH, *mixed)
+
+    def _facts(self) -> dict[str, str | int]:
+        groups = self._sizes["groups"]
+        m, busy = sum(x * rows for x, rows in groups), sum(x for x, rows in groups if rows)
+        return {"m": m, "groups": busy, **self._product_facts()}
 
 
 class AttentionKernel(KernelCall):
-    def _job(self, **sizes: Any) -> tuple[str, Cost]:
-        return CUBE, Attend(size=dtype_size(sizes.pop("dtype")), **sizes)
+    """Fused attention, forward or backward."""
+
+    def _graph(self, rank: int) -> JobGraph:
+        sizes = dict(self._sizes)
+        return self._one_job(CUBE, costs.Attend(size=dtype_size(sizes.pop("dtype")), **sizes))
+
+    def _facts(self) -> dict[str, str | int]:
+        sizes, sequences = self._sizes, self._sizes["sequences"]
+        decodes = all(q_len <= _MOST_DECODED for _, q_len, _ in sequences)
+        return {name: sizes[name] for name in ("dtype", "heads", "head_dim")} | {
+            "phase": "backward" if sizes["backward"] else "decode" if decodes else "prefill",
+            "tokens": sum(count * q_len for count, q_len, _ in sequences),
+            "kv_len": max((kv_len for *_, kv_len in sequences), default=0),
+        }
 
 
 class VectorKernel(KernelCall):
-    def _job(self, **sizes: Any) -> tuple[str, Cost]:
-        return VECTOR, Stream(sizes["read"] + sizes["written"])
+    """Any operator that the vector cores run alone."""
+
+    def _graph(self, rank: int) -> JobGraph:
+        sizes, kernel = self._sizes, vector_kernel(self._sizes["kernel"])
+        elements, width = sizes["elements"], max(sizes["width"], 1)
+        rows = ceil_div(elements, width) if kernel.takes_rows else 0
+        # Aligned rows are taken several at once, unless each has a scale to find.
+        row_by_row = kernel.scales_rows or width * dtype_size(sizes["dtype"]) % _VECTOR_BLOCK_BYTES
+        work = elements * kernel.instructions, rows, bool(row_by_row)
+        return self._one_job(VECTOR, costs.Stream(sizes["read"], sizes["written"], *work))
+
+    def _facts(self) -> dict[str, str | int]:
+        sizes = self._sizes
+        name = "elementwise" if sizes["kernel"] in ELEMENTWISE else sizes["kernel"]
+        return {"kernel": name, "dtype": sizes["dtype"], "bytes": sizes["read"] + sizes["written"]}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mc2emu.calls._call import Arguments, Call, Device, Request, Work
-from mc2emu.calls._costs import LAUNCH, Multiply, product_of
+from mc2emu.calls._costs import LAUNCH, Multiply, mixed_launch, product_of
 from mc2emu.calls._jobs import CUBE, Job, JobGraph
 from mc2emu.collectives._collective import collective
 from mc2emu.formats._dtypes import Array, DType
@@ -96,7 +96,8 @@ class LocalMatmul(MatmulCall):
     def _graph(self, rank: int) -> JobGraph:
         m, k, n, _, a, b, transposed, _ = self.matmul
         cost = Multiply(product_of(k, n, a, b, self.out, transposed), ((m,),))
-        return JobGraph([Job(CUBE, "multiply", None, (cost,))], launch=(LAUNCH,))
+        launch = LAUNCH, *mixed_launch(cost.product, self.out.name)
+        return JobGraph([Job(CUBE, "multiply", None, (cost,))], launch=launch)
 
 
 class _LocalWork(Work):

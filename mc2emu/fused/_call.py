@@ -23,6 +23,7 @@ from mc2emu.calls._costs import (
     Multiply,
     Product,
     Relayout,
+    mixed_launch,
     product_of,
 )
 from mc2emu.calls._jobs import COMM, CUBE, Job, JobGraph, Key, Rows, heights_of
@@ -215,7 +216,10 @@ class Fused(MatmulCall):
                 last = self._standalone(job.collective, job.kind)
                 jobs += last.graph().jobs
             else:
-                costs = self._multiply(None, rows).costs if job in cube else job.costs
+                costs = job.costs
+                if job in cube:
+                    mixed = mixed_launch(self._product, self.out.name)
+                    costs = *mixed, *self._multiply(None, rows).costs
                 jobs.append(job._replace(costs=(LAUNCH, *costs), after=()))
         return JobGraph(jobs), last
 

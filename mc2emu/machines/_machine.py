@@ -11,7 +11,7 @@ from mc2emu.machines._scope import CallFacts, Scope
 
 AIV = "aiv"
 CHOICES = {"topology": ("mesh", "switch"), "mode": ("default", AIV)}
-COUNTS = "cube_cores", "dies_per_package", "ranks_per_server"
+COUNTS = "cube_cores", "dies_per_package", "ranks_per_server", "servers_per_supernode"
 # Far beyond any hardware, and far enough within a float's range that no time overflows.
 _LEAST, _MOST = 1e-9, 1e12
 # A ratio above this was probably meant as a percentage.
@@ -75,7 +75,24 @@ class Machine:
     block_us: float = _cost(0.5, "matmul", "cube")
     unaligned_penalty: float = _cost(0.4, "matmul", most=_FRACTION)
     l2_penalty: float = _cost(0.3, "matmul", most=_FRACTION)
+    mixed_launch_us: float = _cost(0, "mixed", "latency")
+    grouped_launch_us: float = _cost(8, "grouped", "latency")
 
+    attention_launch_us: float = _cost(20, "attention", "latency")
+    attention_efficiency: float = _rate(0.7, "attention", most=1)
+    attention_wide_penalty: float = _cost(0, "attention", most=_FRACTION)
+    attention_task_us: float = _cost(1, "attention", "cube")
+    attention_split_us: float = _cost(15, "attention", "latency")
+    attention_mask_us: float = _cost(4, "attention", "vector")
+    attention_memory_share: float = _rate(0.8, "attention", most=_FRACTION)
+    attention_l2_share: float = _cost(0, "attention", most=1)
+
+    vector_launch_us: float = _cost(1.5, "vector", "latency")
+    vector_spread_us: float = _cost(6, "vector", "latency")
+    vector_row_us: float = _cost(0.004, "vector", "vector")
+    vector_efficiency: float = _rate(1, "vector", most=_FRACTION)
+    vector_memory_share: float = _rate(0.9, "vector", most=_FRACTION)
+    vector_l2_share: float = _cost(0.2, "vector", most=1)
     vector_gops: float = _rate(4608, "quantized", "vector")
     task_us: float = _cost(1, cause="latency")
 
@@ -84,6 +101,7 @@ class Machine:
     dies_per_package: int = 1
     package_gb_per_s: float = _rate(127, "package", "links")
     ranks_per_server: int = 8
+    servers_per_supernode: int = 1
     network_gb_per_s: float = _rate(20, "network", "links")
     network_step_us: float = _cost(8.5, "network", "latency")
 
@@ -112,6 +130,7 @@ class Machine:
 
     row_us: float = _cost(0.01, "routed", "vector")
     route_us: float = _cost(0.02, "routed", "vector")
+    count_exchange_us: float = _cost(0, "routed", "latency")
 
     mode: str = "default"  # HCCL's, as HCCL_OP_EXPANSION_MODE sets it
     engines: tuple[Engine, ...] = ()  # the other engines
@@ -202,6 +221,12 @@ def driven_by(machine: Machine, engine: str | None) -> Machine:
     """Return a machine with an engine's constants in place of its own."""
     own = dict(machine.engines).get(engine or "")
     return machine._with(dict(own)) if own else machine
+
+
+def supernode_as_server(machine: Machine) -> Machine:
+    """Return a machine as the vector cores see it: they reach a whole supernode by one port."""
+    ranks = machine.ranks_per_server * machine.servers_per_supernode
+    return machine._with({"ranks_per_server": ranks, "servers_per_supernode": 1})
 
 
 def _check_constant(name: str, value: float) -> None:

@@ -13,6 +13,8 @@ from mc2emu.machines._scope import NAMES, Allowed, CallFacts, FitError, Range, R
 # row length (h), the engine implies comm_mode, and time depends on how many rows are sent, not on
 # the number of experts.
 _IGNORED = "h", "comm_mode", "experts"
+# Measurements that differ in these names still form one group, which lists their values.
+_POOLED = "dtype", "kernel"
 
 
 def calibration_error(call: CallFacts, machine: Machine) -> tuple[FitError | None, list[Refusal]]:
@@ -29,13 +31,13 @@ def calibration_error(call: CallFacts, machine: Machine) -> tuple[FitError | Non
 
 
 def scopes_around(rows: Iterable[tuple[CallFacts, float]]) -> tuple[Scope, ...]:
-    """Group measured calls that differ only in dtype and size, and return a scope for each group.
+    """Group measured calls that differ only in dtype, kernel and size, and return their scopes.
 
     Each row is a call and the relative error of its predicted time.
     """
     groups: dict[object, list[tuple[CallFacts, float]]] = {}
     for call, error in rows:
-        kind = [call.facts.get(name) for name in NAMES if name not in ("dtype", *_IGNORED)]
+        kind = [call.facts.get(name) for name in NAMES if name not in (*_POOLED, *_IGNORED)]
         groups.setdefault((call.op, *kind), []).append((call, abs(error)))
     return tuple(_scope(*zip(*group, strict=True)) for group in groups.values())
 

@@ -12,10 +12,20 @@ from mc2emu._arguments import either_of
 PLAIN, SAME, ADJACENT = "plain", "same", "adjacent"
 # A `measured` table that omits one of these keys means this value.
 USUAL = {"gather_format": PLAIN, "partial_format": SAME, "b_dtype": SAME, "placement": ADJACENT}
-NAMES = ("algorithm", "dtype", "format", *USUAL, "input", "comm_mode", "engine", "router")
+NAMES: tuple[str, ...] = (
+    "algorithm",
+    "dtype",
+    "format",
+    *USUAL,
+    "input",
+    "comm_mode",
+    "engine",
+    "router",
+)
+NAMES += ("kernel", "phase")
 # h is the length of a row that travels, and bytes the size of the whole tensor.
 NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
-NUMBERS += ("tokens", "top_k", "experts", "local_experts")
+NUMBERS += ("tokens", "top_k", "experts", "local_experts", "groups", "heads", "head_dim", "kv_len")
 WINDOW = "HCCL_BUFFSIZE"  # the argument of a refusal for lack of room
 ROOTED_OPS = "broadcast", "reduce", "gather", "scatter", "send"
 # The operators that a machine file may name.
@@ -25,6 +35,7 @@ OPS = (
     *("matmul_reduce_scatter", "all_gather_matmul", "matmul_all_reduce_add_rms_norm"),
     *("matmul_all_to_all", "all_to_all_matmul", "moe_dispatch", "moe_combine"),
     *("moe_combine_add_rms_norm", "alltoallv_gmm", "gmm_alltoallv"),
+    *("grouped_matmul", "attention", "vector"),
 )
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 
 from mc2emu.calls._call import Arguments, Call, Device, Request, Rule, Work
-from mc2emu.calls._costs import COLLECTIVE_LAUNCH, Pushed, VectorPass
+from mc2emu.calls._costs import COLLECTIVE_LAUNCH, COUNT_EXCHANGE, Pushed, VectorPass
 from mc2emu.calls._jobs import COMM, VECTOR, Job, JobGraph
 from mc2emu.calls._row_exchange import Arrivals
 from mc2emu.formats._dtypes import Array, as_array
@@ -112,7 +112,8 @@ class TokenCall(Routed):
 
     def _graph(self, rank: int) -> JobGraph:
         """The vector cores do it all, and HCCL issues nothing."""
-        return JobGraph(self.jobs, launch=(COLLECTIVE_LAUNCH,), engine=self.engine)
+        counts = () if self.returns else (COUNT_EXCHANGE,)
+        return JobGraph(self.jobs, launch=(COLLECTIVE_LAUNCH, *counts), engine=self.engine)
 
     def _facts(self) -> dict[str, str | int]:
         size = self.tokens * self.top_k * self.wire.row_bytes

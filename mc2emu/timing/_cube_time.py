@@ -11,6 +11,8 @@ from mc2emu.timing._blocks import BASE_M, BASE_N
 
 # A core multiplies 4,096 pairs of 2-byte elements in a cycle, and twice as many of half the size.
 _BYTES_PER_CYCLE = 8192
+# float32 has a quarter of float16's rate: half for its size, and half again.
+_WIDE_SLOWDOWN = 2
 # A core loads rows this much at a time, and a short last load takes as long as a full one.
 _LOAD_BYTES = 512
 _ALIGNMENT = 128
@@ -22,18 +24,36 @@ _RELAYOUT_PASSES = 3
 
 def multiply_us(product: Product, heights: Sequence[int], machine: Machine) -> float:
     """Time a matmul of row ranges of these heights, each cut into its own base blocks."""
+    down = sum(ceil_div(height, BASE_M) for height in heights)
+    return _blocks_us(product, sum(heights), down, 1, machine)
+
+
+def grouped_us(product: Product, groups: Sequence[tuple[int, int]], machine: Machine) -> float:
+    """Time (count, rows) groups, whose blocks share the cores. An empty group reads no weight."""
+    rows = sum(count * height for count, height in groups)
+    down = sum(count * ceil_div(height, BASE_M) for count, height in groups)
+    weights = sum(count for count, height in groups if height)
+    return _blocks_us(product, rows, down, weights, machine)
+
+
+def peak_us(multiply_adds: float, size: float, machine: Machine) -> float:
+    """Time one core at its peak rate, on elements of `size` bytes."""
+    cycles = multiply_adds * size * (_WIDE_SLOWDOWN if size > 2 else 1) / _BYTES_PER_CYCLE
+    return cycles / (1e3 * machine.clock_ghz)
+
+
+def _blocks_us(product: Product, rows: int, down: int, weights: int, machine: Machine) -> float:
+    """Time `rows` rows in `down` rows of blocks, against that many `weights` in all."""
     k, n, a, b, out, _ = product
-    rows, cores = sum(heights), machine.cube_cores
-    down, across = sum(ceil_div(height, BASE_M) for height in heights), ceil_div(n, BASE_N)
+    cores, across = machine.cube_cores, ceil_div(n, BASE_N)
     if not down * across:
         return 0.0
     # With fewer blocks than cores, narrower ones put more cores to work.
     across = max(across, min(cores // down, ceil_div(n, _FRACTAL)))
 
-    row_bytes = int(k * max(a, b))
+    row_bytes = int(k * (size := max(a, b)))
     loaded = round_up(row_bytes, _LOAD_BYTES if row_bytes >= _LOAD_BYTES else _ALIGNMENT)
-    cycles = BASE_M * BASE_N * loaded / _BYTES_PER_CYCLE
-    block_us = cycles / (1e3 * machine.clock_ghz * machine.cube_efficiency)
+    block_us = peak_us(BASE_M * BASE_N * loaded / size, size, machine) / machine.cube_efficiency
     # A partial block is faster only in proportion to the operand bytes that it loads.
     block_us *= (rows / down + n / across) / (BASE_M + BASE_N)
     if _weight_row(product) % _ALIGNMENT:
@@ -43,7 +63,7 @@ def multiply_us(product: Product, heights: Sequence[int], machine: Machine) -> f
         block_us *= 1 + machine.l2_penalty * min(in_use / (machine.l2_mib * 2**20), 2)
 
     cube_us = ceil_div(down * across, cores) * (block_us + machine.block_us)
-    memory_us = (rows * (k * a + n * out) + k * n * b) / (1e3 * machine.memory_gb_per_s)
+    memory_us = (rows * (k * a + n * out) + weights * k * n * b) / (1e3 * machine.memory_gb_per_s)
     return max(cube_us, memory_us)
 
 

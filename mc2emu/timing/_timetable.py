@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from mc2emu.calls import _costs as costs
 from mc2emu.calls._jobs import COMM, CUBE, VECTOR, Job, JobGraph, Key
-from mc2emu.machines._machine import Machine, driven_by
-from mc2emu.timing._cube_time import multiply_us, relayout_us
+from mc2emu.machines._machine import Machine, driven_by, supernode_as_server
+from mc2emu.timing._attention_time import attention_us
+from mc2emu.timing._cube_time import grouped_us, multiply_us, relayout_us
 from mc2emu.timing._link_time import issue_stage, launched_stages, row_slowdown, turn_stages
 from mc2emu.timing._stages import Stage, duration
-from mc2emu.timing._vector_time import Pass, vector_stage
+from mc2emu.timing._vector_time import Pass, stream_us, vector_stage
 
 
 class Placed(NamedTuple):
@@ -89,13 +90,11 @@ class Timetable:
             case costs.Multiply(product, heights, name):
                 return [Stage(CUBE, name, sum(multiply_us(product, x, machine) for x in heights))]
             case costs.GroupedMultiply(product, groups):
-                us = sum(count * multiply_us(product, [x], machine) for count, x in groups)
-                return [Stage(CUBE, "multiply", us)]
+                return [Stage(CUBE, "multiply", grouped_us(product, groups, machine))]
             case costs.Attend():
-                pairs = sum(c * q * kv for c, q, kv in cost.sequences) * cost.heads
-                return [Stage(CUBE, "attend", pairs * (cost.head_dim + cost.value_dim) / 8e7)]
-            case costs.Stream(size):
-                return [Stage(VECTOR, "stream", 3 + size / (1e3 * machine.memory_gb_per_s))]
+                return [Stage(CUBE, "attention", attention_us(cost, machine))]
+            case costs.Stream():
+                return [Stage(VECTOR, "stream", stream_us(cost, machine))]
             case costs.Relayout(product):
                 return [Stage(CUBE, "relayout", relayout_us(product, machine))]
             case costs.VectorPass(name, size, instructions, elements, rows, routes, track):
@@ -110,7 +109,8 @@ class Timetable:
                 return turn_stages(collective, machine, local, slowdown / machine.fused_link_share)
             case costs.Pushed(collective, behind):
                 hidden, stages = duration(self._alone([behind])), []
-                for stage in turn_stages(collective, machine, collective.payload, 1):
+                flat = supernode_as_server(machine)
+                for stage in turn_stages(collective, flat, collective.payload, 1):
                     saved = min(hidden, stage.us) if stage.name == "transfer" else 0
                     stages.append(stage._replace(us=stage.us - saved))
                     hidden -= saved

@@ -1,19 +1,25 @@
-"""How long it takes to add, quantize and dequantize."""
+"""How long the vector cores take: to add, to convert, and for a kernel of their own."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu.calls._costs import DECODE, ENCODE
+from mc2emu.calls._costs import DECODE, ENCODE, Stream
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._layout import element_size, scale_bytes
 from mc2emu.machines._machine import Machine
 from mc2emu.timing._stages import Stage
+
+# A flat kernel starts more cores as its tensors grow, which doubles its launch by this size.
+_ALL_CORES_BYTES = 2**18
+# A kernel that takes rows has started all cores by this many.
+_ALL_CORES_ROWS = 128
 
 
 class Pass(NamedTuple):
@@ -47,6 +53,20 @@ def vector_stage(name: str, cost: Pass, elements: int, machine: Machine) -> Stag
     """Time one pass."""
     us = float(pass_us(cost, machine)) * elements + machine.task_us * (elements > 0)
     return Stage("vector", name, us)
+
+
+def stream_us(cost: Stream, machine: Machine) -> float:
+    """Time a kernel from its launch. Its loads and its instructions overlap in part."""
+    size = cost.read + cost.written
+    launch = machine.vector_launch_us * (2 if cost.rows else 1 + min(size / _ALL_CORES_BYTES, 1))
+    launch += machine.vector_spread_us * min(cost.rows / _ALL_CORES_ROWS, 1)
+    # The kernel ends with its last results still in the L2 cache.
+    cached = min(cost.written, machine.vector_l2_share * machine.l2_mib * 2**20)
+    memory = (size - cached) / (1e3 * machine.memory_gb_per_s * machine.vector_memory_share)
+    compute = cost.instructions / (1e3 * machine.vector_gops * machine.vector_efficiency)
+    return launch + math.hypot(
+        memory, compute + cost.row_by_row * cost.rows * machine.vector_row_us
+    )
 
 
 def conversion(source: Encoding, target: Encoding, elements: int, machine: Machine) -> list[Stage]:

@@ -11,7 +11,9 @@ from mc2emu.machines import _files
 
 from support import ROOT
 
-SCRIPT = runpy.run_path(str(ROOT / "scripts" / "refit.py"))
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "scripts")
+    SCRIPT = runpy.run_path(str(ROOT / "scripts" / "refit.py"))
 
 
 def test_every_marked_constant_belongs_to_a_fit():
