@@ -28,7 +28,7 @@ class Timed(NamedTuple):
 def vector(kernel: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
     """Describe a kernel of the vector cores by its tensors."""
     read, written = ([math.prod(s) * dtype_size(t) for s, t in own] for own in (inputs, outputs))
-    shape, dtype = [*inputs, *outputs][(read + written).index(max(read + written))]
+    shape, dtype = max([*inputs, *outputs], key=lambda x: math.prod(x[0]))
     sizes = {"read": int(sum(read)), "written": int(sum(written)), "elements": math.prod(shape)}
     return "vector", {"kernel": kernel, "dtype": dtype, "width": (1, *shape)[-1], **sizes}
 

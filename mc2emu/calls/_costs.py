@@ -163,7 +163,7 @@ class Attend(Cost):
 
 
 @dataclass(frozen=True)
-class Stream(Cost):
+class VectorStream(Cost):
     """A kernel of the vector cores alone. The bytes and the instructions are its totals."""
 
     fitted_by = "vector"

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, NoReturn, Self
 
 from mc2emu.algorithms._contracts import ALL_GATHER
-from mc2emu.calls._call import Arguments, Call, Device, Request
 from mc2emu.calls import _costs as costs
+from mc2emu.calls._call import Arguments, Call, Device, Request
 from mc2emu.calls._jobs import CUBE, VECTOR, Job, JobGraph
 from mc2emu.calls._vector_kernels import ELEMENTWISE, vector_kernel
 from mc2emu.collectives._collective import collective
@@ -131,7 +131,7 @@ class VectorKernel(KernelCall):
         # Aligned rows are taken several at once, unless each has a scale to find.
         row_by_row = kernel.scales_rows or width * dtype_size(sizes["dtype"]) % _VECTOR_BLOCK_BYTES
         work = elements * kernel.instructions, rows, bool(row_by_row)
-        return self._one_job(VECTOR, costs.Stream(sizes["read"], sizes["written"], *work))
+        return self._one_job(VECTOR, costs.VectorStream(sizes["read"], sizes["written"], *work))
 
     def _facts(self) -> dict[str, str | int]:
         sizes = self._sizes

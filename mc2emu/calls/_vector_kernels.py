@@ -46,7 +46,7 @@ _KERNELS = ELEMENTWISE | {
 
 
 def vector_kernel(name: str) -> VectorWork:
-    """Look up a kernel. A backward pass does twice the forward's work; any other is a plain pass."""
+    """Look up a kernel. A backward does twice its forward's work; any other is a plain pass."""
     forward = name.removesuffix("_data").removesuffix("_backward")
     if name not in _KERNELS and (work := _KERNELS.get(forward)):
         return work._replace(instructions=2 * work.instructions)

@@ -130,6 +130,7 @@ class Machine:
 
     row_us: float = _cost(0.01, "routed", "vector")
     route_us: float = _cost(0.02, "routed", "vector")
+    supernode_penalty: float = _cost(0, "routed", most=_FRACTION)
     count_exchange_us: float = _cost(0, "routed", "latency")
 
     mode: str = "default"  # HCCL's, as HCCL_OP_EXPANSION_MODE sets it
@@ -221,12 +222,6 @@ def driven_by(machine: Machine, engine: str | None) -> Machine:
     """Return a machine with an engine's constants in place of its own."""
     own = dict(machine.engines).get(engine or "")
     return machine._with(dict(own)) if own else machine
-
-
-def supernode_as_server(machine: Machine) -> Machine:
-    """Return a machine as the vector cores see it: they reach a whole supernode by one port."""
-    ranks = machine.ranks_per_server * machine.servers_per_supernode
-    return machine._with({"ranks_per_server": ranks, "servers_per_supernode": 1})
 
 
 def _check_constant(name: str, value: float) -> None:

@@ -18,6 +18,7 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, has_tensor_scale
 from mc2emu.formats._layout import Span, byte_count, byte_ranges, whole
 from mc2emu.machines._machine import Machine, driven_by
+from mc2emu.machines._target import places_of
 from mc2emu.timing._routes import NETWORK, PACKAGE, assign_links
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._traffic import ALIGNMENT, Graph, Load, load_of
@@ -57,6 +58,14 @@ def turn_stages(
 ) -> list[Stage]:
     """Time a collective within a kernel, with each byte `slowdown` times as slow."""
     return _with_conversions(call, machine, local, _steps(call, ALIGNMENT, machine, slowdown))
+
+
+def pushed_stages(call: Collective, machine: Machine) -> list[Stage]:
+    """Time rows that the vector cores write to their peers, by one port in a whole supernode."""
+    servers = len({die // machine.ranks_per_server for die in places_of(machine, call.ranks)})
+    slowdown = 1 + machine.supernode_penalty * (1 - 1 / servers)
+    ranks = machine.ranks_per_server * machine.servers_per_supernode
+    return turn_stages(call, machine._with({"ranks_per_server": ranks}), call.payload, slowdown)
 
 
 def row_slowdown(call: Collective, machine: Machine) -> float:

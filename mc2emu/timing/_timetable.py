@@ -11,10 +11,16 @@ from typing import NamedTuple
 
 from mc2emu.calls import _costs as costs
 from mc2emu.calls._jobs import COMM, CUBE, VECTOR, Job, JobGraph, Key
-from mc2emu.machines._machine import Machine, driven_by, supernode_as_server
+from mc2emu.machines._machine import Machine, driven_by
 from mc2emu.timing._attention_time import attention_us
 from mc2emu.timing._cube_time import grouped_us, multiply_us, relayout_us
-from mc2emu.timing._link_time import issue_stage, launched_stages, row_slowdown, turn_stages
+from mc2emu.timing._link_time import (
+    issue_stage,
+    launched_stages,
+    pushed_stages,
+    row_slowdown,
+    turn_stages,
+)
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._vector_time import Pass, stream_us, vector_stage
 
@@ -93,7 +99,7 @@ class Timetable:
                 return [Stage(CUBE, "multiply", grouped_us(product, groups, machine))]
             case costs.Attend():
                 return [Stage(CUBE, "attention", attention_us(cost, machine))]
-            case costs.Stream():
+            case costs.VectorStream():
                 return [Stage(VECTOR, "stream", stream_us(cost, machine))]
             case costs.Relayout(product):
                 return [Stage(CUBE, "relayout", relayout_us(product, machine))]
@@ -109,8 +115,7 @@ class Timetable:
                 return turn_stages(collective, machine, local, slowdown / machine.fused_link_share)
             case costs.Pushed(collective, behind):
                 hidden, stages = duration(self._alone([behind])), []
-                flat = supernode_as_server(machine)
-                for stage in turn_stages(collective, flat, collective.payload, 1):
+                for stage in pushed_stages(collective, machine):
                     saved = min(hidden, stage.us) if stage.name == "transfer" else 0
                     stages.append(stage._replace(us=stage.us - saved))
                     hidden -= saved

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mc2emu.calls._costs import DECODE, ENCODE, Stream
+from mc2emu.calls._costs import DECODE, ENCODE, VectorStream
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._format import Encoding, Format
@@ -55,7 +55,7 @@ def vector_stage(name: str, cost: Pass, elements: int, machine: Machine) -> Stag
     return Stage("vector", name, us)
 
 
-def stream_us(cost: Stream, machine: Machine) -> float:
+def stream_us(cost: VectorStream, machine: Machine) -> float:
     """Time a kernel from its launch. Its loads and its instructions overlap in part."""
     size = cost.read + cost.written
     launch = machine.vector_launch_us * (2 if cost.rows else 1 + min(size / _ALL_CORES_BYTES, 1))

@@ -28,6 +28,20 @@ def test_the_busiest_link_or_port_sets_the_time(op, ids, topology, rows):
     assert time_us(op, ids, topology=topology) == pytest.approx(rows * ROW_US)
 
 
+@pytest.mark.parametrize(("op", "extra_us"), [("moe_dispatch", 5), ("moe_combine", 0)])
+def test_only_a_dispatch_exchanges_counts(op, extra_us):
+    assert time_us(op, TO_ALL, count_exchange_us=5) == pytest.approx(TOKENS * ROW_US + extra_us)
+
+
+@pytest.mark.parametrize(
+    ("servers", "penalty", "rows"), [(1, 0, TOKENS), (2, 0, 3 * TOKENS), (2, 1, 4.5 * TOKENS)]
+)
+def test_a_rank_reaches_a_whole_supernode_by_one_port(servers, penalty, rows):
+    layout = {"topology": "switch", "ranks_per_server": 2, "servers_per_supernode": servers}
+    us = time_us("moe_combine", TO_ALL, **layout, supernode_penalty=penalty)
+    assert us == pytest.approx(rows * ROW_US)
+
+
 @pytest.mark.parametrize(
     ("op", "format", "row_bytes"),
     [
