@@ -18,7 +18,7 @@ from mc2emu.timing._cube_time import peak_us
 _THINNEST = 1 / 3
 # The head_dim and value_dim together that the constants are for.
 _USUAL_WIDTH = 256
-# Under a causal mask a task computes one block past the diagonal, and masks this many keys.
+# A task applies a causal mask to at most this many keys.
 _MASKED_KEYS = 512
 # The backward pass has five matmuls for the forward's two.
 _BACKWARD = 2.5

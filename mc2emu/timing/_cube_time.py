@@ -11,7 +11,7 @@ from mc2emu.timing._blocks import BASE_M, BASE_N
 
 # A core multiplies 4,096 pairs of 2-byte elements in a cycle, and twice as many of half the size.
 _BYTES_PER_CYCLE = 8192
-# float32 has a quarter of float16's rate: half for its size, and half again.
+# Assumed: float32 has a quarter of float16's rate, half for its size and half again.
 _WIDE_SLOWDOWN = 2
 # A core loads rows this much at a time, and a short last load takes as long as a full one.
 _LOAD_BYTES = 512
