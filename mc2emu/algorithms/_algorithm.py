@@ -163,7 +163,7 @@ def _trace(
     schedules = [algorithm._steps(contract, each, size) for each in range(1 if rotation else size)]
     if order:
         terms = order.terms(size)
-        terms = rotation.terms(terms, -rank) if rotation else terms
+        terms = rotation.terms(terms, rotation.back(rank)) if rotation else terms
         schedules = [reordered(schedule, terms) for schedule in schedules]
     try:
         return trace(contract, schedules, blocks, algorithm.lanes, rotation)

@@ -110,7 +110,7 @@ def trace(
 
 
 @dataclass(slots=True)
-class _Message:
+class _Posting:
     value: Value | None = None
     level: int = 0
     matched: bool = False
@@ -122,7 +122,7 @@ class _Wire:
     def __init__(self, size: int, blocks: int, lanes: int) -> None:
         self.size, self.blocks, self.lanes, self.posts = size, blocks, lanes, 0
         self._pieces: dict[tuple[int, int], Piece] = {}
-        self._open: dict[tuple[int, int, Piece], list[_Message]] = {}
+        self._open: dict[tuple[int, int, Piece], list[_Posting]] = {}
 
     def piece(self, block: int, lane: int) -> Piece | None:
         """Return the piece, or None if it is out of range. NumPy integers are accepted."""
@@ -131,12 +131,12 @@ class _Wire:
             piece = self._pieces[block, lane] = Piece(int(block), int(lane))
         return piece
 
-    def post(self, route: tuple[int, int, Piece], value: Value | None, level: int = 0) -> _Message:
+    def post(self, route: tuple[int, int, Piece], value: Value | None, level: int = 0) -> _Posting:
         """Post a send of `value`, or a receive if `value` is None."""
         self.posts += 1
         queue = self._open.setdefault(route, [])
         if not queue or (queue[0].value is None) == (value is None):
-            queue.append(_Message(value, level))
+            queue.append(_Posting(value, level))
             return queue[-1]
         message = queue.pop(0)
         if not queue:
@@ -154,9 +154,9 @@ class _Loopback(_Wire):
         super().__init__(rotation.size, blocks, lanes)
         self._rotation = rotation
 
-    def post(self, route: tuple[int, int, Piece], value: Value | None, level: int = 0) -> _Message:
+    def post(self, route: tuple[int, int, Piece], value: Value | None, level: int = 0) -> _Posting:
         if value:
-            rotation, by, origin = self._rotation, -route[1], value.origin
+            rotation, by, origin = self._rotation, self._rotation.back(route[1]), value.origin
             piece = Piece(rotation.block(value.piece.block, by), value.piece.lane)
             origin = rotation.rank(origin, by) if isinstance(origin, int) else origin
             route = rotation.rank(0, by), 0, piece
@@ -222,7 +222,7 @@ class _Rank:
                 raise self._error(f"{action!r} is not a Send, Receive or Sum")
         return actions
 
-    def _post(self, action: Send | Receive) -> _Message:
+    def _post(self, action: Send | Receive) -> _Posting:
         piece = self._piece(action)
         peer = self._peers.get(action.to if isinstance(action, Send) else action.source)
         if peer is None:

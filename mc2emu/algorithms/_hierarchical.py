@@ -12,13 +12,22 @@ from itertools import chain, zip_longest
 
 from mc2emu.algorithms._algorithm import Algorithm, traced
 from mc2emu.algorithms._contracts import CONTRACTS, REDUCE_SCATTER
-from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, renumbered
+from mc2emu.algorithms._schedule import (
+    Receive,
+    ScheduleError,
+    ScheduleFunction,
+    Send,
+    Step,
+    Sum,
+    renumbered,
+)
+from mc2emu.algorithms._symmetric import Layered
 
 _WITHIN, _BETWEEN = 0, 1
 
 
 @dataclass(frozen=True)
-class TwoLevels:
+class TwoLevels(Layered):
     """The schedules. If the last server is not full, its ranks share the rails round-robin."""
 
     ranks_per_server: int
@@ -29,6 +38,14 @@ class TwoLevels:
     def lanes(self) -> int:
         """The larger lane count. The other level maps its lanes onto these round-robin."""
         return max(self.within.lanes, self.between.lanes)
+
+    def layers(self) -> tuple[int, Iterable[ScheduleFunction]]:
+        levels = self.within, self.between
+        parts = [
+            self.between.all_reduce,
+            *(x for y in levels for x in (y.reduce_scatter, y.all_gather)),
+        ]
+        return self.ranks_per_server, filter(None, parts)
 
     def reduce_scatter(self, rank: int, size: int) -> Iterator[Step]:
         """Reduce-scatter within servers, and then between them."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,25 +22,39 @@ _DIGITS = {"fixed": 0, "ranks": 1, "pairs": 2}
 
 
 class Rotation(NamedTuple):
-    """Adds to every rank's number, modulo the size. Ranks and blocks may be arrays."""
+    """Adds to every rank's number, modulo the size. Ranks and blocks may be arrays.
+
+    With a `width`, a number is a server and a place within it, and each wraps around by itself.
+    """
 
     size: int
     digits: int
+    width: int = 1
 
     def rank(self, rank: Any, by: Any) -> Any:
-        """Return the rank `by` places after `rank`."""
-        return (rank + by) % self.size
+        """Return the rank that is to `by` as `rank` is to rank 0."""
+        if (width := self.width) == 1:
+            return (rank + by) % self.size
+        return (rank // width + by // width) * width % self.size + (rank + by) % width
+
+    def back(self, by: int) -> int:
+        """Return what undoes a rotation."""
+        return -(by // self.width) * self.width % self.size + -by % self.width
 
     def block(self, block: Any, by: Any) -> Any:
         """Return the block that rank `by` uses where rank 0 uses `block`."""
         if self.digits == 2:
             return self.rank(block // self.size, by) * self.size + self.rank(block, by)
-        return (block + by) % self.size if self.digits else block + 0 * by
+        return self.rank(block, by) if self.digits else block + 0 * by
 
     def mask(self, ranks: int, by: int) -> int:
         """Rotate a bit mask of ranks."""
-        shifted = ranks << by % self.size
-        return (shifted | shifted >> self.size) & ((1 << self.size) - 1)
+        every, places = (1 << self.size) - 1, by % self.width
+        if places:
+            wrapped = every // ((1 << self.width) - 1) * ((1 << places) - 1)
+            ranks = (ranks << places & every & ~wrapped) | (ranks >> self.width - places & wrapped)
+        shifted = ranks << (by - places) % self.size
+        return (shifted | shifted >> self.size) & every
 
     def terms(self, terms: int | Terms, by: int) -> Any:
         """Rotate the terms of a sum."""
@@ -73,6 +88,14 @@ class _Symmetric:
             yield [rotation.action(x, rank) for x in step] if isinstance(step, Iterable) else step
 
 
+class Layered(ABC):
+    """Its methods are schedules that run other schedules within and between servers."""
+
+    @abstractmethod
+    def layers(self) -> tuple[int, Iterable[ScheduleFunction]]:
+        """Return the ranks of a server, and the schedules that it runs."""
+
+
 def symmetric(steps: Callable[[int], Iterable[Step]], blocks: str = "ranks") -> ScheduleFunction:
     """Make every rank's schedule from rank 0's, which is then checked and lowered only once.
 
@@ -93,12 +116,17 @@ def symmetric(steps: Callable[[int], Iterable[Step]], blocks: str = "ranks") -> 
 
 
 def rotation_of(
-    phases: Iterable[ScheduleFunction], size: int, blocks: int, owned: bool
+    phases: Sequence[ScheduleFunction], size: int, blocks: int, owned: bool
 ) -> Rotation | None:
     """Return the rotation from rank 0's steps to any rank's, or None if all must be checked.
 
     `owned` is whether ranks start or end with different blocks, which must then rotate.
     """
+    if len(phases) == 1 and isinstance(owner := getattr(phases[0], "__self__", None), Layered):
+        width, parts = owner.layers()
+        rotates = all(isinstance(each, _Symmetric) and each.digits == 1 for each in parts)
+        fills = blocks == size > width and not size % width
+        return Rotation(size, 1, width) if rotates and fills else None
     kinds = {each.digits if isinstance(each, _Symmetric) else None for each in phases}
     if len(kinds) != 1 or (digits := kinds.pop()) is None or size == 1:
         return None

@@ -76,7 +76,9 @@ class Ownership:
         """
         if self._call.byte_cut:
             return list(range(self._call.blocks)), np.arange(self._call.blocks)
-        columns, lengths = self._bounds[:-1] % self._row_units, np.diff(self._bounds)
+        # Where a block begins matters only if a row ends in a short unit.
+        columns = self._bounds[:-1] % self._row_units * bool(self._width % self._unit)
+        lengths = np.diff(self._bounds)
         keys = np.unique(lengths, return_inverse=True)[1] * self._row_units + columns
         _, first, kinds = np.unique(keys, return_index=True, return_inverse=True)
         return first.tolist(), kinds

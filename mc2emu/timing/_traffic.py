@@ -15,6 +15,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mc2emu.algorithms._checker import Piece, without_collection
+from mc2emu.algorithms._rooted import rooted_steps
+from mc2emu.algorithms._schedule import Send
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import Ownership
 from mc2emu.collectives._program import Program
@@ -32,17 +34,23 @@ class Traffic:
 
     @without_collection()
     def __init__(self, call: Collective) -> None:
-        trace = call.trace()
-        self.ranks, self.lanes, self.rotation = call.ranks, call.algorithm.lanes, trace.rotation
+        self.ranks, self.lanes = call.ranks, call.algorithm.lanes
         self.pieces = call.blocks * self.lanes
-        self.nodes_per_rank = 1 + max(map(len, trace.steps))
-
         encodings: dict[Encoding, int] = {}
         kinds: dict[tuple[int, ...], int] = {}
         sends: list[int] = []
         receives: list[int] = []
         additions: list[int] = []
-        for rank in range(len(trace.steps)):
+        # A broadcast has no symmetry, and its N^2 messages would be slow to check and lower.
+        only_moves = not call.contract.has_algorithms and call.ranks > 1
+        if only_moves := only_moves and call.payload == call.gather == call.out:
+            steps = rooted_steps(call.contract, self.lanes, 0, call.ranks)
+            self.rotation, self.nodes_per_rank, traced = None, 1 + len([*steps]), 0
+            encodings[call.payload], sends = 0, _rooted_sends(call, self.nodes_per_rank)
+        else:
+            self.rotation, traced = (trace := call.trace()).rotation, len(trace.steps)
+            self.nodes_per_rank = 1 + max(map(len, trace.steps))
+        for rank in range(traced):
             program = Program(call, rank)
             piece = [slot.piece.block * self.lanes + slot.piece.lane for slot in program.slots]
             code = [encodings.setdefault(slot.encoding, len(encodings)) for slot in program.slots]
@@ -63,8 +71,8 @@ class Traffic:
         sent, received = _columns(sends, 5), _columns(receives, 4)
         links = np.unique(sent[0] * self.ranks + sent[1])
         self.most_peers = int(np.bincount(links // self.ranks).max(initial=0))
-        if self.rotation:  # a symmetric send is received in the step of the same number
-            receiver = sent[1] * self.nodes_per_rank + sent[3]
+        if self.rotation or only_moves:  # each send is received in the step of the same number
+            receiver = sent[1] * self.nodes_per_rank + sent[3] % self.nodes_per_rank
         else:  # the sends of one piece between two ranks match in order, and lexsort is stable
             sent, received = (c[:, np.lexsort(c[:3])] for c in (sent, received))
             receiver = received[3]
@@ -77,7 +85,10 @@ class Traffic:
             by = np.arange(period if self.rotation else 1)[:, None]
             nodes, ahead = self.ranks * self.nodes_per_rank, by * self.nodes_per_rank
             sender, receiver, piece, code = self._transfers
-            pairs = ((sender + ahead) * nodes + (receiver + ahead) % nodes).ravel()
+            if self.rotation:
+                rank, step = np.divmod(receiver, self.nodes_per_rank)
+                receiver = self.rotation.rank(rank, by) * self.nodes_per_rank + step
+            pairs = ((sender + ahead) * nodes + receiver).ravel()
             items = (code * self.pieces + self.rotated(piece, by)).ravel()
             adder, piece, kind = self._additions
             added = np.broadcast_arrays(adder + ahead, self.rotated(piece, by), kind)
@@ -160,7 +171,9 @@ class Load(NamedTuple):
 
     def graph(self, period: int) -> Graph:
         """Return the smallest graph that represents all ranks, if links repeat every `period`."""
-        return self.traffic.graph(period if self.uniform else self.traffic.ranks)
+        rotation = self.traffic.rotation
+        repeats = self.uniform and rotation and (period == 1 or not period % rotation.width)
+        return self.traffic.graph(period if repeats else self.traffic.ranks)
 
     def sizes(self, graph: Graph) -> Array:
         """Count the bytes of each message."""
@@ -207,9 +220,20 @@ def _sizes(call: Collective) -> tuple[Array, Array, int, bool]:
     )
     ranges = (byte_ranges(call.payload, ownership.block(block))[0] for block in blocks[:-1])
     alignment = math.gcd(ALIGNMENT, *(stop - start for start, stop in ranges))
-    next_ranks = traffic.rotated(np.arange(traffic.pieces), 1)
-    uniform = all(np.array_equal(x, x[next_ranks]) for x in (elements, *sizes))
+    steps = {1, traffic.rotation.width if traffic.rotation else 1}
+    moved = [traffic.rotated(np.arange(traffic.pieces), by) for by in steps]
+    uniform = all(np.array_equal(x, x[order]) for x in (elements, *sizes) for order in moved)
     return elements, sizes.ravel(), alignment, uniform and traffic.rotation is not None
+
+
+def _rooted_sends(call: Collective, nodes_per_rank: int) -> list[int]:
+    sends: list[int] = []
+    for rank in range(call.ranks):
+        steps = rooted_steps(call.contract, lanes := call.algorithm.lanes, rank, call.ranks)
+        for node, step in enumerate(steps, rank * nodes_per_rank):
+            for x in step:
+                sends += (rank, x.to, x.block * lanes + x.lane, node, 0) if type(x) is Send else ()
+    return sends
 
 
 def _columns(flat: list[int], count: int) -> Array:

@@ -95,6 +95,38 @@ def test_the_same_prediction(algorithm, op, machine):
             assert_same_times(ours, theirs)
 
 
+@pytest.mark.parametrize("op", ["reduce_scatter", "all_gather", "all_reduce"])
+@pytest.mark.parametrize(
+    ("levels", "ranks", "is_symmetric"),
+    [
+        ((8, "fullmesh", "fullmesh"), 32, True),
+        ((4, "doublering", "switchwing"), 24, True),
+        ((16, "switchwing", "doublering"), 48, True),
+        ((3, "fullmesh", "doublering"), 24, True),
+        ((5, "fullmesh", "fullmesh"), 24, False),
+        ((8, "fullmesh", "halvingdoubling"), 32, False),
+    ],
+)
+def test_two_levels_are_symmetric_if_both_are_and_the_servers_are_full(
+    op, levels, ranks, is_symmetric
+):
+    algorithm = mc2emu.algorithms.hierarchical(*levels)
+    once, each = (bound(op, ranks, x, "int8") for x in (algorithm, general(algorithm)))
+    assert len(once.trace().steps) == (1 if is_symmetric else ranks)
+
+    def additions(program):
+        """The slots' order may differ."""
+        slots, added = program.slots, (x for step in program.steps for x in step.additions)
+        return {(slots[x.out], *(slots[term] for term in x.terms), *x[2:]) for x in added}
+
+    for rank in 1, ranks - 2:
+        assert additions(Program(once, rank)) == additions(Program(each, rank))
+    for rows in 4 * ranks, ranks + 9:
+        call = {"shape": (rows, 8192), "format": "bfloat16", "ranks": ranks}
+        both = algorithm, general(algorithm)
+        assert_same_times(*(mc2emu.predict_collective(op, algorithm=x, **call) for x in both))
+
+
 @pytest.mark.parametrize("name", ["fullmesh", "doublering"])
 def test_the_same_plan(name):
     problem = {"m": 2048, "k": 1024, "n": 4096, "ranks": 32, "dtype": "bfloat16"}

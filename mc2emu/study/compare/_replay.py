@@ -73,8 +73,9 @@ class _Replay:
                     sent[rank, to, program.slots[slot].piece].append(slot)
         for rank, program in enumerate(self._programs):
             for source, slot in (transfer for step in program.steps for transfer in step.receives):
-                piece = self._piece(program.slots[slot].piece, -source)
-                route = self._rank(source, -source), self._rank(rank, -source), piece
+                back = self._rotation.back(source) if self._rotation else 0
+                piece = self._piece(program.slots[slot].piece, back)
+                route = self._rank(source, back), self._rank(rank, back), piece
                 self._senders[_RankSlot(rank, slot)] = _RankSlot(source, sent[route].popleft())
 
     def _rank(self, rank: int, by: int) -> int:
@@ -93,7 +94,7 @@ class _Replay:
         """Find the slots that these ranks end with."""
         found = defaultdict(list)
         for rank in ranks:
-            for index, slot in enumerate(self._programs[self._rank(rank, -rank)].slots):
+            for index, slot in enumerate(self._programs[0 if self._rotation else rank].slots):
                 if slot.home is Home.RESULT:
                     found[self._piece(slot.piece, rank)].append(_RankSlot(rank, index))
         return found
