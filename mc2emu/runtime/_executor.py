@@ -22,7 +22,7 @@ from mc2emu.collectives._tensor_scales import TensorScales, announced
 from mc2emu.formats._dtypes import FLOAT32, Array, Bytes
 from mc2emu.formats._feedback import ErrorFeedback
 from mc2emu.formats._format import Encoding, is_stochastic
-from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, round_up
+from mc2emu.formats._layout import Span, Stored, byte_ranges, ceil_div, element_size, round_up
 from mc2emu.formats._out import apart_from, is_in_place
 from mc2emu.formats._tensor import QuantizedTensor, Tensor, empty, set_tensor_scale, stored
 from mc2emu.runtime._control import share_object
@@ -35,6 +35,8 @@ from mc2emu.runtime._transfers import CACHE_LINE, MessageTransfer, SharedTransfe
 
 _WINDOW_ELEMENTS = 1 << 21  # of one piece
 _SCRATCH_BYTES = 64 << 20
+# A staged window of this many bytes for each rank is still in the cache when its peer reads it.
+_STAGED_BYTES = 1 << 20
 # Messages are quicker for smaller pieces.
 _SHARED_ELEMENTS = 1 << 17
 _TAPED_ELEMENTS = 1 << 14  # of a whole sum
@@ -68,6 +70,8 @@ class _Executable:
         ]
         # All ranks must use the same windows, so size them for the rank with the most values.
         self._longest_window = _SCRATCH_BYTES // (4 * max(call.trace().most_values, 1))
+        cached = int(_STAGED_BYTES * call.ranks / element_size(call.payload))
+        self._longest_staged = min(self._longest_window // 2, cached)
         self._windows: dict[bool, _Windows] = {}
         # No seed and no tensor scale may change the actions from one run to the next.
         varies = call.scale_exchange or any(map(is_stochastic, (*call.partials, call.gather)))
@@ -78,7 +82,7 @@ class _Executable:
     def windows(self, staged: bool) -> _Windows:
         """Cut the pieces into windows. Both ranks map staged bytes, so staging halves the limit."""
         if staged not in self._windows:
-            length = min(_WINDOW_ELEMENTS, self._longest_window // (2 if staged else 1))
+            length = min(_WINDOW_ELEMENTS, self._longest_staged if staged else self._longest_window)
             self._windows[staged] = self._bind(ceil_div(self.largest_piece, length))
         return self._windows[staged]
 
