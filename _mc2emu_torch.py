@@ -31,6 +31,8 @@ def load() -> None:
     try:
         library.load()
     except ImportError as error:  # a program for the CPU still runs
+        if import_module("mc2emu.job._settings").JobSettings.from_environment().dry_ranks:
+            raise
         if is_first:
             print(f"mc2emu: {error}", file=sys.stderr)
     else:

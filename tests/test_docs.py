@@ -48,13 +48,13 @@ def sessions():
         shown.setdefault(command.removeprefix("$ "), set()).update(lines)
     for command, lines in shown.items():
         marks = [pytest.mark.torch] if " exec " in command else []
-        yield pytest.param(command, lines - {"..."}, marks=marks, id=command[:30])
+        yield pytest.param(command, lines - {"...", ""}, marks=marks, id=command[:30])
 
 
 @pytest.mark.parametrize(("command", "lines"), list(sessions()))
 def test_the_output_shown_is_real(command, lines):
     if " exec " in command:
-        pytest.importorskip("torch")
+        pytest.importorskip("transformers" if "llama" in command else "torch")
     words = shlex.split(command)
     if words[0] == "mpiexec":
         words = [*mpiexec(words[2]), sys.executable, *words[4:]]

@@ -240,6 +240,10 @@ class Call(ABC):
         """Return a rank's jobs, in an order that their dependencies allow."""
         return self._graph(rank).checked()
 
+    def foreseen(self, arguments: Arguments, rank: int, skew: float) -> Call:
+        """Settle a call with no other rank: all are like this one, and have a typical router."""
+        return self
+
     def unfused(self) -> tuple[JobGraph, Call]:
         """Return its jobs with no overlap, and the call whose refusals and accuracy they have."""
         return self.graph()._replace(overlaps=False), self

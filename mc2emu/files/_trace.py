@@ -18,6 +18,7 @@ class Slice(NamedTuple):
     start_us: float
     stop_us: float
     bytes: int | None = None
+    category: str | None = None  # by default the first word of the track
 
     def later(self, us: float) -> Self:
         """Return the same slice, `us` later."""
@@ -31,6 +32,7 @@ def write_trace(ranks: Sequence[Sequence[Slice]], clock: str, file: BinaryIO) ->
     """
     origin = min((piece.start_us for slices in ranks for piece in slices), default=0.0)
     tracks = [*_ENGINES, *(f"link to rank {to}" for to in range(len(ranks)))]
+    tracks = list(dict.fromkeys([*tracks, *(piece.track for own in ranks for piece in own)]))
     events = [e for rank, own in enumerate(ranks) for e in _events(rank, own, tracks, origin)]
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": clock}}
     file.write(json.dumps(trace).encode())
@@ -46,12 +48,12 @@ def _events(
     for track in sorted({piece.track for piece in slices}, key=tracks.index):
         thread = {"pid": pid, "tid": tids[track]}
         yield {"ph": "M", "name": "thread_name", **thread, "args": {"name": track}}
-    for track, name, turn, start, stop, size in slices:
+    for track, name, turn, start, stop, size, category in slices:
         details = {"turn": turn, "bytes": size}
         yield {
             "ph": "X",
             "name": name if turn is None else f"{name} turn {turn}",
-            "cat": track.split()[0],
+            "cat": category or track.split()[0],
             "pid": pid,
             "tid": tids[track],
             "ts": round(start - origin, 3),

@@ -1,7 +1,8 @@
-"""Logs a rank's calls with their predictions, for `mc2emu exec` to add up when the job is over.
+"""Logs a rank's calls and kernels, for `mc2emu exec` to add up when the job is over.
 
-Each process appends lines of JSON to a file of its own, so a rank that is killed loses nothing. A
-line holds the index of a CallCost, the call's error, and, on its first use, the CallCost itself.
+Each process appends lines of JSON to a file of its own. A call's line is written at once, so a rank
+that is killed loses none. It holds the index of a CallCost, the call's error and Placement, and, on
+its first use, the CallCost itself. Kernels are written many at a time, as a Batch.
 """
 
 from __future__ import annotations
@@ -11,26 +12,82 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mc2emu._operators import ROOTED
 from mc2emu.calls._call import Call, bind
 from mc2emu.files._trace import Slice
+from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Spec
+from mc2emu.job._settings import JobSettings
+from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
 from mc2emu.machines._setting import usual_machine
 from mc2emu.machines._target import target_of
 from mc2emu.timing._predict import predict
+from mc2emu.timing._timetable import Timetable
 
 # The sums of the squares of a result and of its error, and the largest error.
 Energies = tuple[float, float, float]
 _RAW = "uint8", "uint16", "uint32", "uint64"  # what stands in for a tensor that only moves
 _REASONS = "refusals", "uncalibrated"
+
+
+# The ledgers of the profilers that are running.
+PROFILED: list[str] = []
+
+
+class Placement(NamedTuple):
+    """Where a call is in predicted time, in nanoseconds. A call on CPU tensors has no stream."""
+
+    stream: str
+    span: int  # which entry into the marked range launched it, from 1; or 0
+    arrival: int = 0  # of this rank
+    start: int = 0  # when the last rank arrived
+    stop: int = 0
+
+
+@dataclass
+class Pace:
+    """The predicted time of a stream, as the calls of one of its entries run."""
+
+    stream: str
+    span: int
+    now: int = 0
+    last_arrival: Callable[[], int] = int  # among the ranks of the call that has just run
+
+    def place(self, ns: int) -> Placement:
+        """Let a call's time pass."""
+        arrival, start = self.now, max(self.now, self.last_arrival())
+        self.now = start + ns
+        return Placement(self.stream, self.span, arrival, start, self.now)
+
+
+class KernelCost(NamedTuple):
+    """An operator, and how far to trust the time of some of its kernels."""
+
+    name: str
+    typical_error: float | None
+    uncalibrated: Sequence[str]
+
+
+class Batch(NamedTuple):
+    """What the device has done since the last batch."""
+
+    rank: int
+    kinds: Sequence[KernelCost]
+    kernels: Sequence[int]  # five for each: its kind, stream, start, stop and span
+    streams: Sequence[str]
+    peak_bytes: int
+    unknown_reads: Mapping[str, int]
 
 
 class Entry(NamedTuple):
@@ -58,9 +115,10 @@ class CallCost(NamedTuple):
     format: str
     algorithm: str
     size: int
-    counts: bool  # true on one rank only, so that the report counts the call once
+    counts: int  # 1 on one rank only, so that the report counts the call once
     bytes_sent: int
     predicted_us: float
+    compute_us: float  # the part of that which is not exposed communication
     typical_error: float | None
     refusals: Sequence[Refusal]
     uncalibrated: Sequence[Refusal]
@@ -69,54 +127,101 @@ class CallCost(NamedTuple):
 
 
 class Ledger:
-    """The log of one rank of one process group. It is written to each of `folders`."""
+    """One rank of one process group: it lets each call's time pass, and logs the call."""
 
-    def __init__(self, folders: Sequence[str], rank: int, places: Sequence[int]) -> None:
-        self._folders, self._rank, self.places = folders, rank, tuple(places)
+    def __init__(self, job: JobSettings, rank: int, places: Sequence[int]) -> None:
+        self._job, self._rank, self.places = job, rank, tuple(places)
         self.description = ""  # the program's name for the group
-        self.is_kept = bool(folders)
 
-    def note(self, call: Call, **details: Any) -> None:
+    def note(self, call: Call, pace: Pace, **details: Any) -> None:
         """Log a call, with any further fields of an Entry."""
-        self._write(Entry(call, **details), self._rank, self.places)
+        copies = self._job.dry_ranks // len(self.places)
+        self._write(Entry(call, **details), pace, self._rank, self.places, copies)
 
-    def note_message(self, peer: int, size: int, sends: bool) -> None:
+    def note_message(self, peer: int, size: int, sends: bool, pace: Pace) -> None:
         """Log a send or a receive."""
-        if self.is_kept and peer != self._rank:
+        if peer != self._rank and (pace.stream or self._job.ledgers):
             ends = (self._rank, peer) if sends else (peer, self._rank)
             places = tuple(self.places[end] for end in ends)
-            x, target = Spec((size,), np.dtype(np.uint8)), target_of(usual_machine(), places)
-            call = bind(ROOTED["send"], 2, {"x": x}, target)
-            self._write(Entry(call), ends.index(self._rank), places)
+            call, copies = _message(size, usual_machine(), places), self._job.dry_ranks * sends
+            self._write(Entry(call), pace, ends.index(self._rank), places, copies)
 
-    def _write(self, entry: Entry, rank: int, places: tuple[int, ...]) -> None:
-        for folder in self._folders:
+    def _write(
+        self, entry: Entry, pace: Pace, rank: int, places: tuple[int, ...], copies: int
+    ) -> None:
+        at = pace.place(_nanoseconds(entry.call)) if pace.stream else Placement("", pace.span)
+        for folder in *self._job.ledgers, *PROFILED:
             entry = entry._replace(group=self.description, group_ranks=self.places)
-            _log_file(folder, os.getpid()).write(entry, rank, places)
+            _log_file(folder).write(entry, at, rank, places, copies)
+
+
+@lru_cache(maxsize=256)
+def _message(size: int, machine: Machine, places: tuple[int, ...]) -> Call:
+    x = Spec((size,), np.dtype(np.uint8))
+    return bind(ROOTED["send"], 2, {"x": x}, target_of(machine, places))
+
+
+@lru_cache(maxsize=256)
+def _nanoseconds(call: Call) -> int:
+    return round(1000 * Timetable(call.graph(), call.machine).time())
+
+
+def write_batch(folders: Sequence[str], batch: Batch) -> None:
+    """Log some kernels. `batch.kinds` are all that the process has had."""
+    for folder in folders:
+        _log_file(folder).write_batch(batch)
 
 
 class _LogFile:
     """The log file that all of a process's ledgers share."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self._file, self._lock = file, threading.Lock()
+    def __init__(self, descriptor: int) -> None:
+        self.file, self._lock = os.fdopen(descriptor, "w"), threading.Lock()
         self._numbers: dict[object, int] = {}
+        self._kinds = 0
 
-    def write(self, entry: Entry, rank: int, places: tuple[int, ...]) -> None:
+    def write(
+        self, entry: Entry, at: Placement, rank: int, places: tuple[int, ...], copies: int
+    ) -> None:
         key = entry._replace(error=None), rank, places
         with self._lock:
-            cost = None if key in self._numbers else _cost_of(entry, rank, places)
+            cost = None if key in self._numbers else _cost_of(entry, rank, places, copies)
             number = self._numbers.setdefault(key, len(self._numbers))
-            line = json.dumps([number, entry.error, cost and _stored(cost)])
-            print(line, file=self._file, flush=True)
+            line = json.dumps([number, entry.error, at, cost and _stored(cost)])
+            print(line, file=self.file, flush=True)
+
+    def write_batch(self, batch: Batch) -> None:
+        with self._lock:
+            new = batch.kinds[self._kinds :]
+            self._kinds += len(new)
+            print(json.dumps(batch._replace(kinds=new)._asdict()), file=self.file, flush=True)
 
 
-@cache
-def _log_file(folder: str, process: int) -> _LogFile:
-    return _LogFile(os.fdopen(tempfile.mkstemp(dir=folder, prefix=f"{time.time_ns()}-")[0], "w"))
+_files: dict[tuple[str, int], _LogFile] = {}
 
 
-def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
+def _log_file(folder: str) -> _LogFile:
+    if (key := (folder, os.getpid())) not in _files:
+        descriptor, _ = tempfile.mkstemp(dir=folder, prefix=f"{time.time_ns()}-")
+        _files.setdefault(key, _LogFile(descriptor))
+    return _files[key]
+
+
+@contextmanager
+def profiled() -> Iterator[Path]:
+    """Within this, the process also logs to a folder of its own."""
+    with tempfile.TemporaryDirectory(prefix="mc2emu-") as folder:
+        PROFILED.append(folder)
+        try:
+            yield Path(folder)
+        finally:
+            PROFILED.remove(folder)
+            if own := _files.pop((folder, os.getpid()), None):
+                own.file.close()
+
+
+def _cost_of(entry: Entry, rank: int, places: tuple[int, ...], copies: int) -> CallCost:
+    """In a dry run, this rank stands for all ranks of some `copies` of the call."""
     call, got, (op, facts) = entry.call, predict(entry.call), entry.call.facts
     how, kind = call.describe(), entry.kind or op
     cost = CallCost(
@@ -129,9 +234,10 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...]) -> CallCost:
         format=entry.dtype or ("bytes" if how["format"] in _RAW else how["format"]),
         algorithm=how["algorithm"],
         size=int(facts["bytes"]) if entry.size is None else entry.size,
-        counts=rank == 0,
-        bytes_sent=got.bytes_sent[rank],
+        counts=copies or int(rank == 0),
+        bytes_sent=copies * got.wire_bytes or got.bytes_sent[rank],
         predicted_us=got.time_us,
+        compute_us=got.compute_us and got.time_us - got.exposed_comm_us,
         typical_error=got.typical_error,
         refusals=got.refusals,
         uncalibrated=got.uncalibrated,
@@ -158,13 +264,49 @@ def _loaded(cost: CallCost) -> CallCost:
     return cost._replace(timeline=[Slice(*x) for x in cost.timeline], **reasons)
 
 
-def read_ledger(folder: Path) -> Iterator[tuple[CallCost, Energies | None]]:
-    """Yield every call of every process, each process's in order."""
-    for path in sorted(folder.iterdir()):
-        costs: list[CallCost] = []
-        with path.open() as file:
-            # A process may have been killed in the middle of its last line.
-            for number, error, fields in (json.loads(x) for x in file if x.endswith("\n")):
-                if fields:
-                    costs.append(_loaded(CallCost(*fields)))
-                yield costs[number], error
+class Logged(NamedTuple):
+    """A call, as it is read back."""
+
+    cost: CallCost
+    error: Energies | None
+    at: Placement
+
+
+@dataclass
+class ProcessLog:
+    """All that one process has logged."""
+
+    rank: int = 0
+    calls: list[Logged] = field(default_factory=list)
+    kinds: list[KernelCost] = field(default_factory=list)
+    kernels: Array = field(default_factory=lambda: np.empty((0, 5), np.int64))
+    streams: Sequence[str] = ()
+    peak_bytes: int = 0
+    unknown_reads: Counter[str] = field(default_factory=Counter)
+
+
+def read_ledger(folder: Path, only_marked: bool = True) -> list[ProcessLog]:
+    """Read each process's log, in the order in which they began."""
+    logs = list(map(_read, sorted(folder.iterdir())))
+    for log in logs if only_marked else ():
+        log.calls = [x for x in log.calls if x.at.span]
+        log.kernels = log.kernels[log.kernels[:, -1] > 0]
+    return logs
+
+
+def _read(path: Path) -> ProcessLog:
+    log, costs, kernels = ProcessLog(), list[CallCost](), list[Array]()
+    with path.open() as file:
+        # A process may have been killed in the middle of its last line.
+        for line in (json.loads(x) for x in file if x.endswith("\n")):
+            if isinstance(line, dict):
+                log.rank, kinds, numbers, log.streams, log.peak_bytes, reads = Batch(**line)
+                log.kinds += (KernelCost(*x) for x in kinds)
+                log.unknown_reads.update(reads)
+                kernels.append(np.array(numbers, np.int64).reshape(-1, 5))
+            else:
+                number, error, at, fields = line
+                costs += [_loaded(CallCost(*fields))] if fields else []
+                log.calls.append(Logged(costs[number], error, Placement(*at)))
+    log.rank, log.kernels = costs[0].rank if costs else log.rank, np.vstack([log.kernels, *kernels])
+    return log

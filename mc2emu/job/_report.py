@@ -1,17 +1,14 @@
-"""Adds up a job's ledger. A rank's calls follow one another, and the slowest rank sets the time."""
+"""Adds up the communication calls of a job's ledger, as if each rank's followed one another."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mc2emu.files._trace import Slice
-from mc2emu.job._ledger import CallCost, Energies
-
-Calls = Iterable[tuple[CallCost, Energies | None]]
+from mc2emu.job._ledger import CallCost, Energies, ProcessLog
 
 
 @dataclass
@@ -27,8 +24,8 @@ class _Total:
 
     def add(self, cost: CallCost, error: Energies | None) -> None:
         if cost.counts:
-            self.sizes[cost.size] += 1
-            self.too_small += cost.too_small
+            self.sizes[cost.size] += cost.counts
+            self.too_small += cost.too_small * cost.counts
         self.wire_bytes += cost.bytes_sent
         self.us_by_rank[cost.rank] += cost.predicted_us
         typical = math.nan if cost.typical_error is None else cost.typical_error
@@ -58,10 +55,10 @@ class _Total:
         }
 
 
-def summary(calls: Calls) -> dict[str, Any]:
+def summary(logs: Sequence[ProcessLog]) -> dict[str, Any]:
     """Return the figures of the whole job, and under "calls" of each kind, slowest first."""
     whole, kinds = _Total(), defaultdict[tuple[object, ...], _Total](_Total)
-    for cost, error in calls:
+    for cost, error, _ in (call for log in logs for call in log.calls):
         row = cost.kind, cost.group, tuple(cost.group_ranks), cost.ranks
         for total in whole, kinds[*row, cost.format, cost.algorithm, cost.machine]:
             total.add(cost, error)
@@ -70,18 +67,7 @@ def summary(calls: Calls) -> dict[str, Any]:
         dict(zip(names, kind, strict=True)) | x.fields() for kind, x in kinds.items()
     ]
     rows.sort(key=lambda row: -row["predicted_us"])
-    return {"ranks": len(whole.us_by_rank), **whole.fields(), "calls": rows}
-
-
-def timelines(calls: Calls) -> list[list[Slice]]:
-    """Return each rank's predicted slices, with one for each whole call."""
-    slices, clocks = defaultdict[int, list[Slice]](list), defaultdict[int, float](float)
-    for cost, _ in calls:
-        start = clocks[cost.rank]
-        clocks[cost.rank] = stop = start + cost.predicted_us
-        slices[cost.rank].append(Slice("call", cost.kind, None, start, stop, cost.size))
-        slices[cost.rank] += (piece.later(start) for piece in cost.timeline)
-    return [slices[rank] for rank in range(max(slices, default=-1) + 1)]
+    return {"ranks": len({log.rank for log in logs}), **whole.fields(), "calls": rows}
 
 
 def _decibels(signal: float, noise: float) -> float:

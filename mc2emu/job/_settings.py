@@ -21,7 +21,7 @@ _VARIABLE = "MC2EMU_JOB"
 
 
 class JobSettings(NamedTuple):
-    """How floating-point tensors are sent, whether races raise, and where calls are logged."""
+    """How floating-point tensors are sent, how the device runs, and where its work is logged."""
 
     # Each of the first three is a name, or file.py:name with an absolute path.
     format: str | None = None
@@ -31,6 +31,10 @@ class JobSettings(NamedTuple):
     apply_to: tuple[str, ...] = (SUMS,)
     groups: tuple[str, ...] = ()  # patterns for descriptions, or lists of ranks; by default all
     ignores_races: bool = False
+    host_launch_us: float = 0.0
+    range: str | None = None  # the name of the record_function that the ledger is limited to
+    dry_ranks: int = 0  # in a dry run, how many ranks the process stands for
+    skew: float = 0.0  # of a dry run's routers
     # An `exec` within another adds its own folders to these.
     ledgers: tuple[str, ...] = ()
     watchers: tuple[str, ...] = ()  # for JOINED and QUANTIZED

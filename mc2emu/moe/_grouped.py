@@ -124,6 +124,13 @@ class GroupedCall(Routed):
         sizes = {"k": self.k, "n": self.n, "experts_per_turn": self.experts_per_turn}
         return super().agreed() | sizes
 
+    def foreseen(self, arguments: Arguments, rank: int, skew: float) -> Call:
+        """The ranks that hold the tokens all route them as this one does."""
+        sends, receives = (work := self.start(arguments, Device.idle(rank))).table
+        if self.sends_first or receives is None:
+            return work.settle(self, [(sends, None)] * self.ranks)
+        return work.settle(self, [(np.tile(own, (self.ranks, 1)), None) for own in receives])
+
     def turn_jobs(self, turn: int, heights: Sequence[int], counts: Array) -> list[Job]:
         """Return the jobs of a turn, in which the busiest rank's experts have these many rows."""
         moved, sides = self.exchange(counts), {"encode": counts.sum(1), "decode": counts.sum(0)}

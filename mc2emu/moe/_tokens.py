@@ -19,7 +19,8 @@ from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._chips import chip_of
 from mc2emu.moe._call import Routed, all_to_all_of
 from mc2emu.moe._kernels import HIERARCHY, moe_rules, window_mib
-from mc2emu.moe._routing import ExpertLayer, Hop, check_id_table, checked_ids, expert_layer
+from mc2emu.moe._router import typical_ids
+from mc2emu.moe._routing import ExpertLayer, Hop, Pairs, check_id_table, checked_ids, expert_layer
 from mc2emu.moe._wire import RowWire
 
 
@@ -92,6 +93,21 @@ class TokenCall(Routed):
 
     def window_mib(self) -> int | None:
         return window_mib(self, chip) if (chip := chip_of(self.machine)) else None
+
+    def foreseen(self, arguments: Arguments, rank: int, skew: float) -> Call:
+        # What describes the rows that really came would contradict the typical ids.
+        own: dict[str, Any] = dict.fromkeys(("mask", "counts", "ordinals", "sources"))
+        own["expert_ids"] = typical_ids(0, self.tokens, self.top_k, self.experts, 0)
+        work = self.start({**arguments, **own}, Device.idle(rank))
+        return work.settle(self, [(x, *work.table[1:]) for x in self._typical_places(skew)])
+
+    def typical_counts(self, rank: int, skew: float) -> Array:
+        """Return how many rows each of a rank's experts has, in the call that is foreseen."""
+        return np.asarray(Pairs(self.layer, self._typical_places(skew)).counts(rank).sum(axis=1))
+
+    def _typical_places(self, skew: float) -> list[Array]:
+        ids = typical_ids(0, self.ranks * self.tokens, self.top_k, self.experts, skew)
+        return [self.layer.places(*each) for each in enumerate(np.split(ids, self.ranks))]
 
     def pass_job(self, kind: str, turn: int | None, rows: int) -> Job:
         """Return the job of a pass over the busiest rank's rows."""

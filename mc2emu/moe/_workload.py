@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
@@ -10,9 +9,8 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
-from mc2emu._arguments import number_above, whole_number
+from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
-from mc2emu._memory import require_memory
 from mc2emu.algorithms._builtin import AUTO, BUILTIN
 from mc2emu.calls._call import Arguments, Call, Device, Operator, bind
 from mc2emu.calls._workload import Sizes, Workload, as_operand
@@ -22,6 +20,7 @@ from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import Target
 from mc2emu.moe._kernels import HIERARCHY
+from mc2emu.moe._router import random_ids
 from mc2emu.moe._routing import checked_ids, expert_layer
 from mc2emu.moe._wire import row_format_name
 
@@ -60,7 +59,7 @@ class RoutedWorkload(Workload):
         if tables is None:
             top_k = asked.get("top_k", min(shown["top_k"], shown["experts"]))
             shape, seed = (ranks, shown["tokens"], top_k), sizes.get("seed", 0)
-            ids = _random_ids(shape, shown["experts"], skew, seed)
+            ids = random_ids(shape, shown["experts"], skew, seed)
         else:
             ids = [
                 checked_ids(x, shown["experts"], None, f"rank {r}'s ") for r, x in enumerate(tables)
@@ -212,17 +211,3 @@ class ReturnWorkload(GroupedWorkload):
 
     to_experts = False
     x_axes: ClassVar[dict[str, int]] = {"n": 1}
-
-
-def _random_ids(shape: tuple[int, int, int], experts: int, skew: float, seed: int) -> list[Array]:
-    """The i-th most popular expert is drawn in proportion to 1 / i^skew, without replacement."""
-    ranks, tokens, top_k = shape
-    if top_k > experts:
-        raise ValueError(f"top_k is {top_k}, but there are only {experts} experts")
-    require_memory(8 * tokens * (3 * experts + ranks * top_k), "the router's choices")
-    rng = np.random.default_rng(whole_number(seed, "seed", 0))
-    if not 0 <= number_above(skew, "skew", -math.inf) <= 100:
-        raise ValueError(f"skew must be from 0 to 100, got {skew!r}")
-    logits = -skew * np.log1p(rng.permutation(experts))
-    noisy = (logits + rng.gumbel(size=(tokens, experts)) for _ in range(ranks))
-    return [np.argsort(-each, axis=1)[:, :top_k].copy() for each in noisy]

@@ -18,7 +18,7 @@ from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime._links import Links
 
 _INLINE = 40  # a table of up to this many bytes travels in the record
-_RECORD = struct.Struct(f"<16sq{_INLINE}s")
+_RECORD = struct.Struct(f"<16sqq{_INLINE}s")
 # A program's own call, as fields of the signature of the call that carries it.
 Purpose = tuple[tuple[str, object], ...]
 # If one of these differs, anything else may.
@@ -55,10 +55,12 @@ class _Failure(NamedTuple):
 def agree(links: Links, signature: Signature, table: object = None) -> list[Any]:
     """Raise unless all ranks have this signature, and return every rank's `table`."""
     data = pickle.dumps(table)
-    records = share_record(links, record := _RECORD.pack(signature.digest, len(data), data))
+    record = _RECORD.pack(signature.digest, links.arrival_ns, len(data), data)
+    records = share_record(links, record)
     if len(data) <= _INLINE and records.count(record) == links.size:
         return [table] * links.size
-    digests, sizes, tables = zip(*map(_RECORD.unpack, records), strict=True)
+    digests, arrivals, sizes, tables = zip(*map(_RECORD.unpack, records), strict=True)
+    links.arrival_ns = max(arrivals)
     if len(set(digests)) == 1:
         inline = max(sizes) <= _INLINE
         return list(map(pickle.loads, tables if inline else share_bytes(links, data, sizes)))

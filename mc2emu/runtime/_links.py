@@ -60,6 +60,8 @@ class Links:
         self.stats = Stats()
         self.paced = link_gb_per_s is not None
         self.timeline: HostTimeline | None = None
+        # When this rank reaches its next call, in predicted time; once agreed, the last rank's.
+        self.arrival_ns = 0
         self._interrupted, self._interruption = threading.Event(), ""
         self._caller = threading.RLock()
         self._transport, self._timeout = transport, timeout

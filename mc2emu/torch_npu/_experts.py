@@ -14,10 +14,11 @@ from mc2emu.formats._dtypes import Array, plain_dtype
 from mc2emu.npu._matmul import Matmul
 from mc2emu.runtime._agreement import Signature, agree
 from mc2emu.runtime._communicator import links_of
-from mc2emu.torch_npu import _shapes
+from mc2emu.torch_npu import _clock, _shapes
+from mc2emu.torch_npu._costs import Kernel, Operand, by_groups
 from mc2emu.torch_npu._kinds import E8M0, FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
-from mc2emu.torch_npu._registration import registered
+from mc2emu.torch_npu._registration import Args, registered
 from mc2emu.torch_npu._rules import (
     NotEmulatedError,
     calling_on,
@@ -31,7 +32,14 @@ _FLOATS = *HALVES, "float32"
 _OUR_NAMES = {"bias": "bias", "scale": "dequant_scale", "per_token_scale": "pertoken_scale"}
 
 
-@registered(_shapes.grouped_matmul)
+def _grouped_cost(args: Args, results: Sequence[Tensor]) -> Kernel:
+    sizes = np.array(x.tolist() if isinstance(x := args.group_list, torch.Tensor) else x)
+    is_counts = args.group_list_type == 1 and isinstance(x, torch.Tensor)
+    a, b, y = (Operand.of(each[0]) for each in (args.x, args.weight, results))
+    return by_groups(a, b, (sizes if is_counts else np.diff(sizes, prepend=0)).tolist(), y.kind)
+
+
+@registered(_shapes.grouped_matmul, cost=_grouped_cost)
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
@@ -161,7 +169,9 @@ def _npu_distribute_barrier(
     with calling_on(group, world_size) as ranks:
         not_emulated(elastic_info=elastic_info)
         require_feature("has_barrier", "distribute_barrier", ranks.machine)
-        agree(links_of(ranks.comm), Signature({"collective": "barrier"}))
+        with _clock.communicating(links := links_of(ranks.comm)) as pace:
+            agree(links, Signature({"collective": "barrier"}))
+            pace.place(0)
         return x_ref
 
 

@@ -11,9 +11,10 @@ from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._scale_word import scale_word, scales_in
 from mc2emu.torch_npu import _shapes
+from mc2emu.torch_npu._costs import Kernel, Operand, matmul
 from mc2emu.torch_npu._kinds import AS_BYTES, HALVES, WORDS, DTypeCode, kind_of
 from mc2emu.torch_npu._operands import SMALL_FLOATS, scaled_floats
-from mc2emu.torch_npu._registration import by_autograd, registered
+from mc2emu.torch_npu._registration import Args, by_autograd, registered
 from mc2emu.torch_npu._rules import NotEmulatedError, either, not_emulated, require_feature
 from mc2emu.torch_npu._tensors import (
     FRACTAL_NZ,
@@ -74,7 +75,13 @@ def npu_trans_quant_param(
     return as_torch(words.view(np.int64))
 
 
-@registered(_shapes.quant_matmul)
+def _matmul_cost(args: Args, y: Tensor) -> Kernel:
+    pairs = (args.x1, args.x1_dtype), (args.x2, args.x2_dtype)
+    kinds = (kind_of(x.dtype if code is None else code, "a dtype") for x, code in pairs)
+    return matmul(Operand.of(args.x1), Operand.of(args.x2), Operand.of(y).kind, *kinds)
+
+
+@registered(_shapes.quant_matmul, cost=_matmul_cost)
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.machines._chips import A2, A3, Chip
 from mc2emu.moe._dispatch import Dispatched
 from mc2emu.moe._kernels import MoeKernel
+from mc2emu.moe._tokens import TokenCall
 from mc2emu.npu._block_quant import encoded
 from mc2emu.torch_npu import _shapes
+from mc2emu.torch_npu._clock import job
+from mc2emu.torch_npu._dry import SkippedError
 from mc2emu.torch_npu._kinds import E8M0, FP4, FP8, HALVES, DTypeCode, kind_of
 from mc2emu.torch_npu._moe_layer import MoeLayer, MoeOutcome, vendor_names
 from mc2emu.torch_npu._registration import registered
@@ -126,7 +129,12 @@ def _dispatch(
                 yield f"quant_mode must be 0 or 2, got {mode}"
 
         hidden = x.shape[1] * (2 if x.kind in FP4 else 1)
-        outcome = layer.run("moe_dispatch", lambda _: options, own_rules, hidden)
+        try:
+            outcome = layer.run("moe_dispatch", lambda _: options, own_rules, hidden)
+        except SkippedError as skipped:  # a dry run times the experts' matmuls by their rows
+            own = cast(TokenCall, skipped.call).typical_counts(layer.rank, job().skew)
+            skipped.values = {3: own if arguments["expert_token_nums_type"] else own.cumsum()}
+            raise
         got: Dispatched = outcome.result
         rows, per_expert = layer.capacity, got.counts.sum(axis=1, dtype=np.int64)
         data, scales = _planes(got, rows, kind)

@@ -1,11 +1,10 @@
-"""One registration gives a function of the vendor's its kernel, its shape rule and its gradient."""
+"""One registration gives a function of the vendor's its kernel, shape rule, gradient and cost."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
@@ -13,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from mc2emu.torch_npu import _clock, _dry
+from mc2emu.torch_npu._costs import Kernel, Operand, kernel_of
 from mc2emu.torch_npu._rules import calling
 from mc2emu.torch_npu._tensors import Tensor
 
@@ -31,15 +32,17 @@ def registered(
     *,
     backward: Backward | None = None,
     writes: Sequence[str] = (),
+    cost: Callable[[Args, Any], Kernel] | None = None,
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Register a kernel, and return the function that programs call.
 
     `results` makes empty results. Without it the kernel must be a formula in torch's operators,
-    which works on meta tensors too. `writes` names the arguments that it changes.
+    which works on meta tensors too. `writes` names the arguments that it changes. `cost` takes the
+    arguments and the results; without it a call is timed by its communication, or as one pass.
     """
 
     def register(kernel: Callable[_P, _R]) -> Callable[_P, _R]:
-        FUNCTIONS[kernel.__name__] = own = Function(kernel, results, backward, tuple(writes))
+        FUNCTIONS[kernel.__name__] = own = Function(kernel, results, backward, tuple(writes), cost)
         return own.entry(needs_npu=False)
 
     return register
@@ -65,7 +68,9 @@ class Function:
     kernel: Callable[..., Any]
     results: Callable[[Args], Any] | None
     backward: Backward | None
-    writes: tuple[str, ...]
+    writes: tuple[str, ...] = ()
+    cost: Callable[[Args, Any], Kernel] | None = None
+    prefix: str = "torch_npu."  # of its name in reports
     operator: Any = None
 
     def __post_init__(self) -> None:
@@ -101,11 +106,41 @@ class Function:
             return self.empty_results(*args, **kwargs)
         if needs_npu:
             require_one_npu(self.name, tensors)
-        with _launched_as(self.name, device), calling(self.name), torch.no_grad():
-            results = self.kernel(*args, **kwargs)
-            if self.results is None or device.type == "cpu":
-                return results
-            return tree_map_only(torch.Tensor, lambda x: x.to(device), results)
+        with _clock.fused(self.prefix + self.name, device) as launch, torch.no_grad():
+            with calling(self.name):
+                results = self._computed(device, tensors, args, kwargs)
+            if self.results and device.type != "cpu":
+                results = tree_map_only(torch.Tensor, lambda x: x.to(device), results)
+                results = _dry.forgotten(results) if _clock.job().dry_ranks else results
+            launch.charge(lambda: self.timed_as(self.named(args, kwargs), results))
+            return results
+
+    def _computed(
+        self, device: torch.device, tensors: Sequence[Tensor], args: Any, kwargs: Any
+    ) -> Any:
+        """A dry run skips a large call. It follows a light formula, whose operators skip singly."""
+        skip = functools.partial(_dry.skipped, self.empty_results, self.name, device, args, kwargs)
+        communicates = not _GROUPS.isdisjoint(self.signature.parameters)
+        if (self.results or self.cost) and not communicates and _dry.is_large(tensors):
+            return _dry.forgotten(tensors[0]) if self.name.endswith("_") else skip()
+        try:
+            return self.kernel(*args, **kwargs)
+        except _dry.SkippedError as skipped:
+            results = skip()
+            for index, values in skipped.values.items():
+                results[index].copy_(torch.from_numpy(values))
+            return results
+
+    def timed_as(self, args: Args, results: Any, suffix: str = "") -> Kernel | None:
+        """Return the kernel that a call is timed as, or with a `suffix` its backward pass."""
+        if self.cost:
+            op, sizes = self.cost(args, results)
+            return op, sizes | ({"backward": True} if suffix else {})
+        reads = [x for name, x in vars(args).items() if name not in self.writes]
+        updates = [getattr(args, name) for name in self.writes]
+        roles = reads, updates, [] if updates else tree_flatten(results)[0]
+        read, updated, written = ([*map(Operand.of, _tensors_in(x, {}))] for x in roles)
+        return kernel_of(self.name + suffix, read, updated, written)
 
     def empty_results(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return what a call would, without its values."""
@@ -131,6 +166,7 @@ class Function:
         return tree_unflatten(results, structure)
 
 
+_GROUPS = {"hcom", "group", "group_ep"}  # the vendor's names for that argument
 _PLAIN = torch.Tensor.__torch_dispatch__
 
 
@@ -141,6 +177,7 @@ class _Recorded(torch.autograd.Function):
         # Detaching makes no result a view, which the program could not change in place.
         results = tree_map_only(torch.Tensor, torch.Tensor.detach, results)
         ctx.function = function
+        ctx.set_materialize_grads(False)
         if function.backward:
             ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in values))
             ctx.others = [None if isinstance(x, torch.Tensor) else x for x in values]
@@ -151,6 +188,8 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, _: None, gradient: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+        if all(x is None for x in (gradient, *unused)):
+            return (None,) * len(ctx.needs_input_grad)
         if (function := ctx.function).backward is None:
             raise RuntimeError(
                 f"{function.name} has no gradient, here as on the NPU; call it within a "
@@ -158,22 +197,26 @@ class _Recorded(torch.autograd.Function):
             )
         values = [y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others, strict=True)]
         args = Args(**dict(zip(function.signature.parameters, values, strict=True)))
-        with _launched_as(f"{function.name}_backward", gradient.device):
-            gradients = function.backward(function, args, ctx.constants, gradient)
+        with _clock.fused(f"{function.prefix}{function.name}_backward", gradient.device) as launch:
+            compute = functools.partial(function.backward, function, args, ctx.constants, gradient)
+            if type(gradient) is Tensor:
+                gradients, args.gradient = _as_from_one_kernel(compute, args), gradient
+                launch.charge(lambda: function.timed_as(args, gradients, "_backward"))
+            else:  # it is being traced
+                gradients = compute()
         return None, None, *map(gradients.get, function.signature.parameters)
 
 
-@contextmanager
-def _launched_as(name: str, device: torch.device) -> Iterator[None]:
-    """Within this, the device takes torch's operators as parts of one function."""
-    is_named = device.type == "npu"
-    outer = is_named and torch.ops.mc2emu.name_function(f"torch_npu.{name}")
-    try:
-        with torch._C._DisableAutocast():
-            yield
-    finally:
-        if is_named:
-            torch.ops.mc2emu.name_function(outer)
+def _as_from_one_kernel(
+    compute: Callable[[], Mapping[str, Tensor | None]], args: Args
+) -> Mapping[str, Tensor | None]:
+    """Return gradients that are new tensors, laid out as their arguments. A dry run skips them."""
+    wanted = {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
+    made = {name: torch.empty_like(x) for name, x in wanted.items()}
+    if _dry.is_large(_tensors_in((), vars(args))):
+        _dry.forgotten(made)
+        return made
+    return {name: made[name].copy_(x) for name, x in compute().items() if x is not None}
 
 
 def _tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.harness import MC2EMU, Figures, Row, execute, race
+from benchmarks.harness import MC2EMU, Figures, Row, Usage, execute, race, usage
 
 # Width, dtype, tokens and the target.
 MODELS = [(128, "float32", 8, 1.3), (512, "bfloat16", 128, None)]
@@ -34,6 +34,23 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
     for size, (_, calls, target) in SUMS.items():
         ours, theirs = (ms[f"{backend} {size}"] / calls for backend in ("hccl", "gloo"))
         yield Row(f"`dist.all_reduce` of {size} on `npu`, 2 ranks", ours, "Gloo", theirs, target)
+    yield from dry_runs()
+
+
+def dry_runs() -> Iterator[Row]:
+    example = Path(__file__).parents[1] / "examples" / "llama.py"
+
+    def used(ranks: int, *arguments: object) -> Usage:
+        command = *MC2EMU, "exec", "--dry-run", "--ranks", ranks, "--", sys.executable, *arguments
+        return usage(list(map(str, command)))
+
+    imports = used(1, "-c", f"import runpy; runpy.run_path({str(example)!r})").seconds
+    for model, mode, ranks in ("Llama 70B, TP", "generate", 8), ("Llama 8B, FSDP2", "train", 64):
+        work, (seconds, mib) = f"A dry run of {model} on {ranks} ranks", used(ranks, example, mode)
+        yield Row(f"{work}: CPU time", seconds, "Its imports", imports, 3, "s")
+        yield Row(f"{work}: memory", mib, "The allowance", 1024, 1, "MiB")
+    more = used(10 * ranks, example, mode).seconds
+    yield Row(f"The same on {10 * ranks} ranks: CPU time", more, f"{ranks} ranks", seconds, 2, "s")
 
 
 def sums() -> Figures:

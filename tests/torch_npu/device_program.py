@@ -114,6 +114,8 @@ def test_views_resizes_and_outputs():
         own[own > 20] = -1
         own.resize_(20)[12:] = 7
     same(x, wanted)
+    same(x.view(2, 2, 5)[[0, 1], ..., [4, 0]], wanted.view(2, 2, 5)[[0, 1], ..., [4, 0]])
+    same(x.view(2, 2, 5)[:, [0, 1], [4, 0]], wanted.view(2, 2, 5)[:, [0, 1], [4, 0]])
     same(torch.cat([x, x], out=torch.empty(0, device="npu")), torch.cat([wanted, wanted]))
     same(
         torch.view_as_complex(x.view(-1, 2)).conj() * 2,

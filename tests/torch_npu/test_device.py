@@ -13,7 +13,7 @@ from support import MC2EMU, TORCHRUN, python, run, started
 pytestmark = pytest.mark.torch
 
 PYTEST = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"
-ONE_PROCESS = "device", "streams", "functions"
+ONE_PROCESS = "device", "streams", "functions", "clock"
 program = Path(__file__).with_name
 
 

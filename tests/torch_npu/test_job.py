@@ -142,7 +142,7 @@ def test_the_trace_times_each_group_on_its_own_links(tmp_path):
     ]
     assert [calls[0]["dur"], calls[2]["dur"]] == pytest.approx(wanted, abs=0.01)
     assert wanted[0] != wanted[1]
-    assert calls[1]["ts"] == pytest.approx(calls[0]["dur"])
+    assert calls[1]["ts"] == pytest.approx(calls[0]["ts"] + calls[0]["dur"])
 
 
 FRAMEWORK = """

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from _mc2emu_torch import STAND_IN
-from mc2emu._arguments import one_of
+from mc2emu._arguments import number_above, one_of
 from mc2emu._extras import require_extra
-from mc2emu._limits import read_small
+from mc2emu._limits import rank_count, read_small
 from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.cli import _job_output, _output
@@ -28,13 +29,16 @@ from mc2emu.files._trace import write_trace
 from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import parse_encoding
 from mc2emu.job._ledger import read_ledger
-from mc2emu.job._report import summary, timelines
+from mc2emu.job._report import summary
 from mc2emu.job._settings import CALL_KINDS, FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
+from mc2emu.job._timeline import device_figures, timelines
 from mc2emu.machines._files import machine_files
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
+from mc2emu.moe._router import checked_skew
 from mc2emu.study._input_errors import as_input_error
 
-_sums, _out = panels("Sending floats in a format", "Output")
+_sums, _dry, _out = panels("Sending floats in a format", "A dry run", "Output")
+_LAUNCHERS = "torchrun", "deepspeed", "mpiexec", "mpirun"
 _MOST_NPUS = 127  # torch's limit
 _UNUSED = "no sum took the format, so this job does not show what it costs"
 _NOT_JOINED = (
@@ -60,6 +64,9 @@ def exec_(
     no_race_check: bool = flag(
         False, "Do not raise at accesses that no stream orders.", "--no-race-check"
     ),
+    host_launch_us: float | None = flag(
+        None, "The host's predicted time to launch an operator; by default 0, as from a graph."
+    ),
     format: str | None = _sums(
         None, "Such as mxfp8 or file.py:name; by default a tensor's own dtype."
     ),
@@ -80,10 +87,21 @@ def exec_(
         f"{FEWEST_QUANTIZED} elements.",
         min=0,
     ),
+    dry_run: bool = _dry(
+        False, "Skip large kernels, and let one process stand for the job.", "--dry-run"
+    ),
+    ranks: int | None = _dry(None, "How many ranks the job has; by default 1.", min=1),
+    skew: float | None = _dry(
+        None, "Draw the i-th most popular expert in proportion to 1 / i^skew; by default 0."
+    ),
     report: str | None = _out(
-        None, "Write bytes, predicted time and error to a .json or text file; - prints them."
+        None,
+        "Write bytes, predicted time, memory and error to a .json or text file; - prints them.",
     ),
     trace: str | None = _out(None, "Write the predicted timeline, as JSON for Perfetto."),
+    range: str | None = _out(
+        None, "Limit both to the work within any record_function or mstx range of this name."
+    ),
     as_json: bool = _out(
         False, "Print the command and its environment variables, and do not run it.", "--json"
     ),
@@ -103,10 +121,20 @@ def exec_(
             "apply_to": apply_to and _kinds(apply_to),
             "groups": tuple(group) if group else None,
             "ignores_races": no_race_check or None,
+            "host_launch_us": host_launch_us
+            and number_above(host_launch_us, "--host-launch-us", 0, 1e6),
+            "range": range,
+            "dry_ranks": rank_count(ranks or 1, "--ranks") if dry_run else None,
+            "skew": skew and checked_skew(skew, "--skew"),
         }
         job = job._replace(**{name: value for name, value in flags.items() if value is not None})
         if (apply_to or group) and not job.has_format:
             raise ValueError("--apply-to and --group say where --format applies, so they need it")
+        if (ranks or skew is not None) and not dry_run:
+            raise ValueError("--ranks and --skew describe a dry run, so they need --dry-run")
+        report = report or ("-" if dry_run and not trace else None)
+        if range and not (report or trace):
+            raise ValueError("--range limits --report and --trace, so it needs one of them")
         variables = {
             VARIABLE: as_setting(machine or os.environ.get(VARIABLE) or ANY),
             "PYTHONPATH": _prepended(STAND_IN, "PYTHONPATH"),
@@ -116,6 +144,9 @@ def exec_(
             # Frameworks need this to be set, and look there for a compiler that they do not find.
             "ASCEND_HOME_PATH": os.environ.get("ASCEND_HOME_PATH") or str(STAND_IN),
         } | ({NPUS: str(npus)} if npus else {})
+        os.environ.update(variables)
+        server = npus or usual_machine().ranks_per_server  # this also checks HCCL's variables
+        variables |= _first_rank(job.dry_ranks, command, server) if dry_run else {}
         file = None if report == "-" else report
         targets = writable(file, "--report"), writable(trace, "--trace")
         inputs = *machine_files(variables[VARIABLE]), *_named(command)
@@ -124,7 +155,6 @@ def exec_(
             _output.print_json({"command": command, "environment": variables | job.variables()})
             return 0
         os.environ.update(variables)
-        usual_machine()  # checks HCCL's variables
         changes_sums = bool(format or gather_format or algorithm)
         if not (changes_sums or report or trace):
             become(command, job.variables())
@@ -140,6 +170,18 @@ def exec_(
         if unused and not status:
             print(f"mc2emu: {_UNUSED}", file=sys.stderr)
         return status
+
+
+def _first_rank(ranks: int, command: Sequence[str], server: int) -> dict[str, str]:
+    """Return the variables that torchrun would give rank 0."""
+    if Path(command[0]).name in _LAUNCHERS or "torch.distributed.run" in command:
+        raise ValueError(
+            f"a dry run is one process, so leave out the launcher: --ranks {ranks} -- python ..."
+        )
+    local = min(ranks, server)
+    numbers = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": local}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # which nothing opens
+    return address | {name: str(number) for name, number in numbers.items()}
 
 
 def _named(command: Sequence[str]) -> Iterator[Path]:
@@ -193,14 +235,18 @@ def _write(
     report: Path | None,
     trace: Path | None,
 ) -> None:
-    figures = summary(read_ledger(ledger))
+    figures = summary(logs := read_ledger(ledger))
     machines = dict.fromkeys(row["machine"] for row in figures["calls"])
     machine = " and ".join(machines) or usual_machine().name
     if name:
-        unlisted = "ledgers", "watchers", "ignores_races"
+        unlisted = "ledgers", "watchers", "ignores_races", "dry_ranks"
         settings = {name: x for name, x in job._asdict().items() if name not in unlisted}
-        fields = {"machine": machine, **settings, "status": status, **figures}
-        fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + _left_plain(job, figures)
+        fields = {"machine": machine, **settings, "dry_run": bool(job.dry_ranks), "status": status}
+        fields |= figures | {"ranks": job.dry_ranks or figures["ranks"]} | device_figures(logs)
+        fields["capacity_bytes"] = int(usual_machine().memory_gib * 2**30)
+        reads = sum((log.unknown_reads for log in logs), Counter[str]())
+        fields["unknown_reads"] = dict(reads.most_common())
+        fields["notes"] = [f"{_UNUSED.capitalize()}."] * unused + [*_job_output.notes(fields)]
         text = _job_output.as_text(fields, whole=bool(report))
         text = _output.as_json(fields) if name.lower().endswith(".json") else text
         if report:
@@ -208,12 +254,4 @@ def _write(
         else:
             _output.emit(text)
     if trace:
-        slices = timelines(read_ledger(ledger))
-        write_atomically(trace, partial(write_trace, slices, f"predicted for {machine}"))
-
-
-def _left_plain(job: JobSettings, figures: dict[str, Any]) -> list[str]:
-    count, size = figures["left_plain"], job.plain_below
-    limit = f"{FEWEST_QUANTIZED} elements" if size is None else f"{size} bytes"
-    note = f"Sums of fewer than {limit} stayed plain: {count:,} of them. See --plain-below."
-    return [note] if count else []
+        write_atomically(trace, partial(write_trace, timelines(logs), f"predicted for {machine}"))

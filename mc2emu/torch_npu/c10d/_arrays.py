@@ -44,6 +44,11 @@ def bytes_of(*arrays: Array) -> Bytes:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def words_of(x: Array) -> DType:
+    """Return the unsigned integers that stand for an array's elements when they only move."""
+    return np.dtype(f"u{min(x.itemsize, 8)}")
+
+
 def fill(targets: Sequence[Array], data: Bytes, lengths: Sequence[int]) -> None:
     """Write each block of bytes to its target, or all of them to the only one."""
     start = 0

@@ -9,6 +9,7 @@ from torch import distributed
 from torch.distributed import distributed_c10d
 
 from mc2emu.job._settings import JobSettings
+from mc2emu.torch_npu.c10d._dry_group import meet_nobody
 from mc2emu.torch_npu.c10d._hccl import ProcessGroupHCCL
 
 
@@ -20,6 +21,8 @@ def install_hccl() -> None:
 
     distributed.Backend.register_backend("hccl", make, True, devices=["npu"])
     take_over_gloo()
+    if ranks := JobSettings.from_environment().dry_ranks:
+        meet_nobody(ranks)
 
 
 @cache

@@ -7,11 +7,13 @@ import os
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import distributed
 from torch._C._distributed_c10d import FakeProcessGroup
@@ -23,18 +25,21 @@ from mc2emu.runtime._errors import name_ranks
 from mc2emu.runtime.transports._rendezvous import Meeting
 from mc2emu.runtime.transports._socket_transport import SocketTransport
 from mc2emu.runtime.transports._sockets import Sockets
+from mc2emu.torch_npu import _clock, _dry
 from mc2emu.torch_npu._rules import RefusedError, calling, rule
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._arrays import array_of
 from mc2emu.torch_npu.c10d._calls import Calls
+from mc2emu.torch_npu.c10d._dry_group import DryCalls, DryCommunicator, DryMessages
 from mc2emu.torch_npu.c10d._messages import Messages, Post
 from mc2emu.torch_npu.c10d._rules import check_tensors
-from mc2emu.torch_npu.c10d._work import Queue, Work
+from mc2emu.torch_npu.c10d._work import Handle, Queue, QueueEntry
 
 Tensors = Sequence[Tensor]
 Arrays = Sequence[Array]
 Tasks = Iterable[Callable[[], object]]
 _EXIT_SECONDS = 10.0  # that a process which ends waits for the calls of its open groups
+_ARRIVALS = -1  # the tag of the messages that hold predicted times
 
 _open_groups: weakref.WeakSet[GroupBase] = weakref.WeakSet()
 
@@ -52,9 +57,14 @@ class GroupBase(distributed.ProcessGroup):
         self._timeout = settings.timeout.total_seconds()
         self._places = settings.global_ranks_in_group or range(size)
         self._communicators = [comm := self._connect()]
-        self._calls = Calls(comm, self._places, variables or {})
-        connections = Meeting(self._store, rank, size, self._timeout).connect()
-        self._messages = Messages(Sockets(rank, connections))
+        if _clock.job().dry_ranks:
+            self._calls: Calls = DryCalls(comm, self._places, variables or {})
+            self._messages: Messages | DryMessages = DryMessages()
+        else:
+            connections = Meeting(self._store, rank, size, self._timeout).connect()
+            self._calls = Calls(comm, self._places, variables or {})
+            self._messages = Messages(Sockets(rank, connections))
+        self._link_free = Counter[tuple[int, bool]]()  # by peer and direction, in predicted time
         self._title = (
             f"the stream of process group {settings.group_id} ({name_ranks(self._places)})"
         )
@@ -130,38 +140,38 @@ class GroupBase(distributed.ProcessGroup):
         for own in self._queue, *self._peer_queues.values():
             own.settle(raises and own not in late)
 
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
-        work = Work("barrier", [])
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Handle:
+        work = Handle("barrier", [])
         with self._queue.lock:
             if "npu" in self._served and torch.npu.is_initialized():
                 self._queue.enter(work, _current_npu(), [], [])
                 work.passes_all = True
-            return self._queue.run(work, self._calls.barrier, getattr(opts, "asyncOp", True))
+            return self._run(work, [self._calls.barrier], opts)
 
     def monitored_barrier(self, timeout: timedelta | None = None, **options: bool) -> None:
         self.barrier().wait(timeout)
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Handle:
         return self._message(True, tensors, peer, tag)
 
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Handle:
         return self._message(False, tensors, peer, tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Handle:
         return self._message(False, tensors, None, tag)
 
     def _start_coalescing(self, device: Any) -> None:
         """Put messages on the group's own stream. Each call still runs by itself."""
         self._is_batching = True
 
-    def _end_coalescing(self, device: torch.device | str) -> Work:
-        work, self._is_batching = Work("a batch of calls", []), False
+    def _end_coalescing(self, device: torch.device | str) -> Handle:
+        work, self._is_batching = Handle("a batch of calls", []), False
         with self._queue.lock:
             if (device := torch.device(device)).type == "npu":
                 self._queue.enter(work, _current_npu() if device.index is None else device, [], [])
             return self._queue.run(work, list, in_background=True)
 
-    def _message(self, sends: bool, tensors: Tensors, peer: int | None, tag: int) -> Work:
+    def _message(self, sends: bool, tensors: Tensors, peer: int | None, tag: int) -> Handle:
         other = "any rank" if peer is None else f"rank {peer}"
         name = f"send to {other}" if sends else f"recv from {other}"
         [x] = tensors = _plain(tensors, is_read=sends)
@@ -172,26 +182,45 @@ class GroupBase(distributed.ProcessGroup):
                 rule(not on_npu, "ProcessGroupHCCL does not support recv without src")
             elif not 0 <= peer < self.size():
                 raise ValueError(f"the group has {self.size()} ranks")
-            message = Work(name, tensors, self._timeout)
+            message = Handle(name, tensors, self._timeout)
             # HCCL ignores tags, and matches messages in order.
             post = Post(sends, array_of(x), peer, 0 if on_npu else tag, message, not on_npu)
-        if peer is not None:
-            self._calls.ledger.note_message(peer, x.nbytes, sends)
         if peer is None or not on_npu:
+            if peer is not None:
+                self._calls.ledger.note_message(peer, x.nbytes, sends, message.pace)
             self._messages.post(post)
             return message
         queue = self._queue if self._is_batching else self._queue_for(peer)
-        (work := Work(name, tensors)).source = peer
+        (work := Handle(name, tensors)).source = peer
         with queue.lock:
             queue.enter(work, device, reads, writes, overtakes=True)
-            self._messages.post(post)
-            return queue.run(work, message.wait, in_background=True)
+            return queue.run(work, self._timed(post, peer, work), in_background=True)
+
+    def _timed(self, post: Post, peer: int, work: Handle) -> Callable[[], None]:
+        """Start a message, and one with its sender's arrival. Return what waits for them."""
+        arrival = np.array(cast(QueueEntry, work.entry).clock[:1])
+        stamp = post._replace(x=arrival, tag=_ARRIVALS, work=Handle(work.name, [], self._timeout))
+        self._messages.post(post)
+        self._messages.post(stamp)
+
+        def wait() -> None:
+            post.work.wait()
+            stamp.work.wait()
+            pace, link = work.pace, (peer, post.sends)
+            pace.now, pace.last_arrival = max(pace.now, self._link_free[link]), arrival.item
+            self._calls.ledger.note_message(peer, post.x.nbytes, post.sends, pace)
+            self._link_free[link] = pace.now
+
+        return wait
 
     def _queue_for(self, peer: int) -> Queue:
         title = f"{self._title} for messages with rank {peer}"
         return self._peer_queues.get(peer) or self._peer_queues.setdefault(peer, Queue(title))
 
     def _connect(self) -> Communicator:
+        if _clock.job().dry_ranks:
+            return DryCommunicator(self.rank(), self._places)
+
         def transport(timeout: float) -> SocketTransport:
             made = SocketTransport(self._store, self.rank(), self.size(), timeout)
             made.places = self._places
@@ -206,7 +235,7 @@ class GroupBase(distributed.ProcessGroup):
         inputs: Tensors,
         outputs: Tensors,
         prepare: Callable[[Arrays, Arrays], Tasks],
-    ) -> Work:
+    ) -> Handle:
         """Check a call and queue it. `prepare` takes its tensors as arrays, and gives its tasks."""
         in_place, outputs = inputs is outputs, _plain(outputs, is_read=False)
         inputs = outputs if in_place else _plain(inputs, is_read=True)
@@ -216,13 +245,21 @@ class GroupBase(distributed.ProcessGroup):
             tasks = list(prepare(sources, sources if in_place else list(map(array_of, outputs))))
         except ValueError as error:
             raise RefusedError(f"{error}, in {name}") from None
-        work = Work(name, outputs or inputs)
+        work = Handle(name, outputs or inputs)
         with self._queue.lock:
             if device.type == "npu":
                 self._queue.enter(work, device, () if in_place else inputs, outputs)
-            return self._queue.run(
-                work, lambda: [task() for task in tasks], getattr(opts, "asyncOp", True)
-            )
+                if _clock.job().dry_ranks and self.size() > 1:
+                    _dry.forgotten(outputs)
+            return self._run(work, tasks, opts)
+
+    def _run(self, work: Handle, tasks: Tasks, opts: Any) -> Handle:
+        def run() -> None:
+            self._calls.pace = _clock.meeting(work.pace, links_of(self._communicators[0]))
+            for task in tasks:
+                task()
+
+        return self._queue.run(work, run, getattr(opts, "asyncOp", True))
 
 
 def _plain(tensors: Tensors, is_read: bool) -> Tensors:

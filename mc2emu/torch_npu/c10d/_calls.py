@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,18 @@ from mc2emu._operators import EVERY_COLLECTIVE
 from mc2emu._plugins import load_algorithm
 from mc2emu.algorithms._algorithm import Algorithm, offers
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
+from mc2emu.algorithms._contracts import ALL_REDUCE
 from mc2emu.calls._call import Call, bind
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from mc2emu.formats._tensor import QuantizedTensor, Spec
-from mc2emu.job._ledger import Energies, Ledger
+from mc2emu.job._ledger import Energies, Ledger, Pace
 from mc2emu.job._settings import ALL_TO_ALLS, JOINED, SUMS, JobSettings
 from mc2emu.machines._machine import AIV
 from mc2emu.machines._setting import fixed_order, usual_machine
 from mc2emu.runtime._agreement import Purpose
 from mc2emu.runtime._communicator import Communicator, perform, target_on
 from mc2emu.torch_npu._tensors import Tensor
-from mc2emu.torch_npu.c10d._arrays import bytes_of, fill
+from mc2emu.torch_npu.c10d._arrays import bytes_of, fill, words_of
 from mc2emu.torch_npu.c10d._job_format import JobFormat
 from mc2emu.torch_npu.c10d._rules import check_reduction
 
@@ -41,7 +42,7 @@ _FOLDS = {
 }
 
 
-class Reduction(NamedTuple):
+class Reducer(NamedTuple):
     """How the tensors of a call are combined."""
 
     name: str
@@ -49,7 +50,7 @@ class Reduction(NamedTuple):
     of_floats: bool
 
     @staticmethod
-    def checked(opts: Any, x: Tensor, scatters: bool) -> Reduction:
+    def checked(opts: Any, x: Tensor, scatters: bool) -> Reducer:
         """Read a call's options, or a ReduceOp, and check it for a tensor."""
         op = getattr(opts, "reduceOp", opts)
         name, factor = "SUM" if op is None else getattr(op, "op", op).name, None
@@ -59,7 +60,7 @@ class Reduction(NamedTuple):
             raise ValueError(f"ReduceOp.{name} takes integers, got {x.dtype}")
         if name == "PREMUL_SUM":
             factor = float(torch.as_tensor(op.__getstate__()[1], dtype=torch.float64))
-        return Reduction(name, factor, x.is_floating_point())
+        return Reducer(name, factor, x.is_floating_point())
 
 
 class Calls:
@@ -69,34 +70,28 @@ class Calls:
         self, comm: Communicator, places: Sequence[int], variables: Mapping[str, str]
     ) -> None:
         self._comm, self._variables, self._job = comm, variables, JobSettings.from_environment()
-        self.ledger = Ledger(self._job.ledgers, comm.rank, places)
+        self.ledger = Ledger(self._job, comm.rank, places)
+        self.pace = Pace("", 1)  # of the program's call that is running
         self.format = JobFormat(self._job, self.ledger)
         self._job.mark(JOINED)
 
     def barrier(self) -> None:
         """Wait for all ranks, in an empty all-gather."""
         call, _, _ = self._exchange("all_gather", [np.empty(0)], (("collective", "barrier"),))
-        self.ledger.note(call, kind="barrier")
+        self._note(call, kind="barrier")
 
     def move(
         self, op: str, parts: Sequence[Array], targets: Sequence[Array], root: int | None = None
     ) -> None:
         """Send this rank's blocks as bytes, and write the blocks that it ends with."""
         call, data, lengths = self._exchange(op, parts, _purpose(op, parts[0], root), root)
-        self.ledger.note(call)
+        self._note(call)
         fill(targets, data, lengths)
 
     def all_to_all(self, parts: Sequence[Array], targets: Sequence[Array]) -> None:
-        """Move blocks as bytes, or as rows in the job's format.
-
-        The ranks' blocks differ in size, so the length of a row decides whether they are too small.
-        """
+        """Move blocks as bytes, or as rows in the job's format."""
         op, like = "all_to_all", parts[0]
-        is_asked = (
-            like.dtype in _SUMMED and self._job.format and self.format.applies_to(ALL_TO_ALLS)
-        )
-        width = like.shape[-1] if like.ndim > 1 else 0
-        if not (is_asked and width) or self._job.stays_plain(width, width * like.itemsize):
+        if not (width := self._quantized_width(like)):
             return self.move(op, parts, targets)
         rows = bytes_of(*parts).view(like.dtype).reshape(-1, width)
         plain = {"x": rows, "send_counts": [part.size // width for part in parts]}
@@ -105,26 +100,24 @@ class Calls:
         call, (got, counts) = self._perform(op, arguments | {"return_counts": True}, purpose)
         got = (got.dequantize() if isinstance(got, QuantizedTensor) else got).astype(like.dtype)
         error = self.format.error(self._comm, got, self._bound(op, plain), plain)
-        self.ledger.note(call, error=error, size=rows.nbytes)
+        self._note(call, error=error, size=rows.nbytes)
         return fill(targets, bytes_of(got), [count * width * like.itemsize for count in counts])
 
     def broadcast(self, x: Array, root: int) -> None:
         """Write the root's bytes. They are divided among the ranks in whole elements."""
-        arguments = {"x": bytes_of(x).view(f"u{min(x.itemsize, 8)}"), "root": root}
+        arguments = {"x": bytes_of(x).view(words_of(x)), "root": root}
         call, result = self._perform("broadcast", arguments, _purpose("broadcast", x, root))
-        self.ledger.note(call)
+        self._note(call)
         if root != self._comm.rank:
             fill([x], bytes_of(result), ())
 
-    def reduce_scatter(self, x: Array, out: Array, reduction: Reduction) -> None:
+    def reduce_scatter(self, x: Array, out: Array, reduction: Reducer) -> None:
         """Reduce the ranks' tensors, and write this rank's equal share."""
         width = out.shape[-1] if out.ndim else 1
         rows = x.reshape(x.size // width if width else self._comm.size, width)
         self.reduce("reduce_scatter", rows, out, reduction)
 
-    def reduce_scatter_parts(
-        self, parts: Sequence[Array], out: Array, reduction: Reduction
-    ) -> None:
+    def reduce_scatter_parts(self, parts: Sequence[Array], out: Array, reduction: Reducer) -> None:
         """Reduce a part for each rank. Shorter parts are padded to the longest.
 
         As torch_npu does, it joins any number of equal parts, and cuts or pads that to fit.
@@ -140,51 +133,78 @@ class Calls:
         return self.reduce("reduce_scatter", padded, out, reduction)
 
     def reduce(
-        self, op: str, x: Array, out: Array, reduction: Reduction, root: int | None = None
+        self, op: str, x: Array, out: Array, reduction: Reducer, root: int | None = None
     ) -> None:
         """Reduce the ranks' tensors into `out`. A reduce_scatter divides axis 0."""
-        name, factor, of_floats = reduction
+        name, factor, _ = reduction
         purpose = (*_purpose(op, x, root), ("reduction", name), ("number of elements", x.size))
         if factor is not None:
             x = np.asarray((x.astype(FLOAT32) if x.itemsize < 4 else x) * factor).astype(x.dtype)
-        adds = _FOLDS[name] is np.add
-        asked = adds and of_floats and self.format.applies_to(SUMS)
-        too_small = asked and self._job.stays_plain(x.size, x.nbytes)
-        note = partial(self.ledger.note, kind=op, size=x.nbytes, too_small=too_small)
-        if asked and not too_small:
-            call, total, error = self._quantized_sum(op, x, root, purpose)
-            note(call, error=error)
-        elif adds and x.dtype in _SUMMED:
-            values = x.reshape(-1) if op == "all_reduce" or not x.ndim else x
-            in_place = op == "all_reduce" and x is out and x.flags.c_contiguous
-            arguments = {"x": values, "root": root, "out": values if in_place else None}
-            call, total = self._perform(op, arguments, purpose)
-            note(call)
+        arguments, details = self._sum_of(op, x, reduction, root)
+        if "dtype" in details:
+            total = self._fold(op, x, reduction, purpose)
+            self._note(self._bound(op, arguments), **details)
+        else:
+            values = x.astype(arguments["x"].encoding, copy=False).reshape(arguments["x"].shape)
+            is_plain = "comm_format" not in arguments
+            in_place = (
+                is_plain
+                and EVERY_COLLECTIVE[op].contract is ALL_REDUCE
+                and x is out
+                and x.flags.c_contiguous
+            )
+            tensors = {"x": values, "out": values if in_place else None}
+            call, total = self._perform(op, arguments | tensors, purpose)
+            error = None if is_plain else self._error(op, values, total, root)
+            self._note(call, error=error, **details)
             if in_place and name != "AVG":
                 return
-        else:
-            total = self._fold(op, x, reduction, purpose)
-            # Record it as a sum of as many bytes, which is how the device would move them.
-            like = {"x": Spec((math.ceil(x.nbytes / 4),), FLOAT32), "root": root}
-            note(self._bound(op, like), dtype=str(x.dtype))
         if root in (None, self._comm.rank):
             with np.errstate(all="ignore"):
                 total = _mean(total, self._comm.size) if name == "AVG" else total
                 out[...] = total.reshape(-1)[: out.size].reshape(out.shape)
 
-    def _quantized_sum(
-        self, op: str, x: Array, root: int | None, purpose: Purpose
-    ) -> tuple[Call, Array, Energies | None]:
-        values = np.atleast_1d(x if x.dtype in _SUMMED else x.astype(FLOAT32))
-        arguments: dict[str, Any] = {"x": values, "out_dtype": values.dtype, "root": root}
-        arguments |= self.format.options(EVERY_COLLECTIVE[op], values.dtype, self._comm.rank)
-        call, total = self._perform(op, arguments, purpose)
-        wide = {"x": values, "comm_format": FLOAT32, "root": root}
+    def _sum_of(
+        self, op: str, x: Array, reduction: Reducer, root: int | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the arguments of the call that a reduction is, and what the ledger adds to it."""
+        adds = _FOLDS[reduction.name] is np.add
+        asked = adds and reduction.of_floats and self.format.applies_to(SUMS)
+        too_small = asked and self._job.stays_plain(x.size, x.nbytes)
+        details = {"kind": op, "size": x.nbytes, "too_small": too_small}
+        if asked and not too_small:
+            dtype = x.dtype if x.dtype in _SUMMED else FLOAT32
+            options = self.format.options(EVERY_COLLECTIVE[op], dtype, self._comm.rank)
+            arguments = {"x": Spec(x.shape or (1,), dtype), "out_dtype": dtype, **options}
+        elif adds and x.dtype in _SUMMED:
+            shape = (
+                (x.size,) if EVERY_COLLECTIVE[op].contract is ALL_REDUCE or not x.ndim else x.shape
+            )
+            arguments = {"x": Spec(shape, x.dtype)}
+        else:  # it is timed as a sum of as many bytes, which is how the device would move them
+            arguments = {"x": Spec((math.ceil(x.nbytes / 4),), FLOAT32)}
+            details["dtype"] = str(x.dtype)
+        return arguments | {"root": root}, details
+
+    def _error(self, op: str, x: Array, total: Array, root: int | None) -> Energies | None:
+        wide = {"x": x, "comm_format": FLOAT32, "root": root}
         exact = bind(EVERY_COLLECTIVE[op], self._comm.size, wide, target_on(self._comm, None))
-        return call, total, self.format.error(self._comm, total, exact, wide)
+        return self.format.error(self._comm, total, exact, wide)
+
+    def _quantized_width(self, x: Array) -> int:
+        """Return the length of a row if an all-to-all takes the format, and else 0.
+
+        The ranks' blocks differ in size, so that length decides whether they are too small.
+        """
+        width = x.shape[-1] if x.ndim > 1 and x.dtype in _SUMMED else 0
+        is_asked = self._job.format and self.format.applies_to(ALL_TO_ALLS)
+        return width if is_asked and not self._job.stays_plain(width, width * x.itemsize) else 0
+
+    def _note(self, call: Call, **details: Any) -> None:
+        self.ledger.note(call, self.pace, **details)
 
     @np.errstate(all="ignore")
-    def _fold(self, op: str, x: Array, reduction: Reduction, purpose: Purpose) -> Array:
+    def _fold(self, op: str, x: Array, reduction: Reducer, purpose: Purpose) -> Array:
         """Reduce in rank order, for the dtypes and reductions that the Communicator lacks."""
         size, scatters = self._comm.size, EVERY_COLLECTIVE[op].contract.scatters
         parts = np.split(x, size) if scatters else [x]

@@ -14,8 +14,8 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.torch_npu._rules import RefusedError, rule
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._base import Arrays, GroupBase, Tasks, Tensors
-from mc2emu.torch_npu.c10d._calls import Reduction
-from mc2emu.torch_npu.c10d._work import Work
+from mc2emu.torch_npu.c10d._calls import Reducer
+from mc2emu.torch_npu.c10d._work import Handle
 
 Sizes = Sequence[int] | Array | None
 
@@ -26,7 +26,7 @@ class ProcessGroup(GroupBase):
     # Like torch's own, these also take a tensor for a list of one, and a root or op for options.
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
-    ) -> Work:
+    ) -> Handle:
         opts, [x] = opts if op is None else op, _one(tensors)
         if not (x.is_sparse and x.is_cpu):
             return self._in_place("all_reduce", "all_reduce", [x], opts)
@@ -38,40 +38,40 @@ class ProcessGroup(GroupBase):
                 x.copy_(dense.to_sparse(x.sparse_dim()))
 
         with self._queue.lock:
-            return self._queue.run(Work("all_reduce", [x]), task, in_background=True)
+            return self._queue.run(Handle("all_reduce", [x]), task, in_background=True)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Handle:
         return self._in_place("all_reduce_coalesced", "all_reduce", tensors, opts)
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> Work:
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None) -> Handle:
         reduction = op if isinstance(opts, int) else opts
         return self._in_place("reduce", "reduce", _one(tensors), reduction, _root(opts))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Handle:
         return self._evenly_summed("reduce_scatter_tensor", [output], [input], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         return self._evenly_summed("reduce_scatter_tensor_coalesced", outputs, inputs, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = None) -> Work:
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = None) -> Handle:
         [output], opts = _one(outputs), opts if op is None else op
         return self._summed_parts("reduce_scatter", output, _inner(inputs), opts, list)
 
-    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None) -> Handle:
         def tasks(own: Arrays, _: Arrays) -> Tasks:
             return [partial(self._calls.broadcast, x, _root(opts)) for x in own]
 
         tensors = _one(tensors)
         return self._collective("broadcast", opts, tensors, tensors, tasks)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Handle:
         return self.allgather_coalesced([[x] for x in _inner(outputs)], _one(inputs), opts)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         def tasks(own: Arrays, targets: Arrays) -> Tasks:
             self._check_list(outputs, "the output list")
             count = len(own)
@@ -79,12 +79,12 @@ class ProcessGroup(GroupBase):
 
         return self._collective("all_gather", opts, inputs, [x for o in outputs for x in o], tasks)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Handle:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         def tasks(own: Arrays, targets: Arrays) -> Tasks:
             for x, out in zip(own, targets, strict=True):
                 if out.size != self.size() * x.size:
@@ -93,7 +93,7 @@ class ProcessGroup(GroupBase):
 
         return self._collective("all_gather_into_tensor", opts, inputs, outputs, tasks)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Handle:
         def tasks(own: Arrays, targets: Arrays) -> Tasks:
             if is_root:
                 self._check_list(targets, "gather_list")
@@ -104,7 +104,7 @@ class ProcessGroup(GroupBase):
             "gather", opts, _one(inputs), _inner(outputs) if is_root else [], tasks
         )
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Handle:
         def tasks(parts: Arrays, own: Arrays) -> Tasks:
             parts = parts if is_root else [np.empty(0, own[0].dtype)] * self.size()
             self._check_list(parts, "scatter_list")
@@ -115,7 +115,7 @@ class ProcessGroup(GroupBase):
             "scatter", opts, _inner(inputs) if is_root else [], _one(outputs), tasks
         )
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Handle:
         def tasks(parts: Arrays, targets: Arrays) -> Tasks:
             self._check_list(parts, "input_tensor_list")
             self._check_list(targets, "output_tensor_list")
@@ -126,7 +126,7 @@ class ProcessGroup(GroupBase):
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, out_sizes: Sizes, in_sizes: Sizes, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         def tasks(own: Arrays, out: Arrays) -> Tasks:
             parts, targets = self._split(own[0], in_sizes), self._split(out[0], out_sizes)
             _check_dtypes([*parts, *targets])
@@ -143,28 +143,28 @@ class ProcessGroup(GroupBase):
 
     def _in_place(
         self, name: str, op: str, tensors: Tensors, opts: Any, root: int | None = None
-    ) -> Work:
+    ) -> Handle:
         def tasks(own: Arrays, _: Arrays) -> Tasks:
             for x, tensor in zip(own, tensors, strict=True):
-                reduction = Reduction.checked(opts, tensor, scatters=False)
+                reduction = Reducer.checked(opts, tensor, scatters=False)
                 yield partial(self._calls.reduce, op, x, x, reduction, root)
 
         return self._collective(name, opts, tensors, tensors, tasks)
 
-    def _evenly_summed(self, name: str, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+    def _evenly_summed(self, name: str, outputs: Tensors, inputs: Tensors, opts: Any) -> Handle:
         def tasks(own: Arrays, shares: Arrays) -> Tasks:
             for x, out, tensor in zip(own, shares, outputs, strict=True):
                 if x.size != self.size() * out.size:
                     raise ValueError(self._wrong_multiple("input", x, "output", out))
                 _check_dtypes([x, out])
-                reduction = Reduction.checked(opts, tensor, scatters=True)
+                reduction = Reducer.checked(opts, tensor, scatters=True)
                 yield partial(self._calls.reduce_scatter, x, out, reduction)
 
         return self._collective(name, opts, inputs, outputs, tasks)
 
     def _summed_parts(
         self, name: str, output: Tensor, inputs: Tensors, opts: Any, cut: Callable[[Arrays], Arrays]
-    ) -> Work:
+    ) -> Handle:
         """Reduce-scatter the parts that `cut` makes of the inputs, which may differ in size."""
 
         def tasks(own: Arrays, out: Arrays) -> Tasks:
@@ -174,7 +174,7 @@ class ProcessGroup(GroupBase):
                 if (size := parts[self.rank()].size) != out[0].size:
                     raise ValueError(f"the output must have {size} elements, got {out[0].size}")
             _check_dtypes([*parts, *out])
-            reduction = Reduction.checked(opts, output, scatters=True)
+            reduction = Reducer.checked(opts, output, scatters=True)
             yield partial(self._calls.reduce_scatter_parts, parts, out[0], reduction)
 
         return self._collective(name, opts, inputs, [output], tasks)

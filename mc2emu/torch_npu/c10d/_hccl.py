@@ -12,7 +12,7 @@ from mc2emu.torch_npu._rules import PROCESS_GROUPS, ProcessGroupHooks, RefusedEr
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.c10d._base import Arrays, Tasks, Tensors
 from mc2emu.torch_npu.c10d._group import ProcessGroup, Sizes
-from mc2emu.torch_npu.c10d._work import Work
+from mc2emu.torch_npu.c10d._work import Handle
 
 _MODES = {1: "host", 2: "ai_cpu", 3: "aiv", 4: "aiv_only"}  # 0 leaves it to the environment
 _TEXTS = "group_name", "hccl_algo", "hccl_buffer_name", "hccl_retry_enable", "hccl_retry_params"
@@ -63,7 +63,7 @@ class ProcessGroupHCCL(ProcessGroup):
 
     def batch_isend_irecv(
         self, kinds: Sequence[str], tensors: Tensors, peers: Sequence[int]
-    ) -> Work:
+    ) -> Handle:
         """Start messages together, on the group's own stream. A kind is "isend" or "irecv"."""
         self._start_coalescing(device := tensors[0].device)
         try:
@@ -75,13 +75,13 @@ class ProcessGroupHCCL(ProcessGroup):
 
     def reduce_scatter_tensor_uneven(
         self, output: Tensor, input: Tensor, sizes: Sizes, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         name = "reduce_scatter_tensor_uneven"
         return self._summed_parts(name, output, [input], opts, lambda x: self._split(x[0], sizes))
 
     def all_gather_into_tensor_uneven(
         self, output: Tensor, input: Tensor, sizes: Sizes, opts: Any = None
-    ) -> Work:
+    ) -> Handle:
         def tasks(own: Arrays, out: Arrays) -> Tasks:
             yield self._move("all_gather", own, self._split(out[0], sizes))
 

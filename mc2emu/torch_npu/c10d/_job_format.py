@@ -17,7 +17,9 @@ from mc2emu.formats._noise import derived
 from mc2emu.formats._tensor import QuantizedTensor
 from mc2emu.job._ledger import Energies, Ledger
 from mc2emu.job._settings import QUANTIZED, JobSettings
-from mc2emu.runtime._communicator import Communicator, perform
+from mc2emu.runtime._communicator import Communicator, links_of, perform
+from mc2emu.torch_npu import _clock
+from mc2emu.torch_npu._dry import SkippedError
 
 _PLAIN_BITS = 16  # a call that sends fewer for each element has a format of its own
 
@@ -45,7 +47,7 @@ class JobFormat:
         self, comm: Communicator, got: Any, exact: Call, tensors: Arguments
     ) -> Energies | None:
         """Make the exact call too if there is a report, and compare the main results."""
-        if not self._ledger.is_kept:
+        if not self._job.ledgers:
             return None
         return _statistics(_values(got), _values(perform(comm, exact, tensors)[1]))
 
@@ -53,13 +55,20 @@ class JobFormat:
         """Run and log one of the vendor's operators. It takes the format unless it has its own."""
         operator, ranks, _, target = call.request
         is_free = arguments.get("comm_format") is None and call.payload_bits >= _PLAIN_BITS
-        if not (is_free and self.applies_to(kind) and self._job.format):
-            call, result = perform(comm, call, arguments)
-            self._ledger.note(call)
-            return result
-        changed = {**arguments, **self.options(operator, None)}
-        lossy, result = perform(comm, bind(operator, ranks, changed, target), changed)
-        self._ledger.note(lossy, error=self.error(comm, result, call, arguments))
+        exact, changed = call, arguments
+        if is_free and self.applies_to(kind) and self._job.format:
+            changed = {**arguments, **self.options(operator, None)}
+            call = bind(operator, ranks, changed, target)
+        with _clock.communicating(links_of(comm)) as pace:
+            if self._job.dry_ranks:
+                call, result = call.foreseen(changed, comm.rank, self._job.skew), None
+            else:
+                call, result = perform(comm, call, changed)
+            is_measured = changed is not arguments and result is not None
+            error = self.error(comm, result, exact, arguments) if is_measured else None
+            self._ledger.note(call, pace, error=error)
+        if result is None:
+            raise SkippedError(call)
         return result
 
 

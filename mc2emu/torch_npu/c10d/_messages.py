@@ -15,7 +15,7 @@ from torch import distributed
 from mc2emu.formats._dtypes import Array
 from mc2emu.runtime.transports._sockets import Message, Sockets
 from mc2emu.torch_npu.c10d._arrays import bytes_of, fill
-from mc2emu.torch_npu.c10d._work import Work
+from mc2emu.torch_npu.c10d._work import Handle
 
 _JOIN_SECONDS = 10
 
@@ -27,7 +27,7 @@ class Post(NamedTuple):
     x: Array
     peer: int | None  # None receives from any rank
     tag: int
-    work: Work
+    work: Handle
     may_be_short: bool  # whether it takes a message that fills only the start of `x`, as Gloo does
 
 

@@ -5,41 +5,58 @@ from __future__ import annotations
 import os
 import queue
 import threading
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import distributed
 
+from mc2emu.job._ledger import Pace
 from mc2emu.runtime._errors import RankTimeoutError
+from mc2emu.torch_npu import _clock
 from mc2emu.torch_npu._rules import RefusedError
 from mc2emu.torch_npu._tensors import Tensor
 
 
-class Entry(NamedTuple):
+class QueueEntry(NamedTuple):
     """A call's place on a stream of the device."""
 
     device: torch.device
     stream: int
-    clock: list[int]  # for each stream, how many of its entries come before the call's end
+    # Its predicted arrival, and for each stream, how many of its entries come before its end.
+    clock: list[int]
 
     @property
     def time(self) -> int:
         return self.clock[self.stream]
 
+    def ended(self) -> QueueEntry:
+        """Return it with its predicted end, once it has really finished."""
+        return self._replace(clock=[_end_of(self.stream, self.time), *self.clock[1:]])
+
 
 # By stream and time: the calls that have not finished, and those whose error has not been raised.
-_unsettled: dict[int, dict[int, Work]] = defaultdict(dict)
+_unsettled: dict[int, dict[int, Handle]] = defaultdict(dict)
 # While a thread adds an entry to a stream: the time of the stream's last entry that is listed.
 _entering: dict[int, int] = {}
+# By stream and time: when each call that has finished is predicted to end.
+_ends = defaultdict[int, "array[int]"](lambda: array("q", [0]))
 _serving = threading.local()  # on a queue's thread, that `queue`
 
 
-def finish(stream: int, time: int) -> None:
-    """Block until a stream has got to a time, and raise the first error that is not yet known."""
+def _end_of(stream: int, time: int) -> int:
+    return _ends[stream][min(time, len(_ends[stream]) - 1)]
+
+
+def finish(stream: int, time: int) -> int:
+    """Block until a stream has got to a time, and return the predicted time of that.
+
+    Raise the first error that is not yet known.
+    """
     while _entering.get(stream, time) < time:
         os.sched_yield()
     works, errors = _unsettled[stream], []
@@ -49,9 +66,10 @@ def finish(stream: int, time: int) -> None:
             works.pop(earlier, None)
     for error in filter(None, errors):
         raise error
+    return _end_of(stream, time)
 
 
-class Work(distributed.Work):
+class Handle(distributed.Work):
     """A call that may not have finished. `seconds` limits a wait that has no limit of its own."""
 
     source = -1  # the rank that a receive's message came from
@@ -60,13 +78,14 @@ class Work(distributed.Work):
         super().__init__()
         self.name, self._outputs, self._seconds = name, list(outputs), seconds
         self.outcome: Future[None] = Future()
-        self.entry: Entry | None = None
+        self.entry: QueueEntry | None = None
+        self.pace, self.overtakes = _clock.off_device(), False
         self.passes_all = False  # whether a wait for it also orders all of the device's work
 
     def run(self, task: Callable[[], object]) -> None:
         """Run the call, and store its outcome."""
         try:
-            task()
+            self._run_in_time(task) if self.entry else task()
         except ValueError as error:
             self.outcome.set_exception(RefusedError(f"{self.name}: {error}"))
         except RankTimeoutError as error:  # programs catch torch's own exception type
@@ -80,6 +99,14 @@ class Work(distributed.Work):
         else:
             self._settle()
             self.outcome.set_result(None)
+
+    def _run_in_time(self, task: Callable[[], object]) -> None:
+        ends, pace = _ends[(entry := cast(QueueEntry, self.entry)).stream], self.pace
+        pace.now = max(entry.clock[0], 0 if self.overtakes else ends[-1])
+        try:
+            task()
+        finally:
+            ends.extend([max(pace.now, ends[-1])] * (entry.time + 1 - len(ends)))
 
     def _settle(self) -> None:
         if self.entry:
@@ -98,7 +125,7 @@ class Work(distributed.Work):
             message = f"{self.name} has not finished after {seconds:g} s"
             raise distributed.DistBackendError(message) from None
         if entry := self.entry:
-            torch.ops.mc2emu.wait_for.default(*entry, False)
+            torch.ops.mc2emu.wait_for.default(*entry.ended(), False)
             if self.passes_all:
                 torch.ops.mc2emu.pass_all(entry.device)
             finish(entry.stream, entry.time)
@@ -110,7 +137,7 @@ class Work(distributed.Work):
     def is_completed(self) -> bool:
         """Tell whether it has finished. If so, it comes before all later work."""
         if (done := self.outcome.done()) and self.entry:
-            torch.ops.mc2emu.wait_for(*self.entry, True)
+            torch.ops.mc2emu.wait_for(*self.entry.ended(), True)
         return done
 
     def is_success(self) -> bool:
@@ -151,7 +178,7 @@ class Queue:
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._queued, self._served, self._stops = 0, 0, False
-        self._ends: dict[int, Entry] = {}  # each stream's last entry
+        self._last: dict[int, QueueEntry] = {}  # each stream's last entry
         self.lock = threading.RLock()  # held from a call's `enter` to its `run`
 
     def stream_on(self, device: torch.device) -> int:
@@ -162,7 +189,7 @@ class Queue:
 
     def enter(
         self,
-        work: Work,
+        work: Handle,
         device: torch.device,
         reads: Sequence[Tensor],
         writes: Sequence[Tensor],
@@ -173,20 +200,22 @@ class Queue:
         A call that `overtakes` starts at once. So this waits for those that conflict with it.
         """
         stream = self.stream_on(device)
-        _entering[stream] = self._ends[stream].time if stream in self._ends else 0
+        _entering[stream] = self._last[stream].time if stream in self._last else 0
         try:
             enqueue = torch.ops.mc2emu.enqueue.default
-            clock = enqueue(work.name, device, stream, overtakes, reads, writes)
-            work.entry = self._ends[stream] = Entry(device, stream, clock)
+            clock, span = enqueue(work.name, device, stream, overtakes, reads, writes)
+            work.pace, work.overtakes = Pace(self._name, span), overtakes
+            work.entry = self._last[stream] = QueueEntry(device, stream, clock)
             _unsettled[stream][clock[stream]] = work
         finally:
             del _entering[stream]
 
-    def run(self, work: Work, task: Callable[[], object], in_background: bool) -> Work:
+    def run(self, work: Handle, task: Callable[[], object], in_background: bool) -> Handle:
         """Run a call after all earlier ones."""
         # A callback's calls come straight after the call that it follows, as they would if that
         # had finished before the callback was added. So their order is the same on all ranks.
         is_callback = getattr(_serving, "queue", None) is self
+        in_background = in_background and not _clock.job().dry_ranks
         if is_callback or (self._served == self._queued and not in_background):
             work.run(task)
         else:
@@ -218,8 +247,8 @@ class Queue:
 
     def settle(self, raises: bool) -> None:
         """Once drained, order its calls before the host, and raise an error that is not known."""
-        for entry in self._ends.values():
-            torch.ops.mc2emu.wait_for(*entry, True)
+        for entry in self._last.values():
+            torch.ops.mc2emu.wait_for(*entry.ended(), True)
             finish(entry.stream, entry.time) if raises else _unsettled[entry.stream].clear()
 
     def serve_one(self, blocks: bool) -> bool:

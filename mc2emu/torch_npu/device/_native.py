@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,9 +18,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import mc2emu
 from mc2emu._core._native import MULTIPLY
 from mc2emu.job._settings import JobSettings
-from mc2emu.machines._setting import chosen_machines
+from mc2emu.machines._setting import chosen_machines, usual_machine
+from mc2emu.torch_npu import _clock, _dry
 from mc2emu.torch_npu._registration import require_one_npu
 from mc2emu.torch_npu.c10d._work import finish
+from mc2emu.torch_npu.device import _composites
 
 # On any accelerator, torch's composite kernels for these call fused cells that we lack.
 _RECURRENT = "lstm.input", "lstm.data", "lstm_cell", "gru.input", "gru.data", "gru_cell"
@@ -32,14 +36,23 @@ def install(npu: ModuleType) -> None:
     """Register the device permanently, with `npu` as torch.npu. The library must be loaded."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     devices = max(_LEAST_DEVICES, npu.device_count(), ranks)
-    checks = not JobSettings.from_environment().ignores_races
+    checks = not (job := _clock.job()).ignores_races
     # A race is reported at the innermost line that is in none of these.
     folders = [str(Path(module.__file__ or "").parent) + os.sep for module in (torch, mc2emu)]
     torch.ops.mc2emu.start(devices, MULTIPLY, checks, [*folders, contextlib.__file__])
     _libraries.append(own := torch.library.Library("mc2emu", "IMPL"))
-    own.impl("is_relaxed", lambda: not chosen_machines(), "CPU")
-    own.impl("admit", npu._admit, "CPU")
-    own.impl("finish", finish, "CPU")
+    answers: dict[str, Callable[..., Any]] = {
+        "is_relaxed": lambda: not chosen_machines(),
+        "capacity": lambda: int(usual_machine().memory_gib * 2**30),
+        "admit": npu._admit,
+        "finish": finish,
+        "price": _clock.price,
+        "flush": _clock.flush,
+        "route": _dry.route,
+        "attention": _composites.attention,
+    }
+    for name, function in answers.items():
+        own.impl(name, _never_compiled(function), "CPU")
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -55,7 +68,31 @@ def install(npu: ModuleType) -> None:
     aten.impl("embedding_sparse_backward", torch.ops.aten.embedding_dense_backward, "PrivateUse1")
     aten.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, "PrivateUse1")
 
+    aten.impl("_grouped_mm", _never_compiled(_composites.grouped_mm), "PrivateUse1")
+
     _bypass_inductor()
+    _start_clock(job)
+
+
+def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of a kernel, without importing it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _start_clock(job: JobSettings) -> None:
+    _clock.reset()
+    if job.range:
+        torch.ops.mc2emu.mark_range(job.range)
+    if job.dry_ranks:
+        torch.ops.mc2emu.start_dry_run()
+    if job.ledgers:
+        atexit.register(_clock.flush)
+        # A process that multiprocessing has forked runs only this one.
+        threading._register_atexit(_clock.flush)  # type: ignore[attr-defined]
+        os.register_at_fork(before=_clock.flush)  # or the child would write them again
 
 
 def _bypass_inductor() -> None:

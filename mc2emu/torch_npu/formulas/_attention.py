@@ -11,6 +11,7 @@ import torch
 from mc2emu.torch_npu._registration import Args, Function, by_autograd, registered
 from mc2emu.torch_npu._rules import NotEmulatedError, either, not_emulated
 from mc2emu.torch_npu._tensors import Tensor
+from mc2emu.torch_npu.formulas._attention_costs import inference_cost, training_cost
 from mc2emu.torch_npu.formulas._common import FLOATS, HALVES, expect, wide
 from mc2emu.torch_npu.formulas._heads import Mask, attend, from_heads, pages, to_heads
 
@@ -33,7 +34,7 @@ def _with_the_same_dropout(
     return by_autograd(function, args, constants, gradient)
 
 
-@registered(backward=_with_the_same_dropout)
+@registered(backward=_with_the_same_dropout, cost=training_cost)
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -103,7 +104,7 @@ def npu_fusion_attention(
     return out, most, total, query.new_empty(0), seed, offset, numbers if keep_prob < 1 else 0
 
 
-@registered()
+@registered(cost=inference_cost)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from mc2emu.torch_npu._clock import job
 from mc2emu.torch_npu._kinds import DTypeCode, kind_of
 from mc2emu.torch_npu._registration import by_autograd, registered
 from mc2emu.torch_npu._rules import either, not_emulated
@@ -142,4 +143,6 @@ def npu_dequant_swiglu_quant(
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
+    if job().dry_ranks:  # which gives torch's own choice the job's routing
+        return scores.topk(count).indices
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mc2emu.torch_npu._registration import registered
+from mc2emu.torch_npu._costs import Kernel, Operand, matmul
+from mc2emu.torch_npu._registration import Args, registered
 from mc2emu.torch_npu._rules import either, not_emulated
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.formulas._common import FLOATS, HALVES, expect, expect_shape
 
 
-@registered()
+def _batched_cost(args: Args, y: Tensor) -> Kernel:
+    pairs = (args.input, args.perm_x1), (args.weight, args.perm_x2)
+    a, b = (Operand.of(x.permute(order or (0, 1, 2))) for x, order in pairs)
+    return matmul(a, b, a.kind)
+
+
+def _added_cost(args: Args, results: None) -> Kernel:
+    return matmul(Operand.of(args.x.t()), Operand.of(args.weight), "float32")
+
+
+@registered(cost=_batched_cost)
 def npu_transpose_batchmatmul(
     input: Tensor,
     weight: Tensor,
@@ -38,7 +49,7 @@ def npu_transpose_batchmatmul(
     return y.contiguous()
 
 
-@registered(writes=["C"])
+@registered(writes=["C"], cost=_added_cost)
 def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
     """Add x.T @ weight to the float32 C."""
     expect(*HALVES, axes=2, x=x, weight=weight)

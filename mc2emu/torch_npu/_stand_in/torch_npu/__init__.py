@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import mc2emu
+from mc2emu.torch_npu import _clock
 from mc2emu.torch_npu._codes import *  # noqa: F403
 from mc2emu.torch_npu._registration import FUNCTIONS
 from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
@@ -30,6 +31,11 @@ def get_npu_format(tensor: Any) -> int:
     return int(getattr(tensor.untyped_storage(), "npu_format", ND))
 
 
+def set_machine(machine: Any) -> None:
+    _ours.set_machine(machine)
+    _clock.reset()
+
+
 _native.install(npu)
 _backends.install_hccl()
 _handover.install()
@@ -38,7 +44,6 @@ _ours = importlib.import_module("mc2emu.torch_npu")
 if not hasattr(_ours, "npu_swiglu"):  # partly imported: its `import torch` is what imported us
     importlib.reload(_ours)
 globals().update({name: own.entry(needs_npu=True) for name, own in FUNCTIONS.items()})
-set_machine = _ours.set_machine
 _schemas.install()
 torch.distributed.is_hccl_available = distributed.is_hccl_available
 for _module in torch.distributed, torch.distributed.distributed_c10d:

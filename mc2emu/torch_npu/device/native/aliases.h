@@ -36,9 +36,8 @@ class Aliases {
     for (auto& [npu, host] : tensors_) {
       if (const c10::Storage& own = npu.storage(); own.data() != host.storage().data()) {
         Order::Lock lock(order.mutex);
-        History history = std::move(block_of(own).history);
-        own.set_data_ptr_noswap(as_block(host.storage(), own.device()));
-        block_of(own).history = std::move(history);
+        const c10::DataPtr old = own.set_data_ptr(as_block(host.storage(), own.device()));
+        block_of(own).history = std::move(static_cast<Block*>(old.get_context())->history);
         own.set_nbytes(host.storage().nbytes());
       }
       if (npu.sizes() != host.sizes() || npu.strides() != host.strides()) copy_layout(host, npu);

@@ -11,16 +11,39 @@
 
 namespace mc2emu {
 
+// What the blocks of one NPU add up to, each rounded up as torch_npu's allocator does.
+struct Usage {
+  static int64_t rounded(size_t size) { return (size + 511) / 512 * 512; }
+  void note_peak() {
+    for (auto* own : {&peak, &recent_peak})
+      if (bytes > *own) *own = bytes.load();
+  }
+
+  std::atomic<int64_t> bytes, blocks, peak, recent_peak;  // the last since the timeline read it
+};
+
+inline Usage usages[kMostDevices];
+
 struct Block {
+  Block(c10::Storage storage, c10::Device device)
+      : host(std::move(storage)), usage(usages[npu(device.index()).index()]) {
+    usage.bytes += bytes = Usage::rounded(host.nbytes());
+    ++usage.blocks;
+    if (!function_name) usage.note_peak();
+  }
+  ~Block() { usage.bytes -= bytes, --usage.blocks; }
   static void release(void* block) { delete static_cast<Block*>(block); }
 
   c10::Storage host;
+  Usage& usage;
+  int64_t bytes;
   History history;
+  bool is_unknown = false;  // in a dry run: whether its values depend on work that was skipped
 };
 
 inline c10::DataPtr as_block(c10::Storage host, c10::Device device) {
   void* data = host.mutable_data();
-  return {data, new Block{std::move(host)}, &Block::release, device};
+  return {data, new Block(std::move(host), device), &Block::release, device};
 }
 
 inline c10::Storage host_storage(size_t size, c10::DataPtr data) {
@@ -53,9 +76,23 @@ struct DeviceMemory final : c10::DeviceAllocator {
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const Usage& usage = usages[npu(index).index()];
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* each : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes})
+      (*each)[0].current = usage.bytes, (*each)[0].peak = usage.peak;
+    stats.allocation[0].current = stats.active[0].current = usage.blocks;
+    return stats;
+  }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex index) override {
+    Usage& usage = usages[npu(index).index()];
+    usage.peak = usage.bytes.load();
+  }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const auto capacity = ask_python<int64_t>("mc2emu::capacity");
+    return {std::max<int64_t>(capacity - usages[npu(index).index()].bytes, 0), capacity};
+  }
 };
 
 // It is never destroyed, as tensors may outlive the library's other objects.

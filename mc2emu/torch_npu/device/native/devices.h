@@ -31,6 +31,10 @@ Result ask_python(const char* name, Arguments... arguments) {
 
 inline bool is_relaxed() { return ask_python<bool>("mc2emu::is_relaxed"); }
 
+// The fused kernel that this thread is in. Its operators are launched under that name, and have
+// neither time nor memory of their own.
+inline thread_local const std::string* function_name = nullptr;
+
 // Python has allowed the NPUs below this index.
 inline std::atomic<int> admitted = 0;
 

@@ -1,48 +1,18 @@
 // The device's operators, which are the CPU's kernels on aliases.
 #pragma once
 
-#include <span>
-
 #include "aliases.h"
+#include "dry.h"
 
 namespace mc2emu {
-
-using Stack = torch::jit::Stack;
-constexpr c10::DispatchKeySet kCpuKernel(c10::DispatchKey::CPU);
-
-// Replace each tensor within an argument or a result.
-template <class F>
-void map_tensors(c10::IValue& value, const F& replace) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value = replace(value.toTensor());
-  } else if (value.isList()) {
-    auto list = value.toList();
-    auto kind = list.elementType()->kind();
-    if (kind != c10::TypeKind::TensorType && kind != c10::TypeKind::OptionalType &&
-        kind != c10::TypeKind::ListType)
-      return;
-    list = list.copy();
-    for (size_t index = 0; index < list.size(); ++index) {
-      c10::IValue item = list.get(index);
-      map_tensors(item, replace);
-      list.set(index, std::move(item));
-    }
-    value = std::move(list);
-  }
-}
-
-inline std::span<c10::IValue> top(Stack* stack, size_t count) {
-  return std::span(*stack).last(count);
-}
 
 // An operator takes a scalar or indices from the CPU, but not to write to or to index.
 inline void check_device(const c10::FunctionSchema& schema, size_t index, const at::Tensor& x,
                          c10::Device device) {
-  auto* alias = schema.arguments()[index].alias_info();
   bool is_index = index && !at::isFloatingType(x.scalar_type()) &&
                   schema.arguments()[index].name().starts_with("ind") &&
                   schema.name().find("index") != std::string::npos;
-  TORCH_CHECK(x.is_cpu() && !(alias && alias->isWrite()) && (!x.dim() || is_index),
+  TORCH_CHECK(x.is_cpu() && !is_written(schema, index) && (!x.dim() || is_index),
               "Expected all tensors to be on the same device, but found at least two devices, ",
               device, " and ", x.device(), "! (when checking argument ",
               schema.arguments()[index].name(), " of ", schema.name(), ")");
@@ -57,12 +27,32 @@ inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> ar
     return crosses && !arguments[2].toBool();
   }
   if (name == "aten::index") {
-    auto is_mask = [](auto& x) { return x.isTensor() && x.toTensor().element_size() == 1; };
+    auto is_mask = [](auto& x) {
+      return x.isTensor() && x.toTensor().defined() && x.toTensor().element_size() == 1;
+    };
     return std::ranges::any_of(arguments[1].toListRef(), is_mask);
   }
   return std::ranges::any_of(op.getTags(), [](at::Tag tag) {
     return tag == at::Tag::data_dependent_output || tag == at::Tag::dynamic_output_shape;
   });
+}
+
+// Run the CPU's kernel in a dry run, or skip it. Tell whether its results are unknown.
+// A kernel that fails on unknown values is skipped after all, as it may take the real ones.
+inline bool run_or_skip(const c10::OperatorHandle& op, const Outcome* outcome, bool is_unknown,
+                        c10::DispatchKeySet kernel, Stack* stack) {
+  if (!outcome || !outcome->is_large) {
+    const Stack before = *stack;
+    try {
+      op.redispatchBoxed(kernel, stack);
+      return is_unknown;
+    } catch (const c10::Error&) {
+      if (!outcome || !is_unknown) throw;
+      *stack = before;
+    }
+  }
+  skip(op.schema(), *outcome, stack);
+  return true;
 }
 
 // Run the CPU's kernel. Refuse an operand on another device, unless the operator `mixes` devices.
@@ -79,13 +69,22 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   const bool is_idle = resizes && c10::multiply_integers(arguments[1].toDimVector()) <=
                                       arguments[0].toTensor().numel();
   const bool trains_norm = schema.name() == "aten::native_batch_norm" && arguments[5].toBool();
+  const bool is_dense_work = !resizes && kernel == c10::DispatchKey::CPU;
+  const Outcome* outcome = is_dry && is_dense_work ? outcome_of(op, arguments) : nullptr;
+  c10::SmallVector<at::Tensor, 2> written;
+  bool is_unknown = false;
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
-    const auto* alias = schema.arguments()[index].alias_info();
-    const bool writes = (alias && alias->isWrite()) || (trains_norm && (index == 3 || index == 4));
+    const bool writes = is_written(schema, index) || (trains_norm && (index == 3 || index == 4));
+    const bool is_out = schema.arguments()[index].is_out();
+    if (argument.isBool()) launch.signature.add(argument.toBool());
     map_tensors(argument, [&](const at::Tensor& x) {
       if (resizes && !is_idle) settle(x.storage());
-      if (!is_idle) launch.uses(x, writes);
+      if (!is_idle) launch.uses(x, is_out ? Signature::kWritten : Signature::Role(writes));
+      if (is_dry && x.is_privateuseone()) {
+        is_unknown |= block_of(x.storage()).is_unknown;
+        if (writes) written.push_back(x);
+      }
       if (!device && x.is_privateuseone()) device = x.device();
       if (device != x.device()) elsewhere.emplace_back(index, x);
       return x.is_privateuseone() ? aliases.on_host(x) : x;
@@ -119,7 +118,12 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
     if (x.is_privateuseone()) order.wait(current_stream(x.device()), order.clock_of(own));
 
   c10::impl::ExcludeDispatchKeyGuard as_given(c10::DispatchKey::AutocastCPU);
-  op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
+  if (is_unknown && blocks && (!mixes || written.empty())) note_unknown_read(schema.name());
+  if (is_dry) {
+    is_unknown = run_or_skip(op, outcome, is_unknown, c10::DispatchKeySet(kernel), stack);
+  } else {
+    op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
+  }
   aliases.carry_back();
   for (auto& result : top(stack, schema.returns().size())) {
     map_tensors(result, [&](const at::Tensor& x) {
@@ -128,10 +132,36 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
       bool stays = x.layout() != at::kStrided || x.is_nested() || x.is_quantized() ||
                    std::any_of(elsewhere.begin(), elsewhere.end(), same);
       if (stays) return x;
-      return resizes ? aliases.on_device(x, *device) : launch.made(aliases.on_device(x, *device));
+      at::Tensor own = aliases.on_device(x, *device);
+      if (is_unknown) written.push_back(own);
+      return resizes ? own : launch.made(std::move(own));
     });
   }
+  for (const at::Tensor& x : written) block_of(x.storage()).is_unknown |= is_unknown;
+  if (is_dense_work) launch.charge();
   if (blocks) order.synchronize(own);
+}
+
+// An operator that is one kernel on the NPU, and a loop over other operators here.
+inline void fused_kernel(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  Signature signature;
+  c10::Device device = npu();
+  auto add = [&](c10::IValue value, Signature::Role role) {
+    map_tensors(value, [&](const at::Tensor& x) {
+      if (x.is_privateuseone()) signature.add(x, role), device = x.device();
+      return x;
+    });
+  };
+  for (size_t index = 0; auto& argument : top(stack, schema.arguments().size()))
+    add(argument, Signature::Role(is_written(schema, index++)));
+  {
+    const Fused parts(schema.name());
+    op.redispatchBoxed(kCpuKernel, stack);
+  }
+  for (auto& result : top(stack, schema.returns().size())) add(result, Signature::kWritten);
+  if (!function_name)
+    timeline.charge(current_of(device), timeline.price_of(schema.name(), signature));
 }
 
 // A view's CPU kernel touches no memory, so it works on NPU tensors without aliases.

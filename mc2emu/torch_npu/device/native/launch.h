@@ -4,8 +4,7 @@
 
 #include <unordered_set>
 
-#include "blocks.h"
-#include "streams.h"
+#include "timeline.h"
 
 namespace mc2emu {
 
@@ -26,22 +25,34 @@ inline void settle(const c10::Storage& storage) {
 // Return a copy of a name that lasts as long as any history. Those of torch's operators do.
 inline const std::string* lasting(const std::string& name) {
   static auto& names = *new std::unordered_set<std::string>;
-  if (name.starts_with("aten::")) return &name;
   Order::Lock lock(order.mutex);
   return &*names.insert(name).first;
 }
 
-// The vendor's function that this thread is in. Its operators are launched under that name.
-inline thread_local const std::string* function_name = nullptr;
+inline std::string shown(const std::string& op) {
+  return op == "aten::_local_scalar_dense" ? "aten::item" : op;
+}
 
-// One entry of a stream: name its operands, start it, and then name its results.
+// While this lives, the thread's operators are parts of one kernel.
+struct Fused {
+  explicit Fused(const std::string& name) : outer(function_name) { function_name = outer ?: &name; }
+  ~Fused() { function_name = outer; }
+
+  const std::string* outer;
+};
+
+// One entry of a stream: name its operands, start it, name its results, and charge its time.
 class Launch {
  public:
-  explicit Launch(const std::string& name) : origin_{function_name ?: lasting(name)} {}
+  explicit Launch(const std::string& name)
+      : origin_{function_name
+                    ?: name.starts_with("aten::") ? &name
+                                                  : lasting(name)} {}
 
-  void uses(const at::Tensor& x, bool writes) {
-    if (x.is_privateuseone() && x.has_storage() && x.numel())
-      operands_.emplace_back(x.storage(), Access(Region(x), writes));
+  void uses(const at::Tensor& x, Signature::Role role) {
+    if (!x.is_privateuseone() || !x.has_storage()) return;
+    signature.add(x, role);
+    if (x.numel()) operands_.emplace_back(x.storage(), Access(Region(x), role != Signature::kRead));
   }
 
   // Raise if it races, or else record it and wait for the communication that it conflicts with.
@@ -69,6 +80,7 @@ class Launch {
       }
       // An entry that cannot start must leave no trace.
       if (unfinished.empty()) {
+        if (queue) timeline.launch(*stream_);
         origin_.time = ++stream_->clock[stream_->slot];
         for (const auto& [storage, access] : operands_) record(storage, access);
         return;
@@ -81,11 +93,18 @@ class Launch {
   at::Tensor made(at::Tensor x) {
     auto is_its = [&](auto& operand) { return operand.first.is_alias_of(x.storage()); };
     if (x.numel() && std::ranges::none_of(operands_, is_its)) {
+      signature.add(x, Signature::kWritten);
       Order::Lock lock(order.mutex);
       record(x.storage(), Access(Region(x), true));
     }
     return x;
   }
+
+  void charge() const {
+    if (!function_name) timeline.charge(*stream_, timeline.price_of(*origin_.name, signature));
+  }
+
+  Signature signature;
 
  private:
   void record(const c10::Storage& storage, const Access& access) {
@@ -108,10 +127,8 @@ class Launch {
 
   std::string race(const Origin& earlier, bool wrote, const Stream& other, bool writes) const {
     auto line = [](const Origin& origin, bool writes, const Stream& stream) {
-      const bool is_item = *origin.name == "aten::_local_scalar_dense";
-      return c10::str("\n  ", is_item ? "aten::item" : *origin.name,
-                      writes ? " writes it on " : " reads it on ", stream.name, ", ",
-                      origin.site.text());
+      return c10::str("\n  ", shown(*origin.name), writes ? " writes it on " : " reads it on ",
+                      stream.name, ", ", origin.site.text());
     };
     return c10::str("data race: nothing orders these two accesses to the same memory on the NPU",
                     line(earlier, wrote, other), line(origin_, writes, *stream_),

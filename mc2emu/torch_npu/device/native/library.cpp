@@ -2,9 +2,9 @@
 // this.
 
 #include <ATen/NativeFunctions.h>
-#include <ATen/native/transformers/attention.h>
 #include <pthread.h>
 
+#include "attention.h"
 #include "autocast.h"
 #include "matmul.h"
 #include "queues.h"
@@ -56,22 +56,13 @@ bool can_take_data(const at::Tensor& self, const at::Tensor& from) {
 at::Tensor host_alias(const at::Tensor& x) {
   TORCH_CHECK(!x.key_set().has(Key::Python), "expected a plain tensor, not one such as a DTensor");
   Launch launch("a function of torch_npu");
-  launch.uses(x, false);
+  launch.uses(x, Signature::kRead);
   launch.start(x.device());
   // `numpy()` forbids a storage to grow, so this has one of its own, which keeps the block's alive.
   auto* owner = new c10::Storage(block_of(x.storage()).host);
   auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
   return tensor_on(
       host_storage(owner->nbytes(), {owner->mutable_data(), owner, release, c10::kCPU}), x);
-}
-
-int64_t attention_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         const std::optional<at::Tensor>& mask, double p, bool is_causal,
-                         std::optional<double> scale, bool enable_gqa) {
-  // The CPU's fused kernel gives a mask no gradient. The CPU's own choice would not notice, as the
-  // mask's alias does not require one.
-  if (mask && mask->defined() && mask->requires_grad()) return int64_t(at::SDPBackend::math);
-  return at::_fused_sdp_choice(query, key, value, mask, p, is_causal, scale, enable_gqa);
 }
 
 // The NPU takes any integers as this argument, and the CPU's kernel only a wider type.
@@ -87,6 +78,20 @@ void with_any_integers(const c10::OperatorHandle& op, Stack* stack) {
 
 at::Tensor one_hot(const at::Tensor& x, int64_t classes) {
   return at::native::one_hot(x.scalar_type() == at::kInt ? x.to(at::kLong) : x, classes);
+}
+
+// In a dry run, a choice among a router's unknown scores is the job's typical one.
+void top_k(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = top(stack, op.schema().arguments().size());
+  const at::Tensor scores = arguments[0].toTensor();
+  const int64_t axis = arguments[2].toInt();
+  on_host<false>(op, stack);
+  const at::Tensor& indices = stack->back().toTensor();
+  if (!scores.is_floating_point() || scores.dim() < 2 || (axis != -1 && axis != scores.dim() - 1) ||
+      !is_any_unknown(indices))
+    return;
+  const Fused parts(op.schema().name());
+  ask_python<void, const at::Tensor&>("mc2emu::route", host_alias(indices), scores.size(-1));
 }
 
 Kernel kernel_for(const c10::FunctionSchema& schema) {
@@ -110,6 +115,9 @@ void register_operators(torch::Library& aten) {
   aten.impl("_has_compatible_shallow_copy_type", &can_take_data);
   aten.impl("copy_", Kernel::makeFromBoxedFunction<&on_host<true>>());
   aten.impl("one_hot", &one_hot);
+  aten.impl("topk", Kernel::makeFromBoxedFunction<&top_k>());
+  aten.impl("scaled_dot_product_attention", &attention);
+  aten.impl("_fused_sdp_choice", &at::native::_fused_sdp_choice_cpp);
   aten.impl("histc", Kernel::makeFromBoxedFunction<&with_any_integers<0, at::kDouble>>());
   aten.impl("nll_loss_forward", Kernel::makeFromBoxedFunction<&with_any_integers<1, at::kLong>>());
   aten.impl("nll_loss_backward", Kernel::makeFromBoxedFunction<&with_any_integers<2, at::kLong>>());
@@ -121,10 +129,70 @@ void register_operators(torch::Library& aten) {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
-    if (op && name.name.starts_with("aten::") && op->hasKernelForDispatchKey(Key::CPU) &&
-        !op->hasKernelForDispatchKey(Key::PrivateUse1))
+    if (!op || !name.name.starts_with("aten::") || op->hasKernelForDispatchKey(Key::PrivateUse1))
+      continue;
+    if (op->hasKernelForDispatchKey(Key::CPU))
       aten.impl(c10::toString(name).c_str(), kernel_for(op->schema()));
+    else if (name.name.starts_with("aten::_foreach_"))
+      aten.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&fused_kernel>());
   }
+}
+
+void start_dry_run() {
+  is_dry = true;
+  c10::SetCPUAllocator(new LazyMemory, /*priority=*/1);
+  auto& aten =
+      *new torch::Library(torch::Library::IMPL, "aten", Key::BackendSelect, __FILE__, __LINE__);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNames()) {
+    auto op = dispatcher.findSchema(name);
+    if (op && name.name.starts_with("aten::") && name.name.ends_with('_') &&
+        op->schema().returns().size() == 1 &&
+        op->schema().returns()[0].type()->kind() == c10::TypeKind::TensorType &&
+        !op->hasTag(at::Tag::inplace_view) && !op->hasKernelForDispatchKey(Key::BackendSelect))
+      aten.impl(c10::toString(name).c_str(), Kernel::makeFromBoxedFunction<&unless_large>());
+  }
+}
+
+// What Python needs of the timeline, for the kernels that it runs itself.
+void register_timeline(torch::Library& library) {
+  library.def("price(str op, int[] signature) -> int[]");
+  library.def("flush() -> ()");
+  library.def("capacity() -> int");
+  library.def("mark_range", &mark_range);
+  library.def("set_timeline", [](bool is_kept, int64_t host_launch_ns) {
+    Order::Lock lock(order.mutex);
+    timeline.is_kept = is_kept, timeline.host_launch_ns = host_launch_ns;
+    timeline.prices.clear();
+  });
+  library.def("span", [] { return timeline.span; });
+  library.def("charge", [](c10::Device device, int64_t kind, int64_t ns) {
+    timeline.charge(current_of(device), {kind, ns});
+  });
+  // A kernel that communicates: return its stream and when it could start, and later say its end.
+  library.def("arrive", [](c10::Device device) {
+    Stream& stream = current_of(device);
+    Order::Lock lock(order.mutex);
+    timeline.launch(stream);
+    return std::tuple(stream.name, timeline.span, stream.clock.ns());
+  });
+  library.def("hold",
+              [](c10::Device device, int64_t ns) { order.wait(current_stream(device), ns); });
+  library.def("take_timeline", [] {
+    Order::Lock lock(order.mutex);
+    std::vector<std::string> streams;
+    for (const Stream& stream : order.streams) streams.push_back(stream.name);
+    for (const Usage& usage : usages)
+      if (timeline.span) timeline.peak = std::max<int64_t>(timeline.peak, usage.recent_peak);
+    c10::Dict<std::string, int64_t> reads;
+    for (const auto& [site, count] : std::exchange(unknown_reads, {})) reads.insert(site, count);
+    return std::tuple(std::exchange(timeline.log, {}), streams, timeline.peak, reads);
+  });
+  library.def("start_dry_run", &start_dry_run);
+  library.def("route(Tensor indices, int experts) -> ()");
+  library.def("is_large(Tensor x) -> bool", &is_large);
+  library.def("forget(Tensor x) -> ()",
+              [](const at::Tensor& x) { block_of(x.storage()).is_unknown = true; });
 }
 
 // Sparse and nested tensors stay on the CPU, so their operators must accept NPU operands too.
@@ -166,7 +234,8 @@ void start(int64_t devices, int64_t multiply, bool checks, std::vector<std::stri
   device_count = static_cast<c10::DeviceIndex>(std::min<int64_t>(devices, kMostDevices));
   c10::SetAllocator(kNpu, device_memory);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&attention_kernel);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
+      &at::native::_fused_sdp_choice_cpp);
 }
 
 }  // namespace
@@ -174,7 +243,11 @@ void start(int64_t devices, int64_t multiply, bool checks, std::vector<std::stri
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
 TORCH_LIBRARY(mc2emu, library) {
+  register_timeline(library);
   library.def("start", &start);
+  library.def(
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float p, bool is_causal, "
+      "float? scale, bool enable_gqa) -> Tensor");
   library.def("host_alias", &host_alias);
   library.def("name_function", [](std::optional<std::string> name) {
     const auto* outer = std::exchange(function_name, name ? lasting(*name) : nullptr);
@@ -188,7 +261,7 @@ TORCH_LIBRARY(mc2emu, library) {
               Kernel::makeFromBoxedFunction<&future_of>());
   library.def("is_relaxed() -> bool");
   library.def("admit(int index) -> ()");
-  library.def("finish(int queue, int time) -> ()");
+  library.def("finish(int queue, int time) -> int");
   library.def("default_generator",
               [](int64_t index) { return std::optional(default_generator(index)); });
 }
@@ -206,6 +279,7 @@ TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse1, library) {
 }
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_has_compatible_shallow_copy_type", &can_take_data);
+  library.impl("scaled_dot_product_attention", &attention);
 }
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) { register_autocast(library); }
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(Kernel::makeFallthrough()); }

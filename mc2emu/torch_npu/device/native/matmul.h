@@ -137,17 +137,24 @@ inline void matmul_kernel(const c10::OperatorHandle& op, Stack* stack) {
                       is_bias,
                       form.sums_batches};
   Launch launch(op.schema().name());
-  launch.uses(a, false), launch.uses(b, false);
-  if (beta) launch.uses(self, false);
+  if (beta) launch.uses(self, Signature::kRead);
+  launch.uses(a, Signature::kRead), launch.uses(b, Signature::kRead);
   launch.start(a.device());
-  at::Tensor result = launch.made(at::empty(shape, a.options()));
-  if (result.numel()) {
-    if (type == at::kFloat) matmul.write(Real::Float32, result.data_ptr<float>());
-    if (type == at::kHalf) matmul.write(Real::Float16, result.data_ptr<at::Half>());
-    if (type == at::kBFloat16) matmul.write(Real::BFloat16, result.data_ptr<at::BFloat16>());
+  at::Tensor result;
+  {
+    const Fused parts(op.schema().name());
+    result = launch.made(at::empty(shape, a.options()));
+    const bool skips = is_dry && (is_large(a) || is_large(b) || is_large(result));
+    if (result.numel() && !skips) {
+      if (type == at::kFloat) matmul.write(Real::Float32, result.data_ptr<float>());
+      if (type == at::kHalf) matmul.write(Real::Float16, result.data_ptr<at::Half>());
+      if (type == at::kBFloat16) matmul.write(Real::BFloat16, result.data_ptr<at::BFloat16>());
+    }
+    block_of(result.storage()).is_unknown = skips || is_any_unknown({self, a, b});
+    if (in_place) result = self.copy_(result);
+    if (declared.back().is_out()) result = arguments.back().toTensor().resize_(shape).copy_(result);
   }
-  if (in_place) result = self.copy_(result);
-  if (declared.back().is_out()) result = arguments.back().toTensor().resize_(shape).copy_(result);
+  launch.charge();
   torch::jit::drop(stack, declared.size());
   stack->emplace_back(std::move(result));
 }

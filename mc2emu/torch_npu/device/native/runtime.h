@@ -10,6 +10,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "dry.h"
 #include "launch.h"
 
 namespace mc2emu {
@@ -109,9 +110,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     settle(storage);
+    const c10::DeviceGuard guard(storage.device());
     c10::DataPtr data = device_memory->allocate(size);
-    data.unsafe_set_device(storage.device());
-    copy_bytes(data.get(), storage.data(), std::min(size, storage.nbytes()));
+    const size_t kept = std::min(size, storage.nbytes());
+    if (!is_dry || kept < kLazyBytes) copy_bytes(data.get(), storage.data(), kept);
     storage.set_data_ptr_noswap(std::move(data));
     storage.set_nbytes(size);
   }

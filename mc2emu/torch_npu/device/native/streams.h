@@ -2,9 +2,11 @@
 //
 // An operator has finished when it returns, so on its stream the order is only recorded. A queue is
 // a stream of communication, which Python runs in the background and may not have finished.
+//
+// Slot 0 of every clock is the predicted time, in nanoseconds, so whatever orders work also delays
+// it. The end of a queue's entry is known only once that has really finished.
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -15,6 +17,8 @@ namespace mc2emu {
 
 // For each stream's slot, how many of its entries come before.
 struct Clock : std::vector<int64_t> {
+  Clock(c10::IntArrayRef numbers = {0}) : vector(numbers.begin(), numbers.end()) {}
+  int64_t& ns() { return front(); }
   int64_t of(size_t slot) const { return slot < size() ? (*this)[slot] : 0; }
   void join(c10::IntArrayRef other) {
     resize(std::max(size(), other.size()));
@@ -41,7 +45,6 @@ struct Stream {
 struct Event {
   Clock clock;
   std::optional<Position> entry;  // if it marks one of a queue
-  std::chrono::steady_clock::time_point when;
 };
 
 // As in torch_npu, a program's streams come from a pool. Futures' callbacks have another.
@@ -71,14 +74,18 @@ struct Order {
     return at(found->second);
   }
 
-  // Block until a queue has really got this far. That raises the error of an entry that failed.
-  void finish(Position entry) {
-    ask_python<void>("mc2emu::finish", entry.slot, entry.time);
-    reach(entry);
+  // Block until a queue has really got this far, and return the predicted time of that. This raises
+  // the error of an entry that failed.
+  int64_t finish(Position entry) {
+    const auto ns = ask_python<int64_t>("mc2emu::finish", entry.slot, entry.time);
+    reach(entry, ns);
+    return ns;
   }
-  void reach(Position entry) {
+  void reach(Position entry, int64_t ns) {
     Lock lock(mutex);
-    streams.at(entry.slot).finished = std::max(streams[entry.slot].finished, entry.time);
+    Stream& queue = streams.at(entry.slot);
+    queue.finished = std::max(queue.finished, entry.time);
+    queue.clock.join(ns);
   }
 
   void wait(c10::Stream stream, c10::IntArrayRef clock) {
@@ -112,7 +119,7 @@ struct Order {
   }
 
   std::mutex mutex;
-  std::deque<Stream> streams;
+  std::deque<Stream> streams{Stream{0, -1}};  // the first only takes up slot 0
   std::map<std::pair<c10::DeviceIndex, c10::StreamId>, size_t> slots;
   // One for all threads, as we cannot see how they wait for each other.
   Clock host;
@@ -129,6 +136,11 @@ inline c10::Stream stream_with(c10::Device device, c10::StreamId id) {
 
 inline c10::Stream current_stream(c10::Device device) {
   return stream_with(device, current_streams[npu(device.index()).index()]);
+}
+
+inline Stream& current_of(c10::Device device) {
+  Order::Lock lock(order.mutex);
+  return order.of(current_stream(device));
 }
 
 // While this is set, recording an event on this thread copies it.
@@ -148,7 +160,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return before;
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    for (Position end : order.pass_all(npu(index).index())) order.finish(end);
+    for (Position end : order.pass_all(npu(index).index())) order.wait_on_host(order.finish(end));
   }
 
   c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
@@ -175,22 +187,19 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
               c10::EventFlag) const override {
     destroyEvent(*event, 0);
-    *event = event_to_record
-                 ? new Event(*event_to_record)
-                 : new Event{order.clock_of(stream), {}, std::chrono::steady_clock::now()};
+    *event = new Event(event_to_record ? *event_to_record : Event{order.clock_of(stream)});
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
   double elapsedTime(void* start, void* stop, c10::DeviceIndex) const override {
-    auto time = static_cast<Event*>(stop)->when - static_cast<Event*>(start)->when;
-    return std::chrono::duration<double, std::milli>(time).count();
+    return (static_cast<Event*>(stop)->clock.ns() - static_cast<Event*>(start)->clock.ns()) / 1e6;
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (!event) return;
-    const auto& [clock, entry, when] = *static_cast<Event*>(event);
+    const auto& [clock, entry] = *static_cast<Event*>(event);
     order.wait(stream, clock);
-    if (entry) order.finish(*entry);
+    if (entry) order.wait(stream, order.finish(*entry));
   }
   void synchronizeEvent(void* event) const override {
     if (event) order.wait_on_host(static_cast<Event*>(event)->clock);

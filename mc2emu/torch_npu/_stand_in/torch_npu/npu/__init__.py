@@ -16,6 +16,7 @@ from ._devices import Device, device_count, get_device_name
 from ._streams import *  # noqa: F403
 from .memory import *  # noqa: F403
 from .memory import mem_get_info
+from .mstx import mstx  # noqa: F401
 from .random import *  # noqa: F403
 from .random import generator
 
@@ -43,7 +44,7 @@ _TENSOR_TYPES = (
 )
 _LACKING = """ExternalEvent MemPool NPUGraph NPUPluggableAllocator SyncLaunchStream graph
 graph_pool_handle graph_task_group_begin graph_task_group_end graph_task_update_begin
-graph_task_update_end make_graphed_callables mstx use_mem_pool"""
+graph_task_update_end make_graphed_callables use_mem_pool"""
 
 
 def is_bf16_supported() -> bool:

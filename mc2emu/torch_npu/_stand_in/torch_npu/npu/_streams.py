@@ -39,7 +39,7 @@ _Event = torch.Event  # a program may replace that name with ours
 
 
 def _event(enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
-    """Make an event. Its `elapsed_time` is host time, in milliseconds."""
+    """Make an event. Its `elapsed_time` is predicted device time, in milliseconds."""
     return _Event("npu", enable_timing=enable_timing)
 
 

@@ -1,15 +1,14 @@
-"""The device's memory, which is the host's and is not counted."""
+"""The device's memory statistics. They count the blocks of tensors, and no kernel's workspace."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import psutil
+import torch
 
 from .._missing import placeholder
-from ._devices import Device
+from ._devices import Device, index_of
 
 __all__ = [
     "empty_cache",
@@ -30,30 +29,34 @@ __getattr__ = partial(placeholder, __name__)
 
 
 def empty_cache(*args: Any, **kwargs: Any) -> None:
-    """Do nothing."""
+    """Do nothing, as freed blocks are not kept."""
 
 
-reset_peak_memory_stats = reset_max_memory_allocated = reset_max_memory_cached = empty_cache
 set_per_process_memory_fraction = empty_cache
 
 
-def memory_allocated(device: Device = None) -> int:
-    return 0
-
-
-max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
-memory_cached = max_memory_cached = memory_allocated
-
-
 def memory_stats(device: Device = None) -> dict[str, int]:
-    return defaultdict(int)
+    return dict(torch.accelerator.memory_stats(index_of(device)))
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.current"]
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """Return the host's free memory, and as the capacity what was free at the first call."""
-    return min(psutil.virtual_memory().available, _capacity()), _capacity()
+    """Return the free bytes of the machine's NPU, and its capacity."""
+    free, capacity = torch.accelerator.get_memory_info(index_of(device))
+    return free, capacity
 
 
-@cache
-def _capacity() -> int:
-    return int(psutil.virtual_memory().available)
+memory_reserved = memory_cached = memory_allocated
+max_memory_reserved = max_memory_cached = max_memory_allocated
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats

@@ -1,0 +1,60 @@
+"""What a dry run does in place of the vendor's functions and of a router."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from mc2emu.calls._call import Call
+from mc2emu.formats._dtypes import Array
+from mc2emu.moe._router import typical_ids
+from mc2emu.torch_npu._clock import job
+
+_MOST_EXPERTS = 2048  # a choice among more, such as a vocabulary, is no routing
+_routed = Counter[tuple[int, int]]()  # how many tokens each size of router has had
+_shapes: dict[str, Any] = {}
+
+
+class SkippedError(Exception):
+    """A function's call has been checked and timed, and there are no ranks to run it with."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.values: Mapping[int, Array] = {}  # of those results that later costs depend on
+
+
+def is_large(tensors: Iterable[torch.Tensor]) -> bool:
+    """Tell whether this is a dry run that skips a kernel on these tensors."""
+    return bool(job().dry_ranks) and any(map(torch.ops.mc2emu.is_large.default, tensors))
+
+
+def forgotten(results: Any) -> Any:
+    """Mark some results' values as unknown."""
+    tree_map_only(torch.Tensor, lambda x: x.is_npu and torch.ops.mc2emu.forget.default(x), results)
+    return results
+
+
+def skipped(rule: Callable[..., Any], name: str, device: torch.device, /, *call: Any) -> Any:
+    """Return a function's results as zeros. `call` is its args and kwargs, for its shape `rule`."""
+    key = repr((name, tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.dtype), call)))
+    if key not in _shapes:
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: _like(x, "meta"), call)
+        _shapes[key] = rule(*args, **kwargs)
+    return forgotten(tree_map_only(torch.Tensor, lambda x: _like(x, device), _shapes[key]))
+
+
+def route(indices: torch.Tensor, experts: int) -> None:
+    """Write the experts of a router's next tokens."""
+    if indices.numel() and (top_k := indices.shape[-1]) < experts <= _MOST_EXPERTS:
+        tokens = indices.shape[:-1].numel()
+        ids = typical_ids(_routed[top_k, experts], tokens, top_k, experts, job().skew)
+        indices.copy_(torch.from_numpy(ids).view(indices.shape))
+        _routed[top_k, experts] += tokens
+
+
+def _like(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
