@@ -34,18 +34,19 @@ def random_ids(shape: tuple[int, int, int], experts: int, skew: float, seed: int
     return [np.argsort(-each, axis=1)[:, :top_k].copy() for each in noisy]
 
 
-def typical_ids(first: int, tokens: int, top_k: int, experts: int, skew: float) -> Array:
-    """Return the experts of some consecutive tokens. With no skew, the experts take turns."""
-    numbers = np.arange(first, first + tokens)
-    if skew:
-        return np.asarray(_drawn(top_k, experts, skew)[numbers % _DRAWN_TOKENS])
+def typical_ids(tokens: range, top_k: int, experts: int, skew: float = 0, ranks: int = 1) -> Array:
+    """Return the experts of some tokens. With no skew they take turns; else rank 0 is busiest."""
+    numbers = np.array(tokens, np.int64)
+    if skew and top_k:
+        return np.asarray(_drawn(top_k, experts, skew, ranks)[numbers % _DRAWN_TOKENS])
     # This step spreads a token's experts over the ranks.
     step = next(x for x in count(experts // max(top_k, 1)) if math.gcd(x, experts) == 1)
     return (numbers[:, None] * top_k + np.arange(top_k)) * step % experts
 
 
 @lru_cache(maxsize=8)
-def _drawn(top_k: int, experts: int, skew: float) -> Array:
-    """Expert 0 is the most popular, so that the first rank is a busy one."""
+def _drawn(top_k: int, experts: int, skew: float, ranks: int) -> Array:
     [ids] = random_ids((1, _DRAWN_TOKENS, top_k), experts, skew, 0)
-    return np.asarray((ids - np.bincount(ids.ravel(), minlength=1).argmax()) % experts)
+    local = experts // math.gcd(experts, ranks)
+    busiest = np.bincount(ids.ravel() // local).argmax()
+    return np.asarray((ids - busiest * local) % experts)

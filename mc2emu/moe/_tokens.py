@@ -97,7 +97,7 @@ class TokenCall(Routed):
     def foreseen(self, arguments: Arguments, rank: int, skew: float) -> Call:
         # What describes the rows that really came would contradict the typical ids.
         own: dict[str, Any] = dict.fromkeys(("mask", "counts", "ordinals", "sources"))
-        own["expert_ids"] = typical_ids(0, self.tokens, self.top_k, self.experts, 0)
+        own["expert_ids"] = typical_ids(range(self.tokens), self.top_k, self.experts)
         work = self.start({**arguments, **own}, Device.idle(rank))
         return work.settle(self, [(x, *work.table[1:]) for x in self._typical_places(skew)])
 
@@ -106,7 +106,8 @@ class TokenCall(Routed):
         return np.asarray(Pairs(self.layer, self._typical_places(skew)).counts(rank).sum(axis=1))
 
     def _typical_places(self, skew: float) -> list[Array]:
-        ids = typical_ids(0, self.ranks * self.tokens, self.top_k, self.experts, skew)
+        tokens = range(self.ranks * self.tokens)
+        ids = typical_ids(tokens, self.top_k, self.experts, skew, self.ranks)
         return [self.layer.places(*each) for each in enumerate(np.split(ids, self.ranks))]
 
     def pass_job(self, kind: str, turn: int | None, rows: int) -> Job:

@@ -118,6 +118,8 @@ def _priced(name: str, kernel: Kernel | None) -> tuple[int, int]:
 def _timed(name: str, machine: Machine, op: str, /, **sizes: Any) -> tuple[int, int]:
     us, error, gaps = kernel_time(op, machine, **sizes)
     kind = KernelCost(name, error, tuple(f"{gap.subject} {gap.rule}" for gap in gaps))
+    if "convolution" in name:
+        kind = KernelCost(name, None, ("no convolution was measured, so it is timed as a matmul",))
     with _lock:
         return _kinds.setdefault(kind, len(_kinds)), round(1000 * us)
 

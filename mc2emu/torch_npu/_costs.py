@@ -12,7 +12,8 @@ import torch
 # An operator of `kernel_time`, and its sizes.
 Kernel = tuple[str, dict[str, Any]]
 
-_MATMULS = "mm", "addmm", "mv", "addmv", "dot", "vdot", "bmm", "baddbmm", "addbmm", "_int_mm"
+_MATMULS: tuple[str, ...] = "mm", "addmm", "mv", "addmv", "dot", "vdot", "bmm", "baddbmm", "addbmm"
+_MATMULS += "_int_mm", "_addmm_activation"
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # These read only the rows that they return, and write in place only the rows that they are given.
 _GATHERS = "index", "index_select", "gather", "take"
@@ -69,6 +70,8 @@ def kernel_of(
     if (name in _MATMULS or name == "_scaled_mm") and (updates or writes):
         a, b = reads[-2:] if name in _MATMULS else reads[:2]
         return matmul(a, b, (*updates, *writes)[0].kind)
+    if name in ("convolution", "convolution_backward") and writes:
+        return _unfolded(reads, writes[0], bool(flags[0]), name != "convolution")
     if name.startswith(CPU_ATTENTION):
         op, sizes = heads_first(reads[(backward := name != CPU_ATTENTION) :], bool(flags[0]))
         return op, sizes | {"backward": backward}
@@ -131,6 +134,15 @@ def heads_first(operands: Operands, causal: bool) -> Kernel:
     (*batch, heads, rows, size), (*_, kv_heads, columns, _) = (1, *query.shape), (1, *key.shape)
     lengths, dims = [(rows, columns)] * math.prod(batch), (size, value.shape[-1])
     return attention(lengths, (heads, kv_heads), dims, causal=causal, dtype=query.kind)
+
+
+def _unfolded(reads: Operands, out: Operand, is_transposed: bool, backward: bool) -> Kernel:
+    """Return a convolution as a matmul of its patches, or as two for its backward pass."""
+    out, x, weight = reads[:3] if backward else (out, *reads[:2])
+    batch, _, *positions = (x if is_transposed else out).shape
+    n, k = weight.shape[0], math.prod(weight.shape[1:])
+    m = batch * math.prod(positions) * (1 + backward)
+    return matmul(x._replace(shape=(m, k)), Operand(weight.dtype, (k, n), (1, k)), x.kind)
 
 
 def _types(b: Operand, out: str, a_kind: str, b_kind: str) -> dict[str, Any]:

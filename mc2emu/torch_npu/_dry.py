@@ -14,7 +14,6 @@ from mc2emu.formats._dtypes import Array
 from mc2emu.moe._router import typical_ids
 from mc2emu.torch_npu._clock import job
 
-_MOST_EXPERTS = 2048  # a choice among more, such as a vocabulary, is no routing
 _routed = Counter[tuple[int, int]]()  # how many tokens each size of router has had
 _shapes: dict[str, Any] = {}
 
@@ -49,11 +48,12 @@ def skipped(rule: Callable[..., Any], name: str, device: torch.device, /, *call:
 
 def route(indices: torch.Tensor, experts: int) -> None:
     """Write the experts of a router's next tokens."""
-    if indices.numel() and (top_k := indices.shape[-1]) < experts <= _MOST_EXPERTS:
-        tokens = indices.shape[:-1].numel()
-        ids = typical_ids(_routed[top_k, experts], tokens, top_k, experts, job().skew)
-        indices.copy_(torch.from_numpy(ids).view(indices.shape))
-        _routed[top_k, experts] += tokens
+    tokens, top_k = indices.shape[:-1].numel(), indices.shape[-1]
+    # Only a decode step needs to go on from the last. A checkpoint must get the same ids again.
+    first = 0 if indices.numel() >= experts else _routed[top_k, experts]
+    ids = typical_ids(range(first, first + tokens), top_k, experts, job().skew, job().dry_ranks)
+    indices.copy_(torch.from_numpy(ids).view(indices.shape))
+    _routed[top_k, experts] += tokens
 
 
 def _like(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:

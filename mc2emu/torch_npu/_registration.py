@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from mc2emu.torch_npu import _clock, _dry
@@ -53,11 +54,13 @@ def by_autograd(
 ) -> Mapping[str, Tensor | None]:
     """The backward pass of a formula: compute it again, and let torch differentiate that."""
     wanted = {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
-    wanted = {name: x.detach().requires_grad_() for name, x in wanted.items()}
+    again = torch.is_grad_enabled()  # the gradients will be differentiated too
+    wanted = {n: x.view_as(x) if again else x.detach().requires_grad_() for n, x in wanted.items()}
     with torch.enable_grad():
         results = function.kernel(**vars(args) | wanted)
     first = results[0] if isinstance(results, tuple) else results
-    gradients = torch.autograd.grad(first, list(wanted.values()), gradient, allow_unused=True)
+    options = {"allow_unused": True, "create_graph": again}
+    gradients = torch.autograd.grad(first, list(wanted.values()), gradient, **options)
     return dict(zip(wanted, gradients, strict=True))
 
 
@@ -70,11 +73,12 @@ class Function:
     backward: Backward | None
     writes: tuple[str, ...] = ()
     cost: Callable[[Args, Any], Kernel] | None = None
-    prefix: str = "torch_npu."  # of its name in reports
+    is_torchs: bool = False  # and not the vendor's; then it has a second derivative
     operator: Any = None
 
     def __post_init__(self) -> None:
         self.name, self.signature = self.kernel.__name__, inspect.signature(self.kernel)
+        self.title = ("aten::" if self.is_torchs else "torch_npu.") + self.name
 
     def entry(self, needs_npu: bool) -> Callable[..., Any]:
         """Return a function that takes CPU tensors, or one that refuses them as the device does."""
@@ -106,7 +110,7 @@ class Function:
             return self.empty_results(*args, **kwargs)
         if needs_npu:
             require_one_npu(self.name, tensors)
-        with _clock.fused(self.prefix + self.name, device) as launch, torch.no_grad():
+        with _clock.fused(self.title, device) as launch, torch.no_grad():
             with calling(self.name):
                 results = self._computed(device, tensors, args, kwargs)
             if self.results and device.type != "cpu":
@@ -186,8 +190,12 @@ class _Recorded(torch.autograd.Function):
         return structure, *results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, _: None, gradient: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        own = _Recorded.gradients
+        return (own if ctx.function.is_torchs else once_differentiable(own))(ctx, *gradients)
+
+    @staticmethod
+    def gradients(ctx: Any, _: None, gradient: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
         if all(x is None for x in (gradient, *unused)):
             return (None,) * len(ctx.needs_input_grad)
         if (function := ctx.function).backward is None:
@@ -197,7 +205,7 @@ class _Recorded(torch.autograd.Function):
             )
         values = [y if x is None else x for x, y in zip(ctx.saved_tensors, ctx.others, strict=True)]
         args = Args(**dict(zip(function.signature.parameters, values, strict=True)))
-        with _clock.fused(f"{function.prefix}{function.name}_backward", gradient.device) as launch:
+        with _clock.fused(f"{function.title}_backward", gradient.device) as launch:
             compute = functools.partial(function.backward, function, args, ctx.constants, gradient)
             if type(gradient) is Tensor:
                 gradients, args.gradient = _as_from_one_kernel(compute, args), gradient

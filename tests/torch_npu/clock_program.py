@@ -91,6 +91,27 @@ def test_attention_is_one_kernel_forward_and_backward(value_dim, dropout):
     torch.testing.assert_close([ys[0], *got], wanted, atol=2e-2, rtol=1e-2)
 
 
+def test_attention_that_the_cpu_does_not_fuse_has_a_second_derivative():
+    def second(device):
+        torch.manual_seed(0)
+        x = torch.randn(2, 5, 8).to(device).requires_grad_()
+        y = functional.scaled_dot_product_attention(x, x, x)
+        [first] = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0].cpu()
+
+    torch.testing.assert_close(second("npu"), second("cpu"), atol=1e-4, rtol=1e-4)
+
+
+def test_operators_that_hold_matmuls_take_their_time():
+    x, weight = ones(4, 16, 10, 10), ones(32, 16, 3, 3)
+    patches = us("matmul", m=4 * 8 * 8, k=16 * 9, n=32, transpose_b=True, **HALVES)
+    assert elapsed_us(lambda: functional.conv2d(x, weight)) == patches
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).npu().eval()
+    tokens, least = torch.ones(2, 8, 64).npu(), elapsed_us(lambda: weight[0, 0] @ weight[0, 0])
+    with torch.no_grad():
+        assert elapsed_us(lambda: layer(tokens)) > 6 * least
+
+
 def test_the_vendors_functions_are_one_kernel_each():
     x, gamma = ones(256, 512).requires_grad_(), ones(512)
     size, ys = x.nbytes, []
@@ -124,6 +145,7 @@ def test_streams_overlap_until_one_waits():
 
     def twice(waits):
         x @ x
+        assert torch.npu.current_stream().query()
         if waits:
             side.wait_stream(torch.npu.current_stream())
         with torch.npu.stream(side):

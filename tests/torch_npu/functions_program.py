@@ -92,6 +92,15 @@ def test_integers_that_the_npu_takes_and_the_cpu_refuses():
     assert functional.nll_loss(-torch.arange(16.0).view(4, 4).npu(), ids).item() == 7.75
 
 
+@pytest.mark.filterwarnings("ignore:this NPU has no float64")
+@pytest.mark.parametrize(("machine", "wide"), [("atlas-a3", 32), ("relaxed", 64), ("any", 64)])
+def test_a_cast_to_float64(machine, wide, monkeypatch):
+    """DeepSpeed sums such a norm across ranks, which HCCL could not do in float64."""
+    monkeypatch.setenv("MC2EMU_MACHINE", machine)
+    assert torch.ones(2).half().npu().double().dtype == getattr(torch, f"float{wide}")
+    assert torch.ones(2).double().npu().dtype == torch.float64
+
+
 def test_only_the_vendors_names_exist():
     assert not hasattr(torch_npu, "npu_no_such_function")
     with pytest.raises(NotImplementedError, match="npu_incre_flash_attention"):

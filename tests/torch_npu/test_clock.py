@@ -11,7 +11,7 @@ from support import MC2EMU, TORCHRUN, run
 pytestmark = pytest.mark.torch
 
 START = """
-import json, os, resource, torch, torch.distributed as dist, torch_npu
+import json, os, resource, time, torch, torch.distributed as dist, torch_npu
 from torch import nn
 from torch.profiler import record_function
 dist.init_process_group("hccl")
@@ -54,7 +54,7 @@ def job(folder, source, ranks, *flags, dry=False):
 
 
 ORDER = """
-x, a = empty(1 << 18).zero_(), empty(512, 512).zero_()
+x, y, a = empty(1 << 18).zero_(), empty(1 << 18), empty(512, 512).zero_()
 
 @timed
 def matmul():
@@ -97,6 +97,31 @@ def fused_straggler():
     torch_npu.npu_mm_all_reduce_base(a, a, hcom)
 
 @timed
+def exchanges():
+    for _ in range(20):
+        ops = [dist.P2POp(dist.irecv, y, 1 - rank), dist.P2POp(dist.isend, x, 1 - rank)]
+        dist.batch_isend_irecv(ops)[0].wait()
+
+@timed
+def polled():
+    work = dist.all_reduce(x, async_op=True)
+    while not work.is_completed():
+        pass
+    a @ a
+
+if rank:
+    time.sleep(1)
+for work in [(dist.isend if rank else dist.irecv)(y[at], 1 - rank) for at in range(600)]:
+    work.wait()
+del y, work
+held = set()
+for _ in range(50):
+    (dist.recv if rank else dist.send)(empty(99), 1 - rank)
+    dist.all_reduce(empty(99), async_op=True).wait()
+    held.add(torch.npu.memory_allocated())
+assert held == {x.nbytes + a.nbytes}, held
+
+@timed
 def pipeline():
     with record_function("pipeline"):
         for _ in range(2):
@@ -119,7 +144,7 @@ def test_overlap_stragglers_and_a_pipelines_bubble(tmp_path):
     assert 0 < matmul < total
     wanted = {"matmul": matmul, "total": total, "beside": total, "after": total + matmul}
     wanted |= {"future": total + matmul, "synchronized": total, "straggler": 3 * matmul + total}
-    wanted |= {"fused_straggler": matmul + fused}
+    wanted |= {"fused_straggler": matmul + fused, "exchanges": 20 * send, "polled": matmul}
     assert first == pytest.approx(wanted | {"pipeline": 2 * (matmul + send)}, abs=0.01)
     # The second stage waits for the first one's matmul, and ends with its own.
     assert second == pytest.approx(wanted | {"pipeline": 3 * matmul + 2 * send}, abs=0.01)
@@ -159,6 +184,9 @@ heads = x.view(1, 256, 8, 128).requires_grad_()
 torch_npu.npu_fusion_attention(heads, heads, heads, 8, "BSND")[0].sum().backward()
 torch_npu.npu_dynamic_quant(torch_npu.npu_swiglu(x))
 dist.all_to_all_single(torch.empty_like(x), x)
+sizes = [[2] * 4] + [[90, 2, 2, 2]] * 3
+sent, received = sizes[rank], [own[rank] for own in sizes]
+dist.all_to_all_single(empty(sum(received), 64), empty(sum(sent), 64), received, sent)
 dist.all_gather([*empty(size, 7)], empty(7))
 dist.reduce_scatter(empty(5, 8), [*empty(size, 5, 8).zero_()])
 dist.all_reduce(count := torch.ones(3, dtype=torch.int64, device="npu"))
@@ -191,7 +219,7 @@ with torch.no_grad():
         dist.all_reduce(y := model(x))
         torch_npu.npu.mstx.range_end(marked)
         torch_npu.npu_dynamic_quant(y)
-said["known"] = torch.arange(5, device="npu").sum().item()
+said["known"] = torch.arange(5, device="npu").sum().item() + torch.ones(100000).sum().item()
 said["unknown"] = y.float().sum().item()
 said["sample"] = torch.multinomial(y[0, :9].float(), 1).shape
 said["mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
@@ -202,7 +230,7 @@ def test_a_dry_run_of_a_large_model_takes_little_memory(tmp_path):
     flags = "--machine", "ascend-910b4", "--range", "step"
     report, _, [said] = job(tmp_path, LARGE, 256, *flags, dry=True)
     assert said.pop("mib") < 700
-    assert said == {"known": 10, "unknown": 0, "sample": [1]}
+    assert said == {"known": 100010, "unknown": 0, "sample": [1]}
     [(site, count)] = report["unknown_reads"].items()
     line = (START + LARGE).splitlines().index('said["unknown"] = y.float().sum().item()') + 1
     assert (site.split()[0], site.split("/")[-1], count) == ("aten::item", f"program.py:{line}", 1)
@@ -222,6 +250,15 @@ chosen = torch.cat([(x[:1] @ router).topk(8).indices for _ in range(64)])
 said["loads"] = torch.bincount(chosen.flatten(), minlength=64).tolist()
 scales, ids, _ = torch_npu.npu_moe_gating_top_k((x @ router).float(), 8)
 assert all(len(set(row)) == 8 for row in ids.tolist())
+logits = empty(16384, 7168) @ router
+many = logits.topk(8).indices
+tables = [
+    nn.functional.one_hot(many, 64).permute(2, 1, 0).sum((1, 2)),
+    torch.zeros_like(logits).scatter(1, many, 1).bool().sum(0),
+    torch.histc(many.float(), 64, 0, 63).long(),
+]
+assert all(torch.equal(own, many.flatten().bincount(minlength=64)) for own in tables)
+assert torch.equal(many, logits.topk(8).indices)  # as a checkpoint needs
 group = hcom, size, rank, 64
 rows, _, info, counts, sent, *_ = torch_npu.npu_moe_distribute_dispatch_v2(x, ids, *group)
 options = {"group_list": counts, "group_list_type": 1, "split_item": 2, "group_type": 0}
@@ -244,8 +281,9 @@ def test_a_dry_runs_routing_is_uniform_or_skewed(tmp_path):
     )
     assert "has no matmul_all_reduce" in said.pop("refused")
     assert said == {"loads": [8] * 64, "shape": [16, 7168], "counts": [16] * 8}
-    assert other["loads"][0] == max(other["loads"]) > 60
-    assert other["counts"][0] > 120
+    by_rank = [sum(other["loads"][at : at + 8]) for at in range(0, 64, 8)]
+    assert by_rank[0] == max(by_rank) > 1.3 * 64
+    assert sum(other["counts"]) > 1.3 * 128
     times = [{x["op"]: x["predicted_us"] for x in each["calls"]} for each in (even, skewed)]
     assert times[0].keys() == {"moe_dispatch", "moe_combine", "alltoallv_gmm", "gmm_alltoallv"}
     assert all(times[0][op] < times[1][op] for op in ("moe_dispatch", "moe_combine"))

@@ -29,7 +29,9 @@ def array_of(x: Tensor) -> Array:
         "strides": strides,
         "typestr": f"|V{size}",
     }
-    owner = SimpleNamespace(storage=storage, __array_interface__=layout)
+    # An array may outlive its call, so it keeps the host's memory, and not the NPU's counted block.
+    kept = storage if x.is_cpu else torch.ops.mc2emu.host_memory.default(x)
+    owner = SimpleNamespace(kept=kept, __array_interface__=layout)
     return np.asarray(owner).view(_dtype_of(x.dtype))
 
 

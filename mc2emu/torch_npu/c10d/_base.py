@@ -182,7 +182,7 @@ class GroupBase(distributed.ProcessGroup):
                 rule(not on_npu, "ProcessGroupHCCL does not support recv without src")
             elif not 0 <= peer < self.size():
                 raise ValueError(f"the group has {self.size()} ranks")
-            message = Handle(name, tensors, self._timeout)
+            message = Handle(name, [] if on_npu else tensors, self._timeout)
             # HCCL ignores tags, and matches messages in order.
             post = Post(sends, array_of(x), peer, 0 if on_npu else tag, message, not on_npu)
         if peer is None or not on_npu:
@@ -204,8 +204,8 @@ class GroupBase(distributed.ProcessGroup):
         self._messages.post(stamp)
 
         def wait() -> None:
-            post.work.wait()
-            stamp.work.wait()
+            post.work.join()
+            stamp.work.join()
             pace, link = work.pace, (peer, post.sends)
             pace.now, pace.last_arrival = max(pace.now, self._link_free[link]), arrival.item
             self._calls.ledger.note_message(peer, post.x.nbytes, post.sends, pace)

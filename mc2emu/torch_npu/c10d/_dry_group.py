@@ -82,8 +82,12 @@ class DryCalls(Calls):
         if len(parts) == 1:  # it gathers
             blocks = targets if len(targets) == ranks else [*parts] * ranks
             lengths = tuple(x.nbytes for x in blocks)
+        elif root is None:  # the peers send each other what this rank does
+            table = np.tile([x.nbytes for x in parts], (ranks, 1))
+            table[:, self._comm.rank] = [x.nbytes for x in targets]
+            lengths = tuple(table.ravel().tolist())
         else:
-            lengths = tuple(x.nbytes for x in (parts if root is None else targets)) * ranks
+            lengths = (targets[0].nbytes,) * ranks
         self._note(self._uneven(op, lengths, root))
         if len(parts) == 1 or root in (None, self._comm.rank):
             _echo(parts[self._comm.rank % len(parts)], targets)

@@ -80,6 +80,8 @@ class Handle(distributed.Work):
         self.outcome: Future[None] = Future()
         self.entry: QueueEntry | None = None
         self.pace, self.overtakes = _clock.off_device(), False
+        # Set once a queue's thread has let go of its tensors, so that memory statistics are exact.
+        self.released: threading.Event | None = None
         self.passes_all = False  # whether a wait for it also orders all of the device's work
 
     def run(self, task: Callable[[], object]) -> None:
@@ -117,14 +119,11 @@ class Handle(distributed.Work):
 
         The host blocks too. But as on the device, that orders no other stream.
         """
-        seconds = timeout.total_seconds() if timeout else self._seconds
         self._make_way()
-        try:
-            self.outcome.exception(seconds)
-        except TimeoutError:
-            message = f"{self.name} has not finished after {seconds:g} s"
-            raise distributed.DistBackendError(message) from None
+        self._block(timeout.total_seconds() if timeout else self._seconds)
         if entry := self.entry:
+            if self.released and not hasattr(_serving, "queue"):
+                self.released.wait()
             torch.ops.mc2emu.wait_for.default(*entry.ended(), False)
             if self.passes_all:
                 torch.ops.mc2emu.pass_all(entry.device)
@@ -134,10 +133,22 @@ class Handle(distributed.Work):
 
     synchronize = block_current_stream = wait
 
+    def join(self) -> None:
+        """Wait as a part of another call. Unlike a callback's wait, this runs no later call."""
+        self._block(self._seconds)
+        self.outcome.result()
+
+    def _block(self, seconds: float | None) -> None:
+        try:
+            self.outcome.exception(seconds)
+        except TimeoutError:
+            message = f"{self.name} has not finished after {seconds:g} s"
+            raise distributed.DistBackendError(message) from None
+
     def is_completed(self) -> bool:
-        """Tell whether it has finished. If so, it comes before all later work."""
-        if (done := self.outcome.done()) and self.entry:
-            torch.ops.mc2emu.wait_for(*self.entry.ended(), True)
+        """Tell whether it has finished. If so, it comes before all later work, but delays none."""
+        if (done := self.outcome.done()) and (entry := self.entry):
+            torch.ops.mc2emu.wait_for(*entry._replace(clock=[0, *entry.clock[1:]]), True)
         return done
 
     def is_success(self) -> bool:
@@ -175,7 +186,9 @@ class Queue:
 
     def __init__(self, name: str) -> None:
         self._name, self._streams = name, dict[torch.device, int]()
-        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = (
+            queue.SimpleQueue()
+        )
         self._thread: threading.Thread | None = None
         self._queued, self._served, self._stops = 0, 0, False
         self._last: dict[int, QueueEntry] = {}  # each stream's last entry
@@ -220,7 +233,8 @@ class Queue:
             work.run(task)
         else:
             self._queued += 1
-            self._tasks.put(lambda: work.run(task))
+            work.released = threading.Event()
+            self._tasks.put((lambda: work.run(task), work.released))
             if self._thread is None or not self._thread.is_alive():
                 self._stops = False
                 self._thread = threading.Thread(target=self._serve, name="mc2emu", daemon=True)
@@ -237,7 +251,7 @@ class Queue:
             if thread and thread.is_alive() and thread is not threading.current_thread():
                 self._queued += 1
                 self._stops = True
-                self._tasks.put(list)  # which wakes it
+                self._tasks.put((list, threading.Event()))  # which wakes it
                 thread.join(seconds)
                 self._stops = not thread.is_alive()
                 return self._stops
@@ -254,10 +268,15 @@ class Queue:
     def serve_one(self, blocks: bool) -> bool:
         """Run the next call, and tell whether there was one."""
         try:
-            self._tasks.get(blocks)()
+            task, released = self._tasks.get(blocks)
         except queue.Empty:
             return False
-        self._served += 1
+        try:
+            task()
+        finally:
+            del task
+            self._served += 1
+            released.set()
         return True
 
     def _serve(self) -> None:

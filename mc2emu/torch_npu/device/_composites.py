@@ -58,7 +58,7 @@ def _attention_cost(args: Args, results: Any) -> Kernel:
 
 
 _ATTENTION = Function(
-    scaled_dot_product_attention, None, _with_the_same_state, (), _attention_cost, "aten::"
+    scaled_dot_product_attention, None, _with_the_same_state, (), _attention_cost, is_torchs=True
 )
 
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import mc2emu
 from mc2emu._core._native import MULTIPLY
 from mc2emu.job._settings import JobSettings
+from mc2emu.machines._chips import chip_of
 from mc2emu.machines._setting import chosen_machines, usual_machine
 from mc2emu.torch_npu import _clock, _dry
 from mc2emu.torch_npu._registration import require_one_npu
@@ -43,6 +44,7 @@ def install(npu: ModuleType) -> None:
     _libraries.append(own := torch.library.Library("mc2emu", "IMPL"))
     answers: dict[str, Callable[..., Any]] = {
         "is_relaxed": lambda: not chosen_machines(),
+        "lacks_float64": _lacks_float64,
         "capacity": lambda: int(usual_machine().memory_gib * 2**30),
         "admit": npu._admit,
         "finish": finish,
@@ -72,6 +74,10 @@ def install(npu: ModuleType) -> None:
 
     _bypass_inductor()
     _start_clock(job)
+
+
+def _lacks_float64() -> bool:
+    return len(machines := chosen_machines()) == 1 and chip_of(machines[0]) is not None
 
 
 def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,6 +24,10 @@ struct Usage {
 
 inline Usage usages[kMostDevices];
 
+// What a dry run knows of some values. Those that follow from a router's choice are unknown too,
+// but are computed at any usual size.
+enum class Values { kKnown, kUnknown, kRouted };
+
 struct Block {
   Block(c10::Storage storage, c10::Device device)
       : host(std::move(storage)), usage(usages[npu(device.index()).index()]) {
@@ -38,7 +42,7 @@ struct Block {
   Usage& usage;
   int64_t bytes;
   History history;
-  bool is_unknown = false;  // in a dry run: whether its values depend on work that was skipped
+  Values values = Values::kKnown;
 };
 
 inline c10::DataPtr as_block(c10::Storage host, c10::Device device) {

@@ -10,19 +10,39 @@
 namespace mc2emu {
 
 inline bool is_dry = false;
+inline thread_local bool is_in_kernel = false;  // one of the CPU's, for the device
 constexpr size_t kLazyBytes = 1 << 18;
+
+inline bool is_index(const at::Tensor& x) {
+  const auto type = x.scalar_type();
+  return type == at::kBool || type == at::kInt || type == at::kLong;
+}
 
 // Indices and masks are computed up to a larger size, as shapes and routing depend on them.
 inline bool is_large(const at::Tensor& x) {
-  const auto type = x.scalar_type();
-  if (type == at::kBool || type == at::kInt || type == at::kLong) return x.numel() > 1 << 22;
-  return x.numel() > (type == at::kByte ? 1 << 20 : 1 << 16);  // bytes may hold a pickle
+  if (is_index(x)) return x.numel() > 1 << 22;
+  return x.numel() > (x.scalar_type() == at::kByte ? 1 << 20 : 1 << 16);  // bytes may hold a pickle
 }
 
-inline bool is_any_unknown(at::TensorList tensors) {
-  return is_dry && std::ranges::any_of(tensors, [](const at::Tensor& x) {
-           return x.is_privateuseone() && block_of(x.storage()).is_unknown;
-         });
+// Each router's number of experts, and of those that it chooses.
+inline auto& routers_sizes = *new std::unordered_set<int64_t>;
+
+// A table of the routing has integers, or a number for each pair or for each token and expert.
+inline bool is_large_for_routing(const at::Tensor& x) {
+  if (!is_large(x)) return false;
+  Order::Lock lock(order.mutex);
+  auto is_routers = [](int64_t size) { return routers_sizes.contains(size); };
+  const bool is_table =
+      is_index(x) || x.dim() == 1 || (x.dim() == 2 && std::ranges::any_of(x.sizes(), is_routers));
+  return !is_table || x.numel() > 1 << 26;
+}
+
+inline Values values_of(const at::Tensor& x) {
+  return is_dry && x.is_privateuseone() ? block_of(x.storage()).values : Values::kKnown;
+}
+
+inline void mark(const at::Tensor& x, Values values) {
+  block_of(x.storage()).values = std::max(values_of(x), values);
 }
 
 // Zeroed host memory, which a large block takes only where it is written.
@@ -57,7 +77,7 @@ struct LazyMemory final : c10::Allocator {
 // What an operator would return: meta tensors, and the shapes of the arguments that it writes.
 struct Outcome {
   Stack arguments, results;
-  bool is_large = false;
+  bool is_large = false, is_large_for_routing = false;
 };
 
 inline void add_to(Signature& signature, const c10::IValue& x) {
@@ -76,6 +96,7 @@ inline void add_to(Signature& signature, const c10::IValue& x) {
 inline const Outcome* outcome_of(const c10::OperatorHandle& op, std::span<c10::IValue> arguments) {
   static auto& known = *new std::unordered_map<uint64_t, std::optional<Outcome>>;
   Signature signature;
+  signature.add(routers_sizes.size());
   for (const c10::IValue& argument : arguments) add_to(signature, argument);
   const uint64_t key = signature.hash(&op.schema());
   {
@@ -84,7 +105,11 @@ inline const Outcome* outcome_of(const c10::OperatorHandle& op, std::span<c10::I
       return found->second ? &*found->second : nullptr;
   }
   std::optional<Outcome> outcome(Outcome{Stack(arguments.begin(), arguments.end())});
-  auto measured = [&](const at::Tensor& x) { return outcome->is_large |= is_large(x), x; };
+  auto measured = [&](const at::Tensor& x) {
+    outcome->is_large |= is_large(x);
+    outcome->is_large_for_routing |= is_large_for_routing(x);
+    return x;
+  };
   for (c10::IValue& argument : outcome->arguments) {
     if (argument.isGenerator()) argument = c10::IValue();
     if (argument.isDevice()) argument = c10::Device(c10::kMeta);
@@ -127,14 +152,16 @@ inline void skip(const c10::FunctionSchema& schema, const Outcome& outcome, Stac
   }
 }
 
-// A model may be built on the CPU, so an operator that changes a large tensor there is skipped too.
+// A model may be built on the CPU, so an operator that changes a large weight there is skipped too.
 inline void unless_large(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const auto arguments = top(stack, count);
   const at::Tensor& self = arguments[0].toTensor();
   const bool is_fetch =
       count > 1 && arguments[1].isTensor() && arguments[1].toTensor().is_privateuseone();
-  if (self.is_cpu() && self.is_floating_point() && is_large(self) && !is_fetch)
+  const bool is_weight =
+      self.is_floating_point() && self.numel() > (self.dim() > 1 ? 1 << 18 : 1 << 24);
+  if (self.is_cpu() && is_weight && !is_fetch && !is_in_kernel)
     return torch::jit::drop(stack, count - 1);
   op.redispatchBoxed(
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),

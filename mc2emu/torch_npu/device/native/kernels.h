@@ -1,6 +1,8 @@
 // The device's operators, which are the CPU's kernels on aliases.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "aliases.h"
 #include "dry.h"
 
@@ -9,10 +11,10 @@ namespace mc2emu {
 // An operator takes a scalar or indices from the CPU, but not to write to or to index.
 inline void check_device(const c10::FunctionSchema& schema, size_t index, const at::Tensor& x,
                          c10::Device device) {
-  bool is_index = index && !at::isFloatingType(x.scalar_type()) &&
-                  schema.arguments()[index].name().starts_with("ind") &&
-                  schema.name().find("index") != std::string::npos;
-  TORCH_CHECK(x.is_cpu() && !is_written(schema, index) && (!x.dim() || is_index),
+  bool may_index = index && !at::isFloatingType(x.scalar_type()) &&
+                   schema.arguments()[index].name().starts_with("ind") &&
+                   schema.name().find("index") != std::string::npos;
+  TORCH_CHECK(x.is_cpu() && !is_written(schema, index) && (!x.dim() || may_index),
               "Expected all tensors to be on the same device, but found at least two devices, ",
               device, " and ", x.device(), "! (when checking argument ",
               schema.arguments()[index].name(), " of ", schema.name(), ")");
@@ -37,22 +39,25 @@ inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> ar
   });
 }
 
-// Run the CPU's kernel in a dry run, or skip it. Tell whether its results are unknown.
+// Run the CPU's kernel in a dry run, or skip it. Return what is known of its results.
 // A kernel that fails on unknown values is skipped after all, as it may take the real ones.
-inline bool run_or_skip(const c10::OperatorHandle& op, const Outcome* outcome, bool is_unknown,
-                        c10::DispatchKeySet kernel, Stack* stack) {
-  if (!outcome || !outcome->is_large) {
+inline Values run_or_skip(const c10::OperatorHandle& op, const Outcome* outcome, Values values,
+                          c10::DispatchKeySet kernel, Stack* stack) {
+  if (!outcome ||
+      !(values == Values::kRouted ? outcome->is_large_for_routing : outcome->is_large)) {
     const Stack before = *stack;
+    const auto leave =
+        c10::make_scope_exit([outer = std::exchange(is_in_kernel, true)] { is_in_kernel = outer; });
     try {
       op.redispatchBoxed(kernel, stack);
-      return is_unknown;
+      return values;
     } catch (const c10::Error&) {
-      if (!outcome || !is_unknown) throw;
+      if (!outcome || values == Values::kKnown) throw;
       *stack = before;
     }
   }
   skip(op.schema(), *outcome, stack);
-  return true;
+  return Values::kUnknown;
 }
 
 // Run the CPU's kernel. Refuse an operand on another device, unless the operator `mixes` devices.
@@ -72,7 +77,7 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   const bool is_dense_work = !resizes && kernel == c10::DispatchKey::CPU;
   const Outcome* outcome = is_dry && is_dense_work ? outcome_of(op, arguments) : nullptr;
   c10::SmallVector<at::Tensor, 2> written;
-  bool is_unknown = false;
+  Values values = Values::kKnown;
   for (size_t index = 0; index < arguments.size(); ++index) {
     auto& argument = arguments[index];
     const bool writes = is_written(schema, index) || (trains_norm && (index == 3 || index == 4));
@@ -82,7 +87,7 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
       if (resizes && !is_idle) settle(x.storage());
       if (!is_idle) launch.uses(x, is_out ? Signature::kWritten : Signature::Role(writes));
       if (is_dry && x.is_privateuseone()) {
-        is_unknown |= block_of(x.storage()).is_unknown;
+        values = std::max(values, values_of(x));
         if (writes) written.push_back(x);
       }
       if (!device && x.is_privateuseone()) device = x.device();
@@ -118,9 +123,10 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
     if (x.is_privateuseone()) order.wait(current_stream(x.device()), order.clock_of(own));
 
   c10::impl::ExcludeDispatchKeyGuard as_given(c10::DispatchKey::AutocastCPU);
-  if (is_unknown && blocks && (!mixes || written.empty())) note_unknown_read(schema.name());
+  if (values != Values::kKnown && blocks && (!mixes || written.empty()))
+    note_unknown_read(schema.name());
   if (is_dry) {
-    is_unknown = run_or_skip(op, outcome, is_unknown, c10::DispatchKeySet(kernel), stack);
+    values = run_or_skip(op, outcome, values, c10::DispatchKeySet(kernel), stack);
   } else {
     op.redispatchBoxed(c10::DispatchKeySet(kernel), stack);
   }
@@ -133,11 +139,11 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
                    std::any_of(elsewhere.begin(), elsewhere.end(), same);
       if (stays) return x;
       at::Tensor own = aliases.on_device(x, *device);
-      if (is_unknown) written.push_back(own);
+      if (is_dry) written.push_back(own);
       return resizes ? own : launch.made(std::move(own));
     });
   }
-  for (const at::Tensor& x : written) block_of(x.storage()).is_unknown |= is_unknown;
+  for (const at::Tensor& x : written) mark(x, values);
   if (is_dense_work) launch.charge();
   if (blocks) order.synchronize(own);
 }
@@ -164,7 +170,7 @@ inline void fused_kernel(const c10::OperatorHandle& op, Stack* stack) {
     timeline.charge(current_of(device), timeline.price_of(schema.name(), signature));
 }
 
-// A view's CPU kernel touches no memory, so it works on NPU tensors without aliases.
+// A view's CPU kernel touches no memory itself, so it works on NPU tensors without aliases.
 inline void view_kernel(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kCpuKernel, stack);
 }

@@ -71,14 +71,33 @@ void with_any_integers(const c10::OperatorHandle& op, Stack* stack) {
   c10::IValue& argument = top(stack, op.schema().arguments().size())[index];
   const auto own = argument.toTensor().scalar_type();
   const bool widens = at::isIntegralType(own, /*includeBool=*/false);
-  if (widens) argument = argument.toTensor().to(wide);
+  auto cast = [&](c10::IValue& x, at::ScalarType type) {
+    const Fused parts(op.schema().name());
+    x = at::native::_to_copy(x.toTensor(), type);
+  };
+  if (widens) cast(argument, wide);
   on_host<false>(op, stack);
-  if (widens && at::isFloatingType(wide)) stack->back() = stack->back().toTensor().to(own);
+  if (widens && at::isFloatingType(wide)) cast(stack->back(), own);
+}
+
+// torch_npu turns a plain cast to float64 into one to float32, and programs depend on that.
+at::Tensor to_copy(const at::Tensor& x, std::optional<at::ScalarType> type,
+                   std::optional<at::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> pins, bool non_blocking,
+                   std::optional<c10::MemoryFormat> format) {
+  if (type == at::kDouble && type != x.scalar_type() && !layout && !device &&
+      ask_python<bool>("mc2emu::lacks_float64")) {
+    TORCH_WARN_ONCE("this NPU has no float64, so a cast to it gives float32");
+    type = at::kFloat;
+  }
+  return at::native::_to_copy(x, type, layout, device, pins, non_blocking, format);
 }
 
 at::Tensor one_hot(const at::Tensor& x, int64_t classes) {
   return at::native::one_hot(x.scalar_type() == at::kInt ? x.to(at::kLong) : x, classes);
 }
+
+constexpr int64_t kMostExperts = 2048;  // a choice among more, such as words, is no routing
 
 // In a dry run, a choice among a router's unknown scores is the job's typical one.
 void top_k(const c10::OperatorHandle& op, Stack* stack) {
@@ -88,8 +107,13 @@ void top_k(const c10::OperatorHandle& op, Stack* stack) {
   on_host<false>(op, stack);
   const at::Tensor& indices = stack->back().toTensor();
   if (!scores.is_floating_point() || scores.dim() < 2 || (axis != -1 && axis != scores.dim() - 1) ||
-      !is_any_unknown(indices))
+      values_of(indices) == Values::kKnown || scores.size(-1) > kMostExperts)
     return;
+  {
+    Order::Lock lock(order.mutex);
+    routers_sizes.insert({scores.size(-1), indices.size(-1)});
+  }
+  mark(indices, Values::kRouted);
   const Fused parts(op.schema().name());
   ask_python<void, const at::Tensor&>("mc2emu::route", host_alias(indices), scores.size(-1));
 }
@@ -97,7 +121,10 @@ void top_k(const c10::OperatorHandle& op, Stack* stack) {
 Kernel kernel_for(const c10::FunctionSchema& schema) {
   auto name = schema.name().substr(std::strlen("aten::"));
   auto* result = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
-  if ((result && !result->isWrite()) || name == "set_" || name == "is_set_to")
+  // These two only call other operators, which have their own times.
+  const bool is_layer =
+      name == "_transformer_encoder_layer_fwd" || name == "_native_multi_head_attention";
+  if ((result && !result->isWrite()) || name == "set_" || name == "is_set_to" || is_layer)
     return Kernel::makeFromBoxedFunction<&view_kernel>();
   if (matmul_form(schema.name())) return Kernel::makeFromBoxedFunction<&matmul_kernel>();
   return Kernel::makeFromBoxedFunction<&on_host<false>>();
@@ -115,6 +142,7 @@ void register_operators(torch::Library& aten) {
   aten.impl("_has_compatible_shallow_copy_type", &can_take_data);
   aten.impl("copy_", Kernel::makeFromBoxedFunction<&on_host<true>>());
   aten.impl("one_hot", &one_hot);
+  aten.impl("_to_copy", &to_copy);
   aten.impl("topk", Kernel::makeFromBoxedFunction<&top_k>());
   aten.impl("scaled_dot_product_attention", &attention);
   aten.impl("_fused_sdp_choice", &at::native::_fused_sdp_choice_cpp);
@@ -191,8 +219,7 @@ void register_timeline(torch::Library& library) {
   library.def("start_dry_run", &start_dry_run);
   library.def("route(Tensor indices, int experts) -> ()");
   library.def("is_large(Tensor x) -> bool", &is_large);
-  library.def("forget(Tensor x) -> ()",
-              [](const at::Tensor& x) { block_of(x.storage()).is_unknown = true; });
+  library.def("forget(Tensor x) -> ()", [](const at::Tensor& x) { mark(x, Values::kUnknown); });
 }
 
 // Sparse and nested tensors stay on the CPU, so their operators must accept NPU operands too.
@@ -249,6 +276,9 @@ TORCH_LIBRARY(mc2emu, library) {
       "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float p, bool is_causal, "
       "float? scale, bool enable_gqa) -> Tensor");
   library.def("host_alias", &host_alias);
+  library.def("host_memory(Tensor x) -> Tensor",
+              [](const at::Tensor& x) { return tensor_on(block_of(x.storage()).host, x); });
+  library.def("lacks_float64() -> bool");
   library.def("name_function", [](std::optional<std::string> name) {
     const auto* outer = std::exchange(function_name, name ? lasting(*name) : nullptr);
     return outer ? std::optional(*outer) : std::nullopt;

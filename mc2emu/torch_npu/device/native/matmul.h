@@ -150,7 +150,8 @@ inline void matmul_kernel(const c10::OperatorHandle& op, Stack* stack) {
       if (type == at::kHalf) matmul.write(Real::Float16, result.data_ptr<at::Half>());
       if (type == at::kBFloat16) matmul.write(Real::BFloat16, result.data_ptr<at::BFloat16>());
     }
-    block_of(result.storage()).is_unknown = skips || is_any_unknown({self, a, b});
+    if (skips || std::max({values_of(self), values_of(a), values_of(b)}) != Values::kKnown)
+      mark(result, Values::kUnknown);
     if (in_place) result = self.copy_(result);
     if (declared.back().is_out()) result = arguments.back().toTensor().resize_(shape).copy_(result);
   }

@@ -100,6 +100,12 @@ struct Order {
     Lock lock(mutex);
     return of(stream).clock;
   }
+  // A query finds that the work has finished, but takes no predicted time.
+  bool query(Clock clock) {
+    clock.ns() = 0;
+    wait_on_host(clock);
+    return true;
+  }
   void synchronize(c10::Stream stream) {
     Lock lock(mutex);
     host.join(of(stream).clock);
@@ -180,8 +186,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeStream(const c10::Stream& stream) const override { order.synchronize(stream); }
   bool queryStream(const c10::Stream& stream) const override {
-    synchronizeStream(stream);
-    return true;
+    return order.query(order.clock_of(stream));
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
@@ -205,8 +210,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) order.wait_on_host(static_cast<Event*>(event)->clock);
   }
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+    return !event || order.query(static_cast<Event*>(event)->clock);
   }
 };
 

@@ -20,6 +20,7 @@ __all__ = [
     "memory_cached",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
@@ -45,6 +46,11 @@ def memory_allocated(device: Device = None) -> int:
 
 def max_memory_allocated(device: Device = None) -> int:
     return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    held, most = memory_allocated(device), max_memory_allocated(device)
+    return f"npu:{index_of(device)} holds {held:,} bytes, and has held at most {most:,}"
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:

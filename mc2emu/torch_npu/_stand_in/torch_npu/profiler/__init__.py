@@ -40,6 +40,10 @@ __getattr__ = partial(placeholder, __name__)
 _RECORDING = ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE
 
 
+def supported_activities() -> set[Any]:
+    return set(ProfilerActivity)
+
+
 def schedule(wait: int, active: int, warmup: int = 0, **others: int) -> Callable[[int], Any]:
     return torch.profiler.schedule(wait=wait, active=active, warmup=warmup, **others)  # type: ignore[no-any-return]
 
