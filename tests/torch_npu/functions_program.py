@@ -121,6 +121,10 @@ def test_what_frameworks_call_as_they_start(monkeypatch):
     for machine, number in ("atlas-a2", 223), ("atlas-a3", 252), ("ascend-950", 260):
         monkeypatch.setenv("MC2EMU_MACHINE", machine)
         assert torch.npu.get_soc_version() == number
+    monkeypatch.setattr(torch.accelerator, "memory_stats", torch.npu.memory_stats)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", torch.npu.mem_get_info)
+    free, capacity = torch.accelerator.get_memory_info()
+    assert capacity - free == torch.accelerator.memory_stats()["allocated_bytes.all.current"]
     monkeypatch.setattr(torch, "Event", torch.npu.Event)
     (event := torch.Event()).record()
     assert event.query()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
+# vllm-ascend replaces the functions of torch.accelerator with these, but not those of this module.
+from torch.accelerator import memory as _memory
 
 from .._missing import placeholder
 from ._devices import Device, index_of
@@ -37,7 +38,7 @@ set_per_process_memory_fraction = empty_cache
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
-    return dict(torch.accelerator.memory_stats(index_of(device)))
+    return dict(_memory.memory_stats(index_of(device)))
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -54,12 +55,12 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(index_of(device))
+    _memory.reset_peak_memory_stats(index_of(device))
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """Return the free bytes of the machine's NPU, and its capacity."""
-    free, capacity = torch.accelerator.get_memory_info(index_of(device))
+    free, capacity = _memory.get_memory_info(index_of(device))
     return free, capacity
 
 
