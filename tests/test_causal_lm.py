@@ -1,6 +1,7 @@
 """The script for any causal model, on a tiny random Llama."""
 
 import json
+import sys
 
 import pytest
 
@@ -12,7 +13,9 @@ SCRIPT = ROOT / "scripts" / "causal_lm.py"
 LETTERS, TEXT, WIDTH, LAYERS = "abcdefgh", "abacadaeafagahbb" * 2, 64, 2
 
 
-def test_the_table(tmp_path):
+def test_the_table(tmp_path, monkeypatch):
+    # Saving would import DeepSpeed, which takes our folder of tests for the vendor's torch_npu.
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
     torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
     sizes = {"hidden_size": WIDTH, "intermediate_size": 96, "num_hidden_layers": LAYERS}
     config = transformers.LlamaConfig(vocab_size=8, num_attention_heads=4, **sizes)

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from mc2emu.algorithms import BUILTIN, Send, SumTree
-from mc2emu.algorithms._orders import halving
+from mc2emu.algorithms._orders import FixedOrder
 
 from support import GATHERING, example
 
@@ -91,7 +91,7 @@ def test_the_npus_codes():
     ],
 )
 def test_the_npus_halving_tree(size, tree):
-    assert halving(size) == (tree,)
+    assert FixedOrder("halving").terms(size) == (tree,)
 
 
 @pytest.mark.parametrize("size", SIZES)

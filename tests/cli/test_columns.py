@@ -64,6 +64,8 @@ def test_the_report_of_exec_fits_80_columns(monkeypatch):
         "typical_error": None,
     }
     report = {"machine": "atlas-a2", "notes": ["as " * 40], "calls": [call | figures | notes]}
+    report["calls"][0] |= {"group": "mesh_dp_shard", "group_ranks": range(0, 1024, 8)}
+    report |= {"dry_run": False, "operators": [], "unknown_reads": {}}
     text, whole = (_job_output.as_text(report | figures, whole) for whole in (False, True))
     assert widest(text) <= 80
     assert "A wider terminal also shows: algorithm, bytes." in text

@@ -217,7 +217,11 @@ def test_the_cpu_backend_takes_what_gloo_takes():
     ("first", "second", "message"),
     [
         ("all_reduce(x, OP.MAX)", "all_reduce(x.int(), OP.MAX)", "dtype: float32 on rank 0, int32"),
-        ("all_reduce(x.long())", "all_reduce(x.double())", "dtype: int64 on rank 0, float64"),
+        (
+            "all_reduce(x.long())",
+            "all_reduce(x.to(x.device, torch.float64))",
+            "dtype: int64 on rank 0, float64",
+        ),
         ("all_reduce(x)", "all_reduce(x, OP.AVG)", "reduction: SUM on rank 0, AVG on rank 1"),
         ("all_reduce(x)", "all_reduce(x, OP.MIN)", "reduction: SUM on rank 0, MIN on rank 1"),
         ("all_reduce(x.int())", "all_reduce(x[:2].int())", "elements: 4 on rank 0, 2 on rank 1"),
@@ -252,7 +256,7 @@ REFUSED = {
     "broadcast(x[:, :2], 0)": "must be contiguous",
     "all_to_all_single(x.clone(), x.t())": "must be contiguous",
     "all_gather([x[:, :2], x[:, 2:]], x[:, :2].clone())": "must be non-overlapping and dense",
-    "all_reduce(x.double())": "no reduction of torch.float64",
+    "all_reduce(x.to(x.device, torch.float64))": "no reduction of torch.float64",
     "all_reduce(x.int(), OP.AVG)": "no AVG of torch.int32",
     "all_reduce(x.to(torch.float8_e4m3fn))": "Unsupported data type",
     "reduce_scatter_single(x[:2].byte(), x.byte())": "Unsupported data type",
