@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mc2emu.formats._layout import ceil_div
+
 # An operator of `kernel_time`, and its sizes.
 Kernel = tuple[str, dict[str, Any]]
 
@@ -100,17 +102,17 @@ def grouped_matmul(
     return "grouped_matmul", sizes | _types(b, out, *kinds)
 
 
-def by_groups(a: Operand, b: Operand, sizes: Sequence[int], out: str, *kinds: str) -> Kernel:
+def by_groups(a: Operand, b: Operand, sizes: Sequence[int], out: str) -> Kernel:
     """Return a @ b, where groups divide the rows of a, or else k or n.
 
     If no group has a size, as when a dry run has lost the routing, they are taken to be equal.
     """
-    (m, k), count, kinds = a.shape[-2:], max(len(sizes), 1), kinds or (a.kind, b.kind)
+    (m, k), count, kinds = a.shape[-2:], max(len(sizes), 1), (a.kind, b.kind)
     if len(a.shape) > 2:
-        narrow = b._replace(shape=(k, -(-b.shape[-1] // count)))
+        narrow = b._replace(shape=(k, ceil_div(b.shape[-1], count)))
         return grouped_matmul([(count, m)], k, narrow, out, *kinds)
     if len(b.shape) == 2:
-        return grouped_matmul([(count, m)], -(-(sum(sizes) or k) // count), b, out, *kinds)
+        return grouped_matmul([(count, m)], ceil_div(sum(sizes) or k, count), b, out, *kinds)
     rows = Counter(sizes if any(sizes) else [(m + at) // count for at in range(count)])
     return grouped_matmul(sorted((n, height) for height, n in rows.items()), k, b, out, *kinds)
 

@@ -76,8 +76,7 @@ def npu_trans_quant_param(
 
 
 def _matmul_cost(args: Args, y: Tensor) -> Kernel:
-    pairs = (args.x1, args.x1_dtype), (args.x2, args.x2_dtype)
-    kinds = (kind_of(x.dtype if code is None else code, "a dtype") for x, code in pairs)
+    kinds = map(_shapes.element_kind, (args.x1, args.x2), (args.x1_dtype, args.x2_dtype))
     return matmul(Operand.of(args.x1), Operand.of(args.x2), Operand.of(y).kind, *kinds)
 
 

@@ -53,7 +53,7 @@ def by_autograd(
     function: Function, args: Args, constants: Sequence[Any], gradient: Tensor
 ) -> Mapping[str, Tensor | None]:
     """The backward pass of a formula: compute it again, and let torch differentiate that."""
-    wanted = {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
+    wanted = _requiring_grad(args)
     again = torch.is_grad_enabled()  # the gradients will be differentiated too
     wanted = {n: x.view_as(x) if again else x.detach().requires_grad_() for n, x in wanted.items()}
     with torch.enable_grad():
@@ -79,6 +79,8 @@ class Function:
     def __post_init__(self) -> None:
         self.name, self.signature = self.kernel.__name__, inspect.signature(self.kernel)
         self.title = ("aten::" if self.is_torchs else "torch_npu.") + self.name
+        communicates = not _GROUPS.isdisjoint(self.signature.parameters)
+        self._skips_if_large = bool(self.results or self.cost) and not communicates
 
     def entry(self, needs_npu: bool) -> Callable[..., Any]:
         """Return a function that takes CPU tensors, or one that refuses them as the device does."""
@@ -124,8 +126,7 @@ class Function:
     ) -> Any:
         """A dry run skips a large call. It follows a light formula, whose operators skip singly."""
         skip = functools.partial(_dry.skipped, self.empty_results, self.name, device, args, kwargs)
-        communicates = not _GROUPS.isdisjoint(self.signature.parameters)
-        if (self.results or self.cost) and not communicates and _dry.is_large(tensors):
+        if self._skips_if_large and _dry.is_large(tensors):
             return _dry.forgotten(tensors[0]) if self.name.endswith("_") else skip()
         try:
             return self.kernel(*args, **kwargs)
@@ -219,12 +220,15 @@ def _as_from_one_kernel(
     compute: Callable[[], Mapping[str, Tensor | None]], args: Args
 ) -> Mapping[str, Tensor | None]:
     """Return gradients that are new tensors, laid out as their arguments. A dry run skips them."""
-    wanted = {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
-    made = {name: torch.empty_like(x) for name, x in wanted.items()}
+    made = {name: torch.empty_like(x) for name, x in _requiring_grad(args).items()}
     if _dry.is_large(_tensors_in((), vars(args))):
         _dry.forgotten(made)
         return made
     return {name: made[name].copy_(x) for name, x in compute().items() if x is not None}
+
+
+def _requiring_grad(args: Args) -> dict[str, Tensor]:
+    return {name: x for name, x in vars(args).items() if getattr(x, "requires_grad", False)}
 
 
 def _tensors_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

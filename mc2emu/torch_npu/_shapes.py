@@ -27,7 +27,7 @@ def quant_reduce_scatter(args: Args) -> Tensor:
 
 
 def mm_all_reduce(args: Args) -> Tensor:
-    kind, scale = _kind(args.x1, args.x1_dtype), args.dequant_scale
+    kind, scale = element_kind(args.x1, args.x1_dtype), args.dequant_scale
     usual = torch.float16 if kind == "int8" else torch.bfloat16
     if kind == "int8" and scale is not None and scale.dtype == torch.bfloat16:
         usual = torch.bfloat16
@@ -87,7 +87,7 @@ def dispatch(args: Args) -> Results:
     rows, local, mode = dispatch_rows(args, is_first), _local_experts(args), args.quant_mode
     code = None if is_first else args.y_dtype
     kind = kind_of(code, "y_dtype") if code is not None else "int8" if mode else None
-    is_same = kind in (None, _kind(x, None if is_first else args.x_dtype))
+    is_same = kind in (None, element_kind(x, None if is_first else args.x_dtype))
     width = x.shape[1] // (2 if kind in FP4 and not is_same else 1)
     data = x.new_empty(rows, width, dtype=x.dtype if is_same else _dtype(kind))
     scales = x.new_empty(rows, dtype=torch.float32)
@@ -169,9 +169,9 @@ def _product(args: Args, rows: int) -> Tensor:
     """The result of the gather's or the scatter's matmul."""
     x, scale, code = args.self, args.x2_scale, getattr(args, "output_dtype", None)
     shape = rows, _columns(args.x2, getattr(args, "x2_dtype", None))
-    if _kind(x, getattr(args, "x1_dtype", None)) in HALVES:
+    if element_kind(x, getattr(args, "x1_dtype", None)) in HALVES:
         return _new(x, shape)
-    if x.dtype == torch.int8 and scale is not None and _kind(scale, None) in WORDS:
+    if x.dtype == torch.int8 and scale is not None and element_kind(scale, None) in WORDS:
         return _new(x, shape, torch.float16)
     return _new(x, shape, getattr(args, "y_dtype", code), torch.bfloat16)
 
@@ -187,10 +187,11 @@ def _columns(weights: Tensor, code: DTypeCode | None) -> int:
 
 def _in_a_byte(x: Tensor, code: DTypeCode | None) -> int:
     """Count the elements of the last axis in a byte. 4-bit ones pack along the contiguous axis."""
-    return 2 if _kind(x, code) in ("int4", *FP4) and x.stride(-1) == 1 else 1
+    return 2 if element_kind(x, code) in ("int4", *FP4) and x.stride(-1) == 1 else 1
 
 
-def _kind(x: Tensor, code: DTypeCode | None) -> str:
+def element_kind(x: Tensor, code: DTypeCode | None) -> str:
+    """Name the type of a tensor's elements: its `code`, or else its dtype."""
     return kind_of(x.dtype if code is None else code, "a dtype")
 
 
@@ -204,4 +205,4 @@ def _new(
     code: DTypeCode | None = None,
     usual: DTypeCode | None = None,
 ) -> Tensor:
-    return like.new_empty(shape, dtype=_dtype(_kind(like, usual if code is None else code)))
+    return like.new_empty(shape, dtype=_dtype(element_kind(like, usual if code is None else code)))
