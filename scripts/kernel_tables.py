@@ -2,14 +2,14 @@
 
 import csv
 import json
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mc2emu.calls._kernels import dtype_size
+from mc2emu.calls._kernels import vector_sizes
+from mc2emu.calls._profiled import dtype_named, kernel_of_type
 
 Cells = dict[str, str]
 Kernel = tuple[str, dict[str, Any]]  # the arguments of kernel_time
@@ -27,10 +27,7 @@ class Timed(NamedTuple):
 
 def vector(kernel: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Kernel:
     """Describe a kernel of the vector cores by its tensors."""
-    read, written = ([math.prod(s) * dtype_size(t) for s, t in own] for own in (inputs, outputs))
-    shape, dtype = max([*inputs, *outputs], key=lambda x: math.prod(x[0]))
-    sizes = {"read": int(sum(read)), "written": int(sum(written)), "elements": math.prod(shape)}
-    return "vector", {"kernel": kernel, "dtype": dtype, "width": (1, *shape)[-1], **sizes}
+    return "vector", vector_sizes(kernel, inputs, outputs)
 
 
 def row_kernel(kernel: str, inputs: Sequence[Tensor]) -> Kernel:
@@ -133,37 +130,6 @@ def _operator_row(row: Cells) -> list[Kernel]:
     return [product, *fused]
 
 
-_PROFILED_DTYPES = {"FLOAT": "float32", "DT_BF16": BF16, "DOUBLE": "float64"}
-_PROFILED_KERNELS = {
-    "Cast": "_to_copy",
-    "ConcatD": "cat",
-    "TensorMove": "copy",
-    "ZerosLike": "zero",
-    "OnesLike": "fill",
-    "Muls": "mul",
-    "Pows": "pow",
-    "ApplyAdamWV2": "_fused_adamw",
-    "RealDiv": "div",
-    "Equal": "eq",
-    "NotEqual": "ne",
-    "Less": "lt",
-    "Greater": "gt",
-    "GreaterEqual": "ge",
-    "LogicalNot": "logical_not",
-    "LogicalOr": "logical_or",
-    "ArgMaxWithValue": "max",
-    "Range": "arange",
-    "BroadcastTo": "copy",
-    "TransData": "format_cast",
-    "LpNormV2": "linalg_vector_norm",
-    "ReduceSum": "sum",
-    "RmsNorm": "rms_norm",
-    "RmsNormGrad": "rms_norm_backward",
-    "RotaryPositionEmbedding": "rotary_mul",
-    "RotaryPositionEmbeddingGrad": "rotary_mul_backward",
-    "SwiGlu": "swiglu",
-    "SwiGluGrad": "swiglu_backward",
-}
 # The profile does not tell how much these move. Its matmuls are in matmul_in_models.
 _UNSIZED = "MatMul", "Gather", "Index", "Embedding", "MemSet", "Slice"
 
@@ -175,7 +141,7 @@ def _profiled_row(row: Cells) -> list[Kernel]:
         [[int(x) for x in shape.split(",") if x.isdigit()] for shape in row[name].split(";")]
         for name in ("input_shapes", "output_shapes")
     )
-    dtypes = [_PROFILED_DTYPES.get(x, x.lower()) for x in row["input_dtypes"].split(";")]
+    dtypes = [dtype_named(x) for x in row["input_dtypes"].split(";")]
     inputs, dtype = list(zip(shapes, dtypes, strict=True)), dtypes[0]
     if kind.startswith("FlashAttention"):
         q, k = ((batch, length, width // 128, 128) for length, batch, width in shapes[:2])
@@ -185,8 +151,7 @@ def _profiled_row(row: Cells) -> list[Kernel]:
     outputs: list[Tensor] = [(shape, dtype) for shape in results]
     if kind == "ApplyAdamWV2":
         outputs = list(inputs[:3])
-    kernel = _PROFILED_KERNELS.get(kind, kind.lower())
-    return [vector(kernel, [] if kind.endswith("Like") else inputs, outputs)]
+    return [vector(kernel_of_type(kind), [] if kind.endswith("Like") else inputs, outputs)]
 
 
 # Each table's reader, and its machine if the rows name none.

@@ -19,6 +19,7 @@ import tomlkit
 from kernel_tables import TABLES, read_kernels
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
+from step_table import fit_steps
 
 from mc2emu._operators import COLLECTIVES, ROUTED
 from mc2emu.calibration._calibrate import FOLDS, Calibration, calibrate
@@ -224,13 +225,17 @@ def draw(figure: Figure, sets: dict[str, list[Result]]) -> None:
 def main(folder: Path) -> None:
     """Refit all machines."""
     fits = [(name, [path_of(folder, table) for table in tables]) for name, *tables in FITS]
-    if missing := [path for _, paths in fits for path in paths if not path.is_file()]:
+    needed = [*(path for _, paths in fits for path in paths), folder / "steps.csv"]
+    if missing := [path for path in needed if not path.is_file()]:
         sys.exit(f"refit.py: {missing[0]} is missing")
     saved = {path: path.read_text() for path in BUILTIN_MACHINES.values()}
     try:
         for path in saved:
             write(path, None)
         done = [(name, *fit(name, paths)) for name, paths in fits]
+        steps = fit_steps(folder)
+        for path in saved:
+            write(path, steps)
     except BaseException:
         for path, text in saved.items():
             path.write_text(text)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NoReturn, Self
 
@@ -16,6 +18,7 @@ from mc2emu.formats._dtypes import BFLOAT16
 from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._scope import SAME, CallFacts, Refusal
 
+Shaped = tuple[Sequence[int], str]  # a shape and a dtype
 _NO_COLLECTIVE = collective(ALL_GATHER, 1, (0,), BFLOAT16, "floor", {})
 _VECTOR_BLOCK_BYTES = 32
 # Speculative decoding checks a few tokens at once, with the kernel that decodes one.
@@ -137,3 +140,16 @@ class VectorKernel(KernelCall):
         sizes = self._sizes
         name = "elementwise" if sizes["kernel"] in ELEMENTWISE else sizes["kernel"]
         return {"kernel": name, "dtype": sizes["dtype"], "bytes": sizes["read"] + sizes["written"]}
+
+
+def vector_sizes(
+    kernel: str, inputs: Sequence[Shaped], outputs: Sequence[Shaped]
+) -> dict[str, Any]:
+    """Return the arguments of a vector kernel that reads and writes these tensors."""
+    read, written = (
+        int(sum(math.prod(shape) * dtype_size(dtype) for shape, dtype in own))
+        for own in (inputs, outputs)
+    )
+    shape, dtype = max((*inputs, *outputs), key=lambda x: (math.prod(x[0]), dtype_size(x[1])))
+    sizes = {"read": read, "written": written, "elements": math.prod(shape)}
+    return {"kernel": kernel, "dtype": dtype, "width": (1, *shape)[-1], **sizes}

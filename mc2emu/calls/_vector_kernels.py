@@ -37,12 +37,22 @@ _KERNELS = ELEMENTWISE | {
     **_each("quantize rotary_mul interleave_rope mrope apply_rotary_pos_emb", VectorWork(12, True)),
     **_each("_softmax _safe_softmax _log_softmax scaled_masked_softmax", VectorWork(16, True)),
     **_each("native_layer_norm", VectorWork(16, True)),
+    **_each("moe_token_permute moe_init_routing moe_init_routing_v2", VectorWork(4, True)),
+    **_each("moe_re_routing moe_finalize_routing", VectorWork(4, True)),
+    **_each("qk_mean_squares", VectorWork(4, True)),
+    **_each("qk_norm_rope", VectorWork(20, True)),
+    **_each("moe_gating_top_k", VectorWork(64, True, True)),
     **_each("add_rms_norm", VectorWork(32, True)),
     **_each("dynamic_quant dynamic_mx_quant dynamic_block_quant", VectorWork(8, True, True)),
     **_each("dequant_swiglu_quant", VectorWork(20, True, True)),
     **_each("add_rms_norm_dynamic_quant", VectorWork(44, True, True)),
     **_each("rms_norm_backward native_layer_norm_backward", VectorWork(64, True)),
 }
+
+
+def is_listed(name: str) -> bool:
+    """Tell whether a kernel's work, or that of its forward pass, is known."""
+    return name.removesuffix("_backward") in _KERNELS
 
 
 def vector_kernel(name: str) -> VectorWork:

@@ -28,7 +28,7 @@ from mc2emu.files._trace import Slice
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Spec
 from mc2emu.job._settings import JobSettings
-from mc2emu.machines._machine import Machine
+from mc2emu.machines._machine import Machine, driven_by
 from mc2emu.machines._scope import Refusal
 from mc2emu.machines._setting import usual_machine
 from mc2emu.machines._target import target_of
@@ -64,9 +64,9 @@ class Pace:
     now: int = 0
     last_arrival: Callable[[], int] = int  # among the ranks of the call that has just run
 
-    def place(self, ns: int) -> Placement:
-        """Let a call's time pass."""
-        arrival, start = self.now, max(self.now, self.last_arrival())
+    def place(self, ns: int, wait: int = 0) -> Placement:
+        """Let a call's time pass, after any `wait` for peers that have drifted."""
+        arrival, start = self.now, max(self.now + wait, self.last_arrival())
         self.now = start + ns
         return Placement(self.stream, self.span, arrival, start, self.now)
 
@@ -77,6 +77,7 @@ class KernelCost(NamedTuple):
     name: str
     typical_error: float | None
     uncalibrated: Sequence[str]
+    profiled: Sequence[str]  # its type and its tensors, as the cells of the vendor's profiler
 
 
 class Batch(NamedTuple):
@@ -116,18 +117,22 @@ class CallCost(NamedTuple):
     algorithm: str
     size: int
     counts: int  # 1 on one rank only, so that the report counts the call once
-    bytes_sent: int
+    bytes_sent: int  # in a dry run, by all the ranks that this one stands for
+    own_bytes: int
     predicted_us: float
     compute_us: float  # the part of that which is not exposed communication
     typical_error: float | None
     refusals: Sequence[Refusal]
     uncalibrated: Sequence[Refusal]
     too_small: bool
+    window_mib: int  # the HCCL_BUFFSIZE that it needs, if its sizes decide that
     timeline: Sequence[Slice]
 
 
 class Ledger:
     """One rank of one process group: it lets each call's time pass, and logs the call."""
+
+    _last_stop = 0  # of any group's call
 
     def __init__(self, job: JobSettings, rank: int, places: Sequence[int]) -> None:
         self._job, self._rank, self.places = job, rank, tuple(places)
@@ -149,7 +154,12 @@ class Ledger:
     def _write(
         self, entry: Entry, pace: Pace, rank: int, places: tuple[int, ...], copies: int
     ) -> None:
-        at = pace.place(_nanoseconds(entry.call)) if pace.stream else Placement("", pace.span)
+        at = Placement("", pace.span)
+        if pace.stream:
+            # Ranks leave a call together, and drift apart only as they run kernels.
+            has_drifted = self._job.drifts and pace.now != Ledger._last_stop
+            at = pace.place(_nanoseconds(entry.call), _drift(entry.call) if has_drifted else 0)
+            Ledger._last_stop = at.stop
         for folder in *self._job.ledgers, *PROFILED:
             entry = entry._replace(group=self.description, group_ranks=self.places)
             _log_file(folder).write(entry, at, rank, places, copies)
@@ -164,6 +174,12 @@ def _message(size: int, machine: Machine, places: tuple[int, ...]) -> Call:
 @lru_cache(maxsize=256)
 def _nanoseconds(call: Call) -> int:
     return round(1000 * Timetable(call.graph(), call.machine).time())
+
+
+def _drift(call: Call) -> int:
+    """Any peer may be late. Nothing was measured beyond one server, so more peers add nothing."""
+    machine = driven_by(call.machine, call.engine)
+    return round(1000 * machine.wait_us * (min(call.ranks, machine.ranks_per_server) - 1))
 
 
 def write_batch(folders: Sequence[str], batch: Batch) -> None:
@@ -236,12 +252,14 @@ def _cost_of(entry: Entry, rank: int, places: tuple[int, ...], copies: int) -> C
         size=int(facts["bytes"]) if entry.size is None else entry.size,
         counts=copies or int(rank == 0),
         bytes_sent=copies * got.wire_bytes or got.bytes_sent[rank],
+        own_bytes=got.bytes_sent[rank],
         predicted_us=got.time_us,
         compute_us=got.compute_us and got.time_us - got.exposed_comm_us,
         typical_error=got.typical_error,
         refusals=got.refusals,
         uncalibrated=got.uncalibrated,
         too_small=entry.too_small,
+        window_mib=call.window_mib() or 0,
         timeline=got.timeline,
     )
     if not got.time_us:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from _mc2emu_torch import STAND_IN
 
 NPUS = "MC2EMU_NPUS"
 # By default a sum of fewer elements stays plain: a loss and a count must not share a scale.
@@ -31,10 +34,12 @@ class JobSettings(NamedTuple):
     apply_to: tuple[str, ...] = (SUMS,)
     groups: tuple[str, ...] = ()  # patterns for descriptions, or lists of ranks; by default all
     ignores_races: bool = False
+    ignores_refusals: bool = False  # the ledger still has them
     host_launch_us: float = 0.0
     range: str | None = None  # the name of the record_function that the ledger is limited to
     dry_ranks: int = 0  # in a dry run, how many ranks the process stands for
     skew: float = 0.0  # of a dry run's routers
+    drifts: bool = False  # whether a dry run has its machine's gap_us and wait_us
     # An `exec` within another adds its own folders to these.
     ledgers: tuple[str, ...] = ()
     watchers: tuple[str, ...] = ()  # for JOINED and QUANTIZED
@@ -76,3 +81,19 @@ class JobSettings(NamedTuple):
         for folder in self.watchers:
             with suppress(OSError):  # it is on another host, or has ended
                 Path(folder, name).touch()
+
+
+def device_variables() -> dict[str, str]:
+    """Return the environment variables with which a job's `import torch` makes the device."""
+
+    def prepended(folder: Path, variable: str) -> str:
+        return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+    return {
+        "PYTHONPATH": prepended(STAND_IN, "PYTHONPATH"),
+        # `python` and `torchrun` must be this environment's, even if it is not activated.
+        "PATH": prepended(Path(sys.executable).parent, "PATH"),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        # Frameworks need this to be set, and look there for a compiler that they do not find.
+        "ASCEND_HOME_PATH": os.environ.get("ASCEND_HOME_PATH") or str(STAND_IN),
+    }

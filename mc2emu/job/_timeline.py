@@ -90,7 +90,7 @@ def _operators(logs: Sequence[ProcessLog]) -> list[dict[str, Any]]:
         kinds, _, starts, stops, _ = log.kernels.T
         counts, times = np.bincount(kinds), np.bincount(kinds, (stops - starts) / 1000)
         for kind in np.flatnonzero(counts):
-            (name, error, uncalibrated), us = log.kinds[kind], times[kind]
+            (name, error, uncalibrated, _), us = log.kinds[kind], times[kind]
             sums[name] += counts[kind], us, us * (error is not None), us * (error or 0)
             reasons[name] |= dict.fromkeys(uncalibrated)
     rows: list[dict[str, Any]] = []

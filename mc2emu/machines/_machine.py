@@ -133,6 +133,10 @@ class Machine:
     supernode_penalty: float = _cost(0, "routed", most=_FRACTION)
     count_exchange_us: float = _cost(0, "routed", "latency")
 
+    # What a running model adds to kernels and calls that were measured alone.
+    gap_us: float = _cost(0)
+    wait_us: float = _cost(0)
+
     mode: str = "default"  # HCCL's, as HCCL_OP_EXPANSION_MODE sets it
     engines: tuple[Engine, ...] = ()  # the other engines
     auto: tuple[AutoRule, ...] = ()  # the first matching rule applies

@@ -19,7 +19,7 @@ from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._files import BUILTIN_MACHINES, parse_machine
 from mc2emu.machines._machine import AIV, Machine
 
-VARIABLE = "MC2EMU_MACHINE"
+VARIABLE, MODE = "MC2EMU_MACHINE", "HCCL_OP_EXPANSION_MODE"
 ANY, RELAXED = "any", "relaxed"
 # HCCL's variables, as the group whose operator is being called has set them for itself.
 GROUP_IN_USE = ContextVar[Mapping[str, str]]("group", default=MappingProxyType({}))
@@ -86,7 +86,7 @@ def _machines(setting: str) -> tuple[Machine, ...]:
 
 
 def _as_hccl_is_set(machine: Machine, variables: Mapping[str, str] | None = None) -> Machine:
-    own, names = variables or GROUP_IN_USE.get(), ("HCCL_BUFFSIZE", "HCCL_OP_EXPANSION_MODE")
+    own, names = variables or GROUP_IN_USE.get(), ("HCCL_BUFFSIZE", MODE)
     return _with_settings(machine, *(own.get(name) or os.environ.get(name) for name in names))
 
 
@@ -97,7 +97,7 @@ def _with_settings(machine: Machine, window_mib: str | None, mode: str | None) -
             raise ValueError(f"HCCL_BUFFSIZE must be a whole number of MiB, got {window_mib!r}")
         machine = replace(machine, window_mib=int(window_mib))
     if mode:
-        mode = AIV if one_of(mode, "HCCL_OP_EXPANSION_MODE", _MODES) in _AIV_MODES else "default"
+        mode = AIV if one_of(mode, MODE, _MODES) in _AIV_MODES else "default"
     if mode and mode != machine.mode and any(rule.mode for rule in machine.auto):
         name = machine.name.removesuffix(f"-{AIV}") + (f"-{AIV}" if mode == AIV else "")
         machine = replace(machine, mode=mode, name=name)

@@ -38,15 +38,14 @@ def typical_ids(tokens: range, top_k: int, experts: int, skew: float = 0, ranks:
     """Return the experts of some tokens. With no skew they take turns; else rank 0 is busiest."""
     numbers = np.array(tokens, np.int64)
     if skew and top_k:
-        return np.asarray(_drawn(top_k, experts, skew, ranks)[numbers % _DRAWN_TOKENS])
+        ids, local = _drawn(top_k, experts, skew), experts // math.gcd(experts, ranks)
+        busiest = np.bincount(ids.ravel() // local).argmax()
+        return np.asarray((ids[numbers % _DRAWN_TOKENS] - busiest * local) % experts)
     # This step spreads a token's experts over the ranks.
     step = next(x for x in count(experts // max(top_k, 1)) if math.gcd(x, experts) == 1)
     return (numbers[:, None] * top_k + np.arange(top_k)) * step % experts
 
 
 @lru_cache(maxsize=8)
-def _drawn(top_k: int, experts: int, skew: float, ranks: int) -> Array:
-    [ids] = random_ids((1, _DRAWN_TOKENS, top_k), experts, skew, 0)
-    local = experts // math.gcd(experts, ranks)
-    busiest = np.bincount(ids.ravel() // local).argmax()
-    return np.asarray((ids - busiest * local) % experts)
+def _drawn(top_k: int, experts: int, skew: float) -> Array:
+    return random_ids((1, _DRAWN_TOKENS, top_k), experts, skew, 0)[0]

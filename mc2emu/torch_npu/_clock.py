@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from mc2emu.calls._profiled import cells_of
 from mc2emu.job._ledger import PROFILED, Batch, KernelCost, Pace, write_batch
 from mc2emu.job._settings import JobSettings
 from mc2emu.machines._machine import Machine
@@ -111,17 +112,23 @@ def price(op: str, signature: Sequence[int]) -> tuple[int, int]:
 
 
 def _priced(name: str, kernel: Kernel | None) -> tuple[int, int]:
-    return _timed(name, usual_machine(), kernel[0], **kernel[1]) if kernel else _FREE
+    if kernel is None:
+        return _FREE
+    us, error, reasons = _timed(machine := usual_machine(), kernel.op, **kernel.sizes)
+    if "convolution" in name:
+        error, reasons = None, ("no convolution was measured, so it is timed as a matmul",)
+    cells = (kernel.type, *cells_of(kernel.inputs), *cells_of(kernel.outputs)) if PROFILED else ()
+    with _lock:
+        kind = _kinds.setdefault(KernelCost(name, error, reasons, cells), len(_kinds))
+    return kind, round(1000 * (us + job().drifts * machine.gap_us))
 
 
 @lru_cache(maxsize=4096)
-def _timed(name: str, machine: Machine, op: str, /, **sizes: Any) -> tuple[int, int]:
+def _timed(
+    machine: Machine, op: str, /, **sizes: Any
+) -> tuple[float, float | None, tuple[str, ...]]:
     us, error, gaps = kernel_time(op, machine, **sizes)
-    kind = KernelCost(name, error, tuple(f"{gap.subject} {gap.rule}" for gap in gaps))
-    if "convolution" in name:
-        kind = KernelCost(name, None, ("no convolution was measured, so it is timed as a matmul",))
-    with _lock:
-        return _kinds.setdefault(kind, len(_kinds)), round(1000 * us)
+    return us, error, tuple(f"{gap.subject} {gap.rule}" for gap in gaps)
 
 
 # By torch's number for each. An operator that takes an int takes a dtype for its number.

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mc2emu.calls._kernels import Shaped, vector_sizes
+from mc2emu.calls._profiled import MATMUL, QUANT_MATMUL, TRAINING_ATTENTION, type_of_kernel
 from mc2emu.formats._layout import ceil_div
-
-# An operator of `kernel_time`, and its sizes.
-Kernel = tuple[str, dict[str, Any]]
 
 _MATMULS: tuple[str, ...] = "mm", "addmm", "mv", "addmv", "dot", "vdot", "bmm", "baddbmm", "addbmm"
 _MATMULS += "_int_mm", "_addmm_activation"
@@ -23,6 +22,20 @@ _SCATTERS = {"_index_put_impl", "index_add", "index_copy", "put", "scatter", "sc
 _SCATTERS |= {"scatter_reduce", "scatter_nd_update", "scatter_pa_kv_cache"}
 # These do not read what they write in place.
 _OVERWRITES = "copy", "fill", "zero", "uniform", "normal", "random", "bernoulli", "exponential"
+
+
+class Kernel(NamedTuple):
+    """An operator of `kernel_time` with its sizes, and what the vendor's profiler shows of it."""
+
+    op: str
+    sizes: dict[str, Any]
+    type: str
+    inputs: Sequence[Shaped] = ()
+    outputs: Sequence[Shaped] = ()
+
+    def backward(self) -> Kernel:
+        """Return its backward pass."""
+        return self._replace(sizes=self.sizes | {"backward": True}, type=f"{self.type}Grad")
 
 
 class Operand(NamedTuple):
@@ -43,14 +56,14 @@ class Operand(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
     @property
-    def elements(self) -> int:
-        """How many it has in memory: those of an expanded axis count once."""
-        return math.prod(x for x, stride in zip(self.shape, self.strides, strict=True) if stride)
+    def stored(self) -> Shaped:
+        """Its shape in memory, where an expanded axis has one element, and its dtype."""
+        lengths = zip(self.shape, self.strides, strict=True)
+        return tuple(x if stride else min(x, 1) for x, stride in lengths), self.kind
 
-    @property
-    def nbytes(self) -> int:
-        """The bytes of those."""
-        return int(self.elements * self.dtype.itemsize)
+    def first(self, rows: int) -> Operand:
+        """Describe its first rows."""
+        return self._replace(shape=(min(rows, self.shape[0]), *self.shape[1:]))
 
     @property
     def is_transposed(self) -> bool:
@@ -67,7 +80,7 @@ def kernel_of(
     """Return the kernel of one of torch's operators, or of a function with no cost of its own."""
     name = op.rpartition("::")[2].removeprefix("torch_npu.").removeprefix("npu_")
     name = name.removeprefix("_foreach_").removesuffix("_")
-    if not any(x.elements for x in (*reads, *updates, *writes)):
+    if not any(math.prod(x.shape) for x in (*reads, *updates, *writes)):
         return None
     if (name in _MATMULS or name == "_scaled_mm") and (updates or writes):
         a, b = reads[-2:] if name in _MATMULS else reads[:2]
@@ -75,15 +88,15 @@ def kernel_of(
     if name in ("convolution", "convolution_backward") and writes:
         return _unfolded(reads, writes[0], bool(flags[0]), name != "convolution")
     if name.startswith(CPU_ATTENTION):
-        op, sizes = heads_first(reads[(backward := name != CPU_ATTENTION) :], bool(flags[0]))
-        return op, sizes | {"backward": backward}
+        forward = heads_first(reads[(is_backward := name != CPU_ATTENTION) :], bool(flags[0]))
+        return forward.backward() if is_backward else forward
     if name in _GATHERS:
         reads = [*writes, *reads[1:]]
     if name in _SCATTERS and updates:
         updates, writes = (), reads
     if name in _OVERWRITES:
         updates, writes = (), [*updates, *writes]
-    return _pass(name, [*reads, *updates], [*updates, *writes])
+    return vector_pass(name, [*reads, *updates], [*updates, *writes])
 
 
 def matmul(a: Operand, b: Operand, out: str, *kinds: str) -> Kernel:
@@ -91,7 +104,11 @@ def matmul(a: Operand, b: Operand, out: str, *kinds: str) -> Kernel:
     if len(b.shape) > 2:
         return grouped_matmul([(b.shape[0], a.shape[-2])], a.shape[-1], b, out, a.kind, b.kind)
     sizes = {"m": math.prod(a.shape[:-1]), "k": a.shape[-1], "n": math.prod(b.shape[1:])}
-    return "matmul", sizes | _types(b, out, *kinds or (a.kind, b.kind))
+    m, k, n = sizes.values()
+    kinds = kinds or (a.kind, b.kind)
+    inputs = list(zip([(m, k), (n, k) if b.is_transposed else (k, n)], kinds, strict=True))
+    kind = MATMUL if b.dtype.itemsize > 1 else QUANT_MATMUL
+    return Kernel("matmul", sizes | _types(b, out, *kinds), kind, inputs, [((m, n), out)])
 
 
 def grouped_matmul(
@@ -99,7 +116,7 @@ def grouped_matmul(
 ) -> Kernel:
     """Return matmuls of (count, rows), each with a weight of its own."""
     sizes = {"groups": tuple(groups), "k": k, "n": b.shape[-1]}
-    return "grouped_matmul", sizes | _types(b, out, *kinds)
+    return Kernel("grouped_matmul", sizes | _types(b, out, *kinds), "GroupedMatmul")
 
 
 def by_groups(a: Operand, b: Operand, sizes: Sequence[int], out: str) -> Kernel:
@@ -127,7 +144,15 @@ def attention(
     sequences = tuple(sorted((count, *pair) for pair, count in Counter(lengths).items()))
     named = zip(("heads", "kv_heads", "head_dim", "value_dim"), (*heads, *dims), strict=True)
     usual = {"backward": False, "shares_cache": False}
-    return "attention", {"sequences": sequences, **dict(named), **usual, **sizes}
+    sizes = {"sequences": sequences, **dict(named), **usual, **sizes}
+    if len(sequences) != 1 or sequences[0][1] != sequences[0][2] or sizes["shares_cache"]:
+        return Kernel("attention", sizes, "FusedInferAttentionScore")
+    [(batch, rows, _)], kind = sequences, sizes["dtype"]
+    widths = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
+    inputs: list[Shaped] = [((batch, count, rows, size), kind) for count, size in widths]
+    inputs += [((2048, 2048), "bool")] * sizes["causal"]
+    maxima = (batch, heads[0], rows, 8), "float32"
+    return Kernel("attention", sizes, TRAINING_ATTENTION, inputs, [maxima])
 
 
 def heads_first(operands: Operands, causal: bool) -> Kernel:
@@ -151,8 +176,7 @@ def _types(b: Operand, out: str, a_kind: str, b_kind: str) -> dict[str, Any]:
     return {"dtype": a_kind, "b_dtype": b_kind, "out_dtype": out, "transpose_b": b.is_transposed}
 
 
-def _pass(name: str, reads: Operands, writes: Operands) -> Kernel:
-    main = max((*reads, *writes), key=lambda x: (x.elements, x.nbytes))
-    read, written = (sum(x.nbytes for x in each) for each in (reads, writes))
-    sizes = {"elements": main.elements, "width": (1, *main.shape)[-1]}
-    return "vector", {"kernel": name, "dtype": main.kind, "read": read, "written": written, **sizes}
+def vector_pass(name: str, reads: Operands, writes: Operands) -> Kernel:
+    """Return one pass of the vector cores over some tensors."""
+    tensors = [x.stored for x in reads], [x.stored for x in writes]
+    return Kernel("vector", vector_sizes(name, *tensors), type_of_kernel(name), *tensors)

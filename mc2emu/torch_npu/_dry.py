@@ -56,5 +56,10 @@ def route(indices: torch.Tensor, experts: int) -> None:
     _routed[top_k, experts] += tokens
 
 
+def restart_routers() -> None:
+    """Give each router its first tokens next."""
+    _routed.clear()
+
+
 def _like(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)

@@ -139,8 +139,7 @@ class Function:
     def timed_as(self, args: Args, results: Any, suffix: str = "") -> Kernel | None:
         """Return the kernel that a call is timed as, or with a `suffix` its backward pass."""
         if self.cost:
-            op, sizes = self.cost(args, results)
-            return op, sizes | ({"backward": True} if suffix else {})
+            return self.cost(args, results).backward() if suffix else self.cost(args, results)
         reads = [x for name, x in vars(args).items() if name not in self.writes]
         updates = [getattr(args, name) for name in self.writes]
         roles = reads, updates, [] if updates else tree_flatten(results)[0]

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from mc2emu._limits import rank_count
 from mc2emu._operators import OPERATORS
 from mc2emu.calls._call import Arguments, Call, bind
-from mc2emu.job._settings import FUSED_CALLS
+from mc2emu.job._settings import FUSED_CALLS, JobSettings
 from mc2emu.machines._chips import CHIPS, chip_of
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
@@ -126,6 +126,8 @@ def require_machine(
             error = NotEmulatedError
         is_named = isinstance(why[0], Refusal) and why[0].subject == machine.name
         refusing[machine.soc] = ("" if is_named else f"on {machine.name}, ") + " and ".join(why)
+    if not first and JobSettings.from_environment().ignores_refusals:
+        return machines[0]
     if not first and chosen_machines():
         raise error("; ".join(refusing.values()))
     if narrows:

@@ -21,7 +21,7 @@ def test_every_marked_constant_belongs_to_a_fit():
         lines = ((path, x) for path in paths for x in SCRIPT["marked_lines"](path))
         return {(path, mark[3]) for path, (_, _, mark) in lines if mark}
 
-    fits = set()
+    fits = {(path, "steps") for path in _files.BUILTIN_MACHINES.values()}
     for name, table, *_ in SCRIPT["FITS"]:
         fits |= {(path, table) for path in SCRIPT["files_of"](name)}
     assert set() < marks(_files.BUILTIN_MACHINES.values()) <= fits

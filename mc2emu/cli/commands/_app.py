@@ -20,11 +20,12 @@ from mc2emu.cli.commands._exec import exec_
 from mc2emu.cli.commands._info import info
 from mc2emu.cli.commands._plan import plan
 from mc2emu.cli.commands._run import run
+from mc2emu.cli.commands._step import step
 from mc2emu.runtime.transports._mpi import MpiSetupError, is_rank_of_users_job
 from mc2emu.study._input_errors import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in run, compare, bench, plan, calibrate, attention, info:
+for _command in run, compare, bench, plan, step, calibrate, attention, info:
     _app.command()(_command)
 _app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
 

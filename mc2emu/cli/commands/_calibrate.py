@@ -12,6 +12,7 @@ from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.calibration import _calibrate
 from mc2emu.calibration._calibrate import FOLDS, Calibration
 from mc2emu.calibration._measurement import Measurement
+from mc2emu.calibration._profile import Profile, profile_files
 from mc2emu.calibration._tables import read_timings
 from mc2emu.cli._flags import check_no_overwrite, writable
 from mc2emu.cli._output import as_paragraphs, as_table, emit, print_json, progress
@@ -31,8 +32,8 @@ def calibrate(
         list[str],
         typer.Argument(
             metavar="FILE...",
-            help="The output of hccl_test or nccl-tests, or a CSV table with columns op, ranks, "
-            "dtype, time_us, and bytes or m, k and n.",
+            help="A profiler's folder, the output of hccl_test or nccl-tests, or a CSV table with "
+            "columns op, ranks, dtype, time_us, and bytes or m, k and n.",
         ),
     ],
     machine: str = flag("atlas-a2", f"The machine to start from: {MACHINES}."),
@@ -56,10 +57,16 @@ def calibrate(
         target = writable(output, "--output", ".toml")
         start = parse_machine(machine)
         own, usual = _own_algorithms(algorithm or ()), algorithm[0] if algorithm else None
-        check_no_overwrite([target], machine, *files)
+        profiled = {path: profile_files(path) for path in paths}
+        tables = [file for own in profiled.values() for file in own]
+        check_no_overwrite([target], machine, *files, *map(str, tables))
         given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": usual, "tile_m": tile_m}
         defaults = {name: str(value) for name, value in given.items() if value is not None}
-        rows = [row for path in paths for row in read_timings(path, start, defaults, own)]
+        profile = Profile(tables, start, ranks)
+        others = (path for path in paths if not profiled[path])
+        rows = profile.rows + [
+            x for path in others for x in read_timings(path, start, defaults, own)
+        ]
         before = constants_of(start)
         with progress("Fitting", 1 + FOLDS) as tick:
             done = _calibrate.calibrate(rows, start, tick)
@@ -76,19 +83,24 @@ def calibrate(
         {n: {"before": before[n], "after": after[n]} for n in names}
         for names in (done.fitted, done.undetermined)
     )
+    left_out = sorted(profile.left_out.items(), key=lambda x: -x[1])
     if as_json:
-        found = {"errors": errors, "constants": constants, "undetermined": undetermined}
-        print_json({"machine": start.name, **found, "host_us": done.host_us, "output": output})
+        found: dict[str, Any] = {"errors": errors, "constants": constants}
+        found["undetermined"] = undetermined
+        found |= {"host_us": done.host_us, "left_out_us": dict(left_out)}
+        print_json({"machine": start.name, **found, "output": output})
         return
     for label, table in ("fitted", constants), ("not determined by the rows", undetermined):
         if table:
             cells = [[name, f"{c['before']:g}", f"{c['after']:g}"] for name, c in table.items()]
             emit(as_table([label, ">before", ">after"], cells) + "\n")
-    clocks = (
+    remarks = [
         f"The host clock of {file} adds {us:.1f} us, which no prediction includes."
         for file, us in done.host_us.items()
-    )
-    emit(as_paragraphs(*clocks, "Error of the predicted time, as median / 90th percentile:"))
+    ]
+    if longest := [f"{kind} ({us:,.0f} us)" for kind, us in left_out[:8]]:
+        remarks.append(f"Not used, as the profile does not show their work: {', '.join(longest)}.")
+    emit(as_paragraphs(*remarks, "Error of the predicted time, as median / 90th percentile:"))
     cells = [[op, str(e["rows"]), *(_formatted(e[x]) for x in _STAGES)] for op, e in errors.items()]
     emit(as_table(["op", ">rows", ">before", ">after", ">left out of the fit"], cells))
 

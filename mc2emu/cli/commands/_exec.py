@@ -13,7 +13,6 @@ from typing import Annotated, Any
 
 import typer
 
-from _mc2emu_torch import STAND_IN
 from mc2emu._arguments import number_above, one_of
 from mc2emu._extras import require_extra
 from mc2emu._limits import rank_count, read_small
@@ -30,7 +29,15 @@ from mc2emu.formats._codec import fingerprints
 from mc2emu.formats._format import parse_encoding
 from mc2emu.job._ledger import read_ledger
 from mc2emu.job._report import summary
-from mc2emu.job._settings import CALL_KINDS, FEWEST_QUANTIZED, JOINED, NPUS, QUANTIZED, JobSettings
+from mc2emu.job._settings import (
+    CALL_KINDS,
+    FEWEST_QUANTIZED,
+    JOINED,
+    NPUS,
+    QUANTIZED,
+    JobSettings,
+    device_variables,
+)
 from mc2emu.job._timeline import device_figures, timelines
 from mc2emu.machines._files import machine_files
 from mc2emu.machines._setting import ANY, RELAXED, VARIABLE, as_setting, usual_machine
@@ -94,6 +101,9 @@ def exec_(
     skew: float | None = _dry(
         None, "Draw the i-th most popular expert in proportion to 1 / i^skew; by default 0."
     ),
+    drift: bool = _dry(
+        False, "Add the gaps and the waits of a running model, as `step` does.", "--drift"
+    ),
     report: str | None = _out(
         None,
         "Write bytes, predicted time, memory and error to a .json or text file; - prints them.",
@@ -114,35 +124,33 @@ def exec_(
         # Within another `exec`, that one's settings hold unless a flag replaces them.
         job = JobSettings.from_environment()
         flags: dict[str, Any] = {
-            "format": format and _format(format, "--format"),
-            "gather_format": gather_format and _format(gather_format, "--gather-format"),
+            "format": format and format_spec(format, "--format"),
+            "gather_format": gather_format and format_spec(gather_format, "--gather-format"),
             "algorithm": _algorithm(algorithm, gather_format),
             "plain_below": plain_below,
-            "apply_to": apply_to and _kinds(apply_to),
+            "apply_to": apply_to and call_kinds(apply_to),
             "groups": tuple(group) if group else None,
             "ignores_races": no_race_check or None,
             "host_launch_us": host_launch_us
             and number_above(host_launch_us, "--host-launch-us", 0, 1e6),
             "range": range,
             "dry_ranks": rank_count(ranks or 1, "--ranks") if dry_run else None,
+            "drifts": drift or None,
             "skew": skew and checked_skew(skew, "--skew"),
         }
         job = job._replace(**{name: value for name, value in flags.items() if value is not None})
         if (apply_to or group) and not job.has_format:
             raise ValueError("--apply-to and --group say where --format applies, so they need it")
-        if (ranks or skew is not None) and not dry_run:
-            raise ValueError("--ranks and --skew describe a dry run, so they need --dry-run")
+        if (ranks or drift or skew is not None) and not dry_run:
+            raise ValueError(
+                "--drift, --ranks and --skew describe a dry run, so they need --dry-run"
+            )
         report = report or ("-" if dry_run and not trace else None)
         if range and not (report or trace):
             raise ValueError("--range limits --report and --trace, so it needs one of them")
         variables = {
             VARIABLE: as_setting(machine or os.environ.get(VARIABLE) or ANY),
-            "PYTHONPATH": _prepended(STAND_IN, "PYTHONPATH"),
-            # `python` and `torchrun` must be this environment's, even if it is not activated.
-            "PATH": _prepended(Path(sys.executable).parent, "PATH"),
-            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-            # Frameworks need this to be set, and look there for a compiler that they do not find.
-            "ASCEND_HOME_PATH": os.environ.get("ASCEND_HOME_PATH") or str(STAND_IN),
+            **device_variables(),
         } | ({NPUS: str(npus)} if npus else {})
         os.environ.update(variables)
         server = npus or usual_machine().ranks_per_server  # this also checks HCCL's variables
@@ -193,7 +201,8 @@ def _named(command: Sequence[str]) -> Iterator[Path]:
         yield from map(Path, filter(None, parts))
 
 
-def _kinds(text: str) -> tuple[str, ...]:
+def call_kinds(text: str) -> tuple[str, ...]:
+    """Read --apply-to."""
     words = (x.strip().replace("-", "_") for x in text.split(","))
     kinds = tuple(one_of(word, "--apply-to", (*CALL_KINDS, "all")) for word in words)
     return CALL_KINDS if "all" in kinds else kinds
@@ -211,7 +220,7 @@ def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
     return _with_absolute_path(spec)
 
 
-def _format(spec: str, flag: str) -> str:
+def format_spec(spec: str, flag: str) -> str:
     """Check a format, and return its name, or for a codec file.py:name with an absolute path."""
     encoding = parse_encoding(load_format(spec, read_small), flag)
     return _with_absolute_path(spec) if fingerprints(encoding) else str(encoding)
@@ -220,10 +229,6 @@ def _format(spec: str, flag: str) -> str:
 def _with_absolute_path(spec: str) -> str:
     file, found, rest = spec.rpartition(".py:")
     return f"{path_of(f'{file}.py', 0).absolute()}:{rest}" if found else spec
-
-
-def _prepended(folder: Path, variable: str) -> str:
-    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
 
 def _write(
@@ -239,7 +244,7 @@ def _write(
     machines = dict.fromkeys(row["machine"] for row in figures["calls"])
     machine = " and ".join(machines) or usual_machine().name
     if name:
-        unlisted = "ledgers", "watchers", "ignores_races", "dry_ranks"
+        unlisted = "ledgers", "watchers", "ignores_races", "ignores_refusals", "dry_ranks"
         settings = {name: x for name, x in job._asdict().items() if name not in unlisted}
         fields = {"machine": machine, **settings, "dry_run": bool(job.dry_ranks), "status": status}
         fields |= figures | {"ranks": job.dry_ranks or figures["ranks"]} | device_figures(logs)

@@ -82,10 +82,8 @@ class DryCalls(Calls):
         if len(parts) == 1:  # it gathers
             blocks = targets if len(targets) == ranks else [*parts] * ranks
             lengths = tuple(x.nbytes for x in blocks)
-        elif root is None:  # the peers send each other what this rank does
-            table = np.tile([x.nbytes for x in parts], (ranks, 1))
-            table[:, self._comm.rank] = [x.nbytes for x in targets]
-            lengths = tuple(table.ravel().tolist())
+        elif root is None:
+            lengths = self._table(parts, targets, 1)
         else:
             lengths = (targets[0].nbytes,) * ranks
         self._note(self._uneven(op, lengths, root))
@@ -95,10 +93,13 @@ class DryCalls(Calls):
     def all_to_all(self, parts: Sequence[Array], targets: Sequence[Array]) -> None:
         if not (width := self._quantized_width(like := parts[0])):
             return self.move("all_to_all", parts, targets)
-        counts = tuple(part.size // width for part in parts)
+        rows, lengths = (
+            sum(x.size for x in parts) // width,
+            self._table(parts, targets, width * like.itemsize),
+        )
         options = self.format.options(EVERY_COLLECTIVE["all_to_all"], None, self._comm.rank)
-        call = self._bound("all_to_all", {"x": Spec((sum(counts), width), like.dtype), **options})
-        call = cast(CollectiveCall, call).with_lengths(counts * len(counts))
+        call = self._bound("all_to_all", {"x": Spec((rows, width), like.dtype), **options})
+        call = cast(CollectiveCall, call).with_lengths(lengths)
         return self._note(call, size=sum(part.nbytes for part in parts))
 
     def broadcast(self, x: Array, root: int) -> None:
@@ -122,6 +123,14 @@ class DryCalls(Calls):
         if root in (None, self._comm.rank) and _is_small(out):
             start = (x.size > out.size) * self._comm.rank * out.size
             self._echo_sum(x.flat[start : start + out.size], out, reduction)
+
+    def _table(
+        self, parts: Sequence[Array], targets: Sequence[Array], unit: int
+    ) -> tuple[int, ...]:
+        """Return an all-to-all's lengths. The peers send each other what this rank does."""
+        table = np.tile([x.nbytes for x in parts], (self._comm.size, 1))
+        table[:, self._comm.rank] = [x.nbytes for x in targets]
+        return tuple((table // unit).ravel().tolist())
 
     def _noted_sum(self, op: str, x: Array, reduction: Reducer, root: int | None = None) -> None:
         arguments, details = self._sum_of(op, x, reduction, root)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -171,6 +171,7 @@ def npu_fused_infer_attention_score(
             enumerate(_starts(actual_seq_lengths, "actual_seq_lengths", len(q), q.shape[2]))
         )
     stored = [x for x in (value, key, key_rope) if x is not None]
+    count = 1 if q.is_meta else len(rows)  # one sequence gives the shapes
     if block_table is not None:
         if actual_seq_lengths_kv is None:
             raise ValueError("a block_table needs actual_seq_lengths_kv")
@@ -178,7 +179,7 @@ def npu_fused_infer_attention_score(
         spans = _starts(actual_seq_lengths_kv, "actual_seq_lengths_kv", len(rows), room)
         sequences = [
             [pages(x, heads, block_size, block_table[at], span.stop) for x in stored]
-            for at, span in enumerate(spans)
+            for at, span in enumerate(spans[:count])
         ]
     else:
         whole = [to_heads(x, "key and value", layout, heads) for x in stored]
@@ -188,15 +189,14 @@ def npu_fused_infer_attention_score(
             spans = _starts(
                 actual_seq_lengths_kv, "actual_seq_lengths_kv", len(q), whole[0].shape[2]
             )
-        sequences = [
-            [x[at, None, :, span] for x in whole] for (at, _), span in _paired(rows, spans)
-        ]
+        pairs = islice(_paired(rows, spans), count)
+        sequences = [[x[at, None, :, span] for x in whole] for (at, _), span in pairs]
     mask = Mask(atten_mask, sparse_mode, pre_tokens, next_tokens)
     if q.shape[2] == 1 and not packed and query_rope is None:  # then the mask is just a mask
         mask = Mask.of_one_row(atten_mask, sparse_mode)
     out = q.new_zeros(*q.shape[:3], sequences[0][0].shape[-1], dtype=torch.float32)
     lse = out.new_full((*q.shape[:3], 1), torch.inf)  # which marks a row that attends to nothing
-    for (at, span), (v, *k) in zip(rows, sequences, strict=True):
+    for (at, span), (v, *k) in zip(rows[:count], sequences, strict=True):
         own = q[at, None, :, span]
         sizes = own.shape[2], v.shape[2]
         bias = None if pse_shift is None else _of_batch(pse_shift, at)[..., : sizes[0], : sizes[1]]

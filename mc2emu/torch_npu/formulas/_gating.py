@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from mc2emu.torch_npu._clock import job
+from mc2emu.torch_npu._costs import Kernel, Operand, vector_pass
 from mc2emu.torch_npu._kinds import DTypeCode, kind_of
-from mc2emu.torch_npu._registration import by_autograd, registered
+from mc2emu.torch_npu._registration import Args, by_autograd, registered
 from mc2emu.torch_npu._rules import either, not_emulated
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.formulas._common import (
@@ -75,7 +76,19 @@ def npu_moe_gating_top_k(
     return (weights * routed_scaling_factor).to(x.dtype), chosen.int(), scores.float()
 
 
-@registered()
+def _activation_cost(args: Args, results: tuple[Tensor, Tensor]) -> Kernel:
+    """It leaves out the rows after the last group."""
+    x, *made = map(Operand.of, (args.x, *results))
+    if (
+        args.group_index is not None
+        and x.shape[2:] == ()
+        and (rows := sum(args.group_index.tolist()))
+    ):
+        x, *made = (each.first(rows) for each in (x, *made))
+    return vector_pass("dequant_swiglu_quant", [x], made)
+
+
+@registered(cost=_activation_cost)
 def npu_dequant_swiglu_quant(
     x: Tensor,
     *,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from mc2emu.torch_npu._kinds import DTypeCode
-from mc2emu.torch_npu._registration import by_autograd, registered
+from mc2emu.torch_npu._registration import Args, by_autograd, registered
 from mc2emu.torch_npu._rules import NotEmulatedError, either, not_emulated
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.formulas._common import (
@@ -61,7 +61,13 @@ def npu_moe_token_unpermute(
     return _weighted_sum(rows, probs).to(permuted_tokens.dtype)
 
 
-@registered()
+def _finalized(args: Args) -> Tensor:
+    slots = args.k or 1 if args.scales is None else args.scales.shape[1]
+    rows = args.expanded_permuted_rows
+    return rows.new_empty(len(args.expanded_src_to_dst_row) // slots, rows.shape[-1])
+
+
+@registered(_finalized)
 def npu_moe_finalize_routing(
     expanded_permuted_rows: Tensor,
     skip1: Tensor | None,

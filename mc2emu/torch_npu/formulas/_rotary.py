@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mc2emu.torch_npu._registration import by_autograd, registered
+from mc2emu.torch_npu._costs import Kernel, Operand, vector_pass
+from mc2emu.torch_npu._registration import Args, by_autograd, registered
 from mc2emu.torch_npu._rules import either, rule
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.formulas._common import FLOATS, HALVES, INDICES, expect, wide
@@ -40,7 +41,13 @@ def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (halves * cos + _turned(halves, False) * sin).to(x.dtype).contiguous()
 
 
-@registered()
+def _mrope_cost(args: Args, results: Sequence[Tensor]) -> Kernel:
+    """It reads only the cache's rows at the positions."""
+    rotated, angles = [*map(Operand.of, results)], Operand.of(args.cos_sin_cache)
+    return vector_pass("mrope", [*rotated, angles.first(len(args.query))], rotated)
+
+
+@registered(cost=_mrope_cost)
 def npu_mrope(
     positions: Tensor,
     query: Tensor,

@@ -17,8 +17,9 @@ import torch
 from torch.profiler import ProfilerAction
 
 from mc2emu.files._atomic import write_atomically
-from mc2emu.files._trace import Slice, write_trace
-from mc2emu.job._ledger import profiled, read_ledger
+from mc2emu.files._trace import write_trace
+from mc2emu.job._ledger import ProcessLog, profiled, read_ledger
+from mc2emu.job._profile import write_profile
 from mc2emu.job._timeline import timelines
 from mc2emu.machines._setting import usual_machine
 from mc2emu.torch_npu import _clock
@@ -57,6 +58,7 @@ def tensorboard_trace_handler(
         folder = Path(root, f"{worker}_{time.time_ns()}_ascend_pt", "ASCEND_PROFILER_OUTPUT")
         folder.mkdir(parents=True)
         profiler.export_chrome_trace(folder / "trace_view.json")
+        write_profile(folder, (profiler._logs or [ProcessLog()])[0], _marked_clock())
 
     return save
 
@@ -67,7 +69,7 @@ class profile:
         self._on_trace_ready, self.step_num = on_trace_ready, 0
         self._folder: Path | None = None
         self._recording = ExitStack()
-        self._slices: list[list[Slice]] = []
+        self._logs: list[ProcessLog] = []
 
     def __enter__(self) -> Self:
         self.start()
@@ -95,13 +97,13 @@ class profile:
             return
         with self._recording:
             _settle()
-            self._slices = timelines(read_ledger(folder, only_marked=False))
+            self._logs = read_ledger(folder, only_marked=False)
         if self._on_trace_ready:
             self._on_trace_ready(self)
 
     def export_chrome_trace(self, output_path: str | os.PathLike[str]) -> None:
-        clock = f"predicted for {usual_machine().name}"
-        write_atomically(Path(output_path), partial(write_trace, self._slices, clock))
+        write = partial(write_trace, timelines(self._logs), _marked_clock())
+        write_atomically(Path(output_path), write)
 
     def add_metadata(self, key: str, value: str) -> None:
         """Do nothing."""
@@ -110,6 +112,10 @@ class profile:
 
     def __getattr__(self, name: str) -> type:
         return placeholder("torch_npu.profiler.profile", name)
+
+
+def _marked_clock() -> str:
+    return f"predicted for {usual_machine().name}"
 
 
 def _settle() -> None:
