@@ -47,13 +47,13 @@ def sessions():
         command, *lines = block.splitlines()
         shown.setdefault(command.removeprefix("$ "), set()).update(lines)
     for command, lines in shown.items():
-        marks = [pytest.mark.torch] if " exec " in command else []
+        marks = [pytest.mark.torch] if re.search(" (exec|step) ", command) else []
         yield pytest.param(command, lines - {"...", ""}, marks=marks, id=command[:30])
 
 
 @pytest.mark.parametrize(("command", "lines"), list(sessions()))
 def test_the_output_shown_is_real(command, lines):
-    if " exec " in command:
+    if re.search(" (exec|step) ", command):
         pytest.importorskip("transformers" if "llama" in command else "torch")
     words = shlex.split(command)
     if words[0] == "mpiexec":

@@ -7,6 +7,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -117,19 +118,21 @@ class Profile:
 def _kernels(path: Path) -> Iterator[tuple[tuple[Any, ...], float]]:
     """Yield each kernel's type, inputs and outputs, and its time."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        table = csv.reader(file, strict=True)
-        header = [name.strip() for name in next(table, [])]
+        delimiter = max(",;\t", key=(first := file.readline()).count)
+        table = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+        header = [name.strip().lower() for name in next(table, [])]
         for name in names.TYPE, names.DURATION, *names.TENSORS:
-            if name not in header:
-                level = "; profile with profiler_level Level1" * (names.DURATION in header)
+            if name.lower() not in header:
+                level = "; profile with profiler_level Level1" * (names.DURATION.lower() in header)
                 raise ValueError(f"it has no column {name}, as a {names.KERNEL_TABLE} does{level}")
-        columns = [header.index(x) for x in (names.TYPE, names.DURATION, *names.TENSORS)]
+        columns = [header.index(x.lower()) for x in (names.TYPE, names.DURATION, *names.TENSORS)]
         try:
             for row in (row for row in table if any(map(str.strip, row))):
                 if len(row) != len(header):
                     cut = "; the file is cut off" * (len(row) < len(header))
                     raise ValueError(f"it has {len(row)} fields, and the header {len(header)}{cut}")
                 kind, time, *tensors = (row[at].strip() for at in columns)
+                time = time.replace(",", ".") if delimiter == ";" else time
                 us = float(time) and number_above(float(time), names.DURATION, 0, 1e12)
                 yield (kind, _tensors(*tensors[:3]), _tensors(*tensors[3:])), us
         except (ValueError, csv.Error) as error:

@@ -35,6 +35,7 @@ _KERNELS = {
     "Less": "lt",
     "LpNormV2": "linalg_vector_norm",
     "Muls": "mul",
+    "NonZero": "nonzero",
     "NotEqual": "ne",
     "OnesLike": "fill",
     "Pows": "pow",

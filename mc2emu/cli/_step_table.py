@@ -60,7 +60,7 @@ def as_text(heading: str, rows: Rows) -> str:
         * ("median_row_sqnr_db" in optional),
         *footnotes.lines(),
     ]
-    table = as_table(headings, cells, ">compute ms", ">unmeasured")
+    table = as_table(headings, cells, ">unmeasured", ">compute ms", ">BUFFSIZE")
     return as_paragraphs(heading) + table + as_paragraphs(*notes)
 
 

@@ -35,6 +35,7 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
         ours, theirs = (ms[f"{backend} {size}"] / calls for backend in ("hccl", "gloo"))
         yield Row(f"`dist.all_reduce` of {size} on `npu`, 2 ranks", ours, "Gloo", theirs, target)
     yield from dry_runs()
+    yield from steps()
 
 
 def dry_runs() -> Iterator[Row]:
@@ -51,6 +52,17 @@ def dry_runs() -> Iterator[Row]:
         yield Row(f"{work}: memory", mib, "The allowance", 1024, 1, "MiB")
     more = used(10 * ranks, example, mode).seconds
     yield Row(f"The same on {10 * ranks} ranks: CPU time", more, f"{ranks} ranks", seconds, 2, "s")
+
+
+def steps() -> Iterator[Row]:
+    torch = usage([sys.executable, "-c", "import torch"]).seconds
+    config = Path(__file__).parents[1] / "examples" / "deepseek_v3.json"
+    layouts = "--machine atlas-a3 --weights w8a8 --tp 1,2,4,8 --ep 16,32,64,128,256"
+    for phase, sizes in ("decode", "--batch 32 --context 4096"), ("prefill", "--tokens 4096"):
+        seconds, mib = usage([*MC2EMU, "step", str(config), *layouts.split(), *sizes.split()])
+        work = f"`step` for 20 layouts of DeepSeek-V3.1's {phase}"
+        yield Row(f"{work}: CPU time", seconds, "`import torch`", torch, 5, "s")
+        yield Row(f"{work}: memory", mib, "The allowance", 1024, 1, "MiB")
 
 
 def sums() -> Figures:

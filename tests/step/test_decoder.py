@@ -31,7 +31,12 @@ MODELS = {
     "qwen3_moe normalized": MOE | {"num_experts": EXPERTS, "norm_topk_prob": True},
     "glm4_moe": SHARED
     | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
-    "minimax_m2": {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "head_dim": 16},
+    "minimax_m2": {
+        "num_local_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "rotary_dim": 8,
+    },
     "deepseek_v3": MLA | {"q_lora_rank": 48},
     "deepseek_v3 plain query": MLA | {"q_lora_rank": None, "rope_interleave": False},
 }

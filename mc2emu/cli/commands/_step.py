@@ -89,7 +89,7 @@ def step(
             try:
                 tasks += [
                     step_task(model, layout._replace(fused=fused), machine, own, drafts)
-                    for fused, own in product({False, fuse}, jobs)
+                    for fused, own in product({False, fuse and layout.ranks > 1}, jobs)
                 ]
             except ValueError as error:
                 reasons.append(str(error))
