@@ -6,19 +6,21 @@ a new version and a step in `migrated`.
 
 from __future__ import annotations
 
+import math
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from mc2emu._arguments import one_of, parse_int
 from mc2emu._limits import read_small
 from mc2emu.machines import _toml_scopes as scopes
-from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, Machine
+from mc2emu.machines._machine import CONSTANTS, COUNTS, Engine, Machine, torus_sides
 from mc2emu.machines._migration import VERSION, migrated
+from mc2emu.machines._network import SlowLink, Tier
 
 MachineLike: TypeAlias = str | os.PathLike[str] | Machine
 
@@ -59,6 +61,9 @@ def as_toml(machine: Machine, heading: str, notes: Mapping[str, str]) -> str:
             for name, own in machine.engines
         }
         or None,
+        "dimensions": list(machine.dimensions) or None,
+        "network": _tables(machine.network),
+        "slow": _tables(machine.slow),
         "auto": scopes.auto_tables(machine.auto) or None,
         "accepts": None if machine.accepts is None else scopes.accepts_table(machine.accepts),
         "measured": scopes.measured_table(machine.measured) or None,
@@ -80,6 +85,8 @@ def machine_from(text: str, name: str) -> Machine:
     _refuse_booleans(table, "")
     table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
     table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
+    if table.get("dimensions"):
+        table.setdefault("ranks_per_server", math.prod(torus_sides(table["dimensions"])))
     if "base" not in table:
         if missing := {"cube_cores", "l2_mib"} - table.keys():
             raise ValueError(f"missing key {min(missing)!r}; give it, or a base machine")
@@ -117,14 +124,29 @@ def _engines(table: Any) -> tuple[Engine, ...]:
     return tuple(Engine(name.lower(), tuple(own.items())) for name, own in table.items())
 
 
+def _records(kind: Any, key: str, tables: Any) -> tuple[Any, ...]:
+    if not isinstance(tables, list):
+        raise TypeError(f"{key} must be a list of tables; begin each with [[{key}]]")
+    for own in tables:
+        scopes.check_keys(own, [x.name for x in fields(kind)], f"{key}.")
+        _refuse_booleans({x: own[x] for x in own.keys() - {"pooled", "supernode"}}, f"{key}.")
+    return tuple(kind(**own) for own in tables)
+
+
+def _tables(records: Sequence[Any]) -> list[dict[str, Any]] | None:
+    return [{key: x for key, x in vars(own).items() if x is not None} for own in records] or None
+
+
 def _refuse_booleans(table: Mapping[str, Any], place: str) -> None:
     for key, value in table.items():
         if isinstance(value, bool):
             raise TypeError(f"{place}{key} cannot be {str(value).lower()}")
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Any], Any]] = {
     "engines": _engines,
+    "network": partial(_records, Tier, "network"),
+    "slow": partial(_records, SlowLink, "slow"),
     "auto": scopes.read_auto,
     "accepts": scopes.read_accepts,
     "measured": scopes.read_measured,

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
-from mc2emu._arguments import number_above, one_of, whole_number
+from mc2emu._arguments import number_above, one_of, parse_int, whole_number
+from mc2emu.machines._network import SlowLink, Tier, check_tiers
 from mc2emu.machines._scope import CallFacts, Scope
 
 AIV = "aiv"
-CHOICES = {"topology": ("mesh", "switch"), "mode": ("default", AIV)}
-COUNTS = "cube_cores", "dies_per_package", "ranks_per_server", "servers_per_supernode"
+CHOICES = {"topology": ("mesh", "switch", "torus"), "mode": ("default", AIV)}
+COUNTS = "cube_cores", "dies_per_package", "ranks_per_server"
 # Far beyond any hardware, and far enough within a float's range that no time overflows.
 _LEAST, _MOST = 1e-9, 1e12
 # A ratio above this was probably meant as a percentage.
@@ -97,13 +99,16 @@ class Machine:
     task_us: float = _cost(1, cause="latency")
 
     topology: str = "mesh"
+    dimensions: tuple[int, ...] = ()  # of a torus; its dies count along the last one first
     link_gb_per_s: float = _rate(19, "collective", "links")
     dies_per_package: int = 1
     package_gb_per_s: float = _rate(127, "package", "links")
     ranks_per_server: int = 8
-    servers_per_supernode: int = 1
     network_gb_per_s: float = _rate(20, "network", "links")
     network_step_us: float = _cost(8.5, "network", "latency")
+
+    network: tuple[Tier, ...] = ()  # innermost first; with none, one tier joins all servers
+    slow: tuple[SlowLink, ...] = ()
 
     engine: str | None = None  # the name of the engine that these constants describe
     link_share: float = _rate(1, most=_FRACTION)
@@ -159,11 +164,29 @@ class Machine:
         object.__setattr__(self, "engine", self.engine and self.engine.lower())
         for name, value in constants_of(self).items():
             _check_constant(name, value)
+        self._check_links()
         known = [name for name in (self.engine, *dict(self.engines)) if name]
         for rule in self.auto:
             if rule.engine not in (None, *known):
                 names = ", ".join(known) or "none"
                 raise ValueError(f"there is no engine {rule.engine!r}; the machine names {names}")
+
+    def _check_links(self) -> None:
+        check_tiers(self.network)
+        object.__setattr__(self, "dimensions", sides := torus_sides(self.dimensions))
+        if (self.topology == "torus") != bool(sides):
+            raise ValueError('dimensions and topology = "torus" must be given together')
+        if sides and math.prod(sides) != self.ranks_per_server:
+            raise ValueError(
+                f"a torus of {list(sides)} has {math.prod(sides)} dies, but ranks_per_server is "
+                f"{self.ranks_per_server}"
+            )
+
+    @property
+    def supernode_ranks(self) -> int:
+        """The ranks that reach each other's memory."""
+        first = (*self.network, Tier())[0]
+        return self.ranks_per_server * (first.size or 2**30 if first.supernode else 1)
 
     def __hash__(self) -> int:
         # Every cache of calls hashes its machine, and the tables are slow to hash.
@@ -178,6 +201,13 @@ class Machine:
 
 CONSTANTS: tuple[Field[Any], ...] = tuple(key for key in fields(Machine) if key.metadata)
 _ABOUT = {key.name: key.metadata for key in CONSTANTS}
+
+
+def torus_sides(dimensions: object) -> tuple[int, ...]:
+    """Check a torus's dimensions."""
+    if not isinstance(dimensions, list | tuple) or len(dimensions) > 10:
+        raise TypeError(f"dimensions must be a list of at most 10 numbers, got {dimensions!r}")
+    return tuple(whole_number(parse_int(x), "each of dimensions", 1, 1024) for x in dimensions)
 
 
 def matching_rules(machine: Machine, call: CallFacts, op: str) -> list[AutoRule]:

@@ -1,8 +1,8 @@
 """Simulates a collective's messages on a machine's links.
 
 As in the executor, a message begins once both ranks have reached its step, and a rank adds once
-all messages of its step are over. The messages of a wave that share a link or a port end
-together, when that link or port has moved all their bytes.
+all messages of its step are over. The messages of a wave that share a resource end
+together, when that resource has moved all their bytes.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from mc2emu.formats._format import Encoding, has_tensor_scale
 from mc2emu.formats._layout import Span, byte_count, byte_ranges, whole
 from mc2emu.machines._machine import Machine, driven_by
 from mc2emu.machines._target import places_of
-from mc2emu.timing._routes import NETWORK, PACKAGE, assign_links
+from mc2emu.timing._routes import NETWORK, PACKAGE, Routes, assign_links, by_level
 from mc2emu.timing._stages import Stage, duration
 from mc2emu.timing._traffic import ALIGNMENT, Graph, Load, load_of
 from mc2emu.timing._vector_time import conversion, largest_magnitude_stage, pass_us
@@ -37,7 +37,7 @@ class _Costs(NamedTuple):
 
     latency: Array
     copying: Array  # into the window, before it may leave
-    port: Array  # how long it occupies the ports at both ends
+    occupied: list[Array]  # how long it takes each of its resources
     minimum: Array  # the shortest transfer time, which a package's own link sets
 
 
@@ -64,8 +64,10 @@ def pushed_stages(call: Collective, machine: Machine) -> list[Stage]:
     """Time rows that the vector cores write to their peers, by one port in a whole supernode."""
     servers = len({die // machine.ranks_per_server for die in places_of(machine, call.ranks)})
     slowdown = 1 + machine.supernode_penalty * (1 - 1 / servers)
-    ranks = machine.ranks_per_server * machine.servers_per_supernode
-    return turn_stages(call, machine._with({"ranks_per_server": ranks}), call.payload, slowdown)
+    if machine.network and machine.network[0].supernode:
+        beyond = {"ranks_per_server": machine.supernode_ranks, "network": machine.network[1:]}
+        machine = machine._with(beyond | {"topology": "switch", "dimensions": ()})
+    return turn_stages(call, machine, call.payload, slowdown)
 
 
 def row_slowdown(call: Collective, machine: Machine) -> float:
@@ -108,20 +110,23 @@ def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) 
     # A tensor larger than HCCL's window takes several loops, and each loop pays the latencies.
     size = byte_count(call.payload, whole(call.size_shape))
     loops = math.ceil(size / (machine.window_mib * 2**20))
-    costs = _costs(load, graph, routes.level, machine, slowdown)
+    costs = _costs(load, graph, routes, machine, slowdown)
     work = _addition_times(load, graph, machine, loops)
     waiting = loops * costs.latency
     lead = waiting + costs.copying
 
     period = graph.period
     begun, arrived, latency = np.zeros((3, graph.nodes))
-    free = np.zeros(routes.ports)
-    for messages, (senders, receivers), (exits, entries), ending in routes.waves:
+    free = np.zeros(routes.resources)
+    for messages, (senders, receivers), resources, ending in routes.waves:
         start = np.maximum(begun[senders], begun[receivers]) + lead[messages]
-        for ports in exits, entries:
-            np.maximum.at(free, ports, start)
-            np.add.at(free, ports, costs.port[messages])
-        stop = np.maximum(np.maximum(free[exits], free[entries]), start + costs.minimum[messages])
+        for own in resources:
+            np.maximum.at(free, own, start)
+        for own, occupied in zip(resources, costs.occupied, strict=True):
+            np.add.at(free, own, occupied[messages])
+        stop = start + costs.minimum[messages]
+        for own in resources:
+            np.maximum(stop, free[own], out=stop)
         for nodes in senders, receivers:
             np.maximum.at(arrived, nodes, stop)
         begun[ending + period] = np.maximum(arrived[ending], begun[ending]) + work[ending]
@@ -141,12 +146,13 @@ def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) 
     return stages
 
 
-def _costs(load: Load, graph: Graph, level: Array, machine: Machine, slowdown: float) -> _Costs:
+def _costs(load: Load, graph: Graph, routes: Routes, machine: Machine, slowdown: float) -> _Costs:
     sender, size = graph.ends[0], load.sizes(graph)
-    moves, remote = size > 0, level == NETWORK
+    level, (rates, steps) = routes.level, by_level(machine, slowdown)
+    moves, remote = size > 0, level >= NETWORK
 
     # There may be millions of messages, so terms are added in place, and only if they are not 0.
-    latency = np.where(remote, float(machine.network_step_us), float(machine.step_us))
+    latency = steps[level] * routes.hops
     if machine.message_us:
         latency += (machine.message_us * np.bincount(sender, moves))[sender]
     if machine.fan_us:
@@ -159,11 +165,10 @@ def _costs(load: Load, graph: Graph, level: Array, machine: Machine, slowdown: f
     copying /= 1e6
     copying *= moves
     # A message within a package has a link of its own, but leaves the die by the same port.
-    link, package = machine.link_gb_per_s / slowdown, machine.package_gb_per_s / slowdown
-    rates = np.array([link, link, machine.network_gb_per_s])
     kilobytes = size / (1e3 * machine.link_share)
-    minimum = kilobytes / package * (level == PACKAGE)
-    return _Costs(latency, copying, kilobytes / rates[level], minimum)
+    minimum = kilobytes / (machine.package_gb_per_s / slowdown) * (level == PACKAGE)
+    occupied = [kilobytes / rates[use.level] * use.weight for use in routes.uses]
+    return _Costs(latency, copying, occupied, minimum)
 
 
 def _addition_times(load: Load, graph: Graph, machine: Machine, loops: int) -> Array:

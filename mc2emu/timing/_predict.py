@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from mc2emu.machines._machine import Machine, about, constants_of, with_constant
 from mc2emu.machines._measured import calibration_error
 from mc2emu.machines._scope import Refusal
 from mc2emu.timing._prediction import Prediction
-from mc2emu.timing._routes import LEVELS, assign_links
+from mc2emu.timing._routes import LEVELS, NETWORK, assign_links
 from mc2emu.timing._stages import duration, in_sequence
 from mc2emu.timing._timetable import Placed, Timetable
 from mc2emu.timing._traffic import bytes_sent, load_of
@@ -65,7 +66,16 @@ def _each_part_faster(machine: Machine) -> list[Machine]:
     for name, value in constants_of(machine).items():
         if cause := about(name)["cause"]:
             faster[cause][name] = value / _FASTER if about(name)["cost"] else value * _FASTER
-    return [with_constants(machine, values) for values in faster.values()]
+    tiers = {
+        "links": [
+            replace(x, gb_per_s=x.gb_per_s and x.gb_per_s * _FASTER) for x in machine.network
+        ],
+        "latency": [replace(x, step_us=x.step_us and x.step_us / _FASTER) for x in machine.network],
+    }
+    return [
+        with_constants(machine, values)._with({"network": tuple(tiers.get(cause, machine.network))})
+        for cause, values in faster.items()
+    ]
 
 
 def _machine_fields(call: Call) -> dict[str, Any]:
@@ -93,7 +103,9 @@ def _byte_fields(collectives: Iterable[Collective], call: Call) -> dict[str, Any
         by_rank += count * bytes_sent(collective)
         graph, routes = assign_links(load, call.machine)
         copies = count * call.ranks // graph.period
-        np.add.at(by_level, routes.level, copies * load.sizes(graph).astype(int))
+        np.add.at(
+            by_level, np.minimum(routes.level, NETWORK), copies * load.sizes(graph).astype(int)
+        )
     return {
         "bytes_sent": tuple(by_rank.tolist()),
         "bytes_by_level": dict(zip(LEVELS, by_level.tolist(), strict=True)),

@@ -133,7 +133,7 @@ def test_a_written_machine_reads_back(machine_of, name, changes):
                 ("cube_cores = 2.5", "cube_cores must be a whole number"),
                 ("cube_cores = '1.000'", "cube_cores must be a whole number"),
                 ("cube_cores = true", "cube_cores cannot be true"),
-                ("topology = 'torus'", "'mesh' or 'switch'"),
+                ("topology = 'cube'", "one of mesh, switch, torus"),
                 ("[accepts.all_reduce]\ndtype = ['bf17']", "all_reduce.dtype: dtype 'bf17' is not"),
                 ("[engines.x]\nstep_us = -1", "engines.x.step_us must be above 0"),
                 ("[engines.x]\nstep_us = true", "engines.x.step_us cannot be true"),

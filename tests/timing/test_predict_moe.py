@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mc2emu import predict_moe
+from mc2emu.machines._network import Tier
 
 from support import BARE
 
@@ -37,7 +38,11 @@ def test_only_a_dispatch_exchanges_counts(op, extra_us):
     ("servers", "penalty", "rows"), [(1, 0, TOKENS), (2, 0, 3 * TOKENS), (2, 1, 4.5 * TOKENS)]
 )
 def test_a_rank_reaches_a_whole_supernode_by_one_port(servers, penalty, rows):
-    layout = {"topology": "switch", "ranks_per_server": 2, "servers_per_supernode": servers}
+    layout = {
+        "topology": "switch",
+        "ranks_per_server": 2,
+        "network": (Tier(servers, supernode=True), Tier()),
+    }
     us = time_us("moe_combine", TO_ALL, **layout, supernode_penalty=penalty)
     assert us == pytest.approx(rows * ROW_US)
 
