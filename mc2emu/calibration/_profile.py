@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from mc2emu._arguments import number_above, whole_number
 from mc2emu._limits import check_size, file_size
@@ -55,8 +55,14 @@ class Profile:
             file_size(path)
             is_json = path.suffix.lower() == ".json"
             try:
+                has_shapes = is_json
                 for key, us in self._calls(path) if is_json else _kernels(path):
                     (calls if is_json else kernels)[key].append(us)
+                    has_shapes = has_shapes or bool(key[2])
+                if not has_shapes:
+                    raise ValueError(
+                        "it has no kernel with shapes; profile with profiler_level Level1"
+                    )
             except UnicodeError:
                 raise ValueError(f"{path} is not UTF-8, as the profiler writes it") from None
             except (ValueError, TypeError, OverflowError, RecursionError, csv.Error) as error:
@@ -72,10 +78,8 @@ class Profile:
             row = {name: str(x) for name, x in cells.items()} | {"dtype": "bfloat16"}
             self.rows.append(TableRow(row, Numbers({}, ","), machine).measurement("", {}))
         if paths and not self.rows:
-            raise ValueError(
-                f"{paths[0]} has no kernel or collective whose sizes are known; profile with "
-                "profiler_level Level1"
-            )
+            unused = ", ".join([*self.left_out][:8]) or "nothing"
+            raise ValueError(f"{paths[0]} has no kernel or collective to fit to; it has {unused}")
 
     def _calls(self, path: Path) -> Iterator[tuple[tuple[str, int, int], float]]:
         try:
@@ -83,36 +87,45 @@ class Profile:
         except json.JSONDecodeError as error:
             raise ValueError(f"it is cut off, or is not JSON: {error}") from None
         try:
-            for name, call in (x for step in steps.values() for x in step["collective"].items()):
-                if not name.startswith("Total"):
-                    yield from self._call(name, call[names.TIMES], call[names.LINKS])
+            named = (x for step in steps.values() for x in step["collective"].items())
+            calls = [_described(*x, self._machine) for x in named if not x[0].startswith("Total")]
         except (KeyError, AttributeError, TypeError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else "it has other fields"
             raise ValueError(f"it is not the profiler's {names.CALL_TABLE}: {why}") from None
+        groups = {call.group: call.ranks for call in calls if call.ranks and call.group}
+        for kind, group, ranks, sent, us, is_usable in calls:
+            ranks = ranks or groups.get(group) or self._ranks or 0
+            if is_usable and ranks > 1:
+                yield (names.COLLECTIVE_TYPES[kind], ranks, ranks * round(sent / (ranks - 1))), us
+            else:
+                self.left_out[f"hcom_{kind}" + ", which needs --ranks" * is_usable] += us
 
-    def _call(
-        self, name: str, times: Mapping[str, float], links: Mapping[str, Any]
-    ) -> Iterator[tuple[tuple[str, int, int], float]]:
-        """Find a call's size from what this rank has moved."""
-        kind = name.removeprefix("hcom_").partition("_")[0]
-        used = {link: x for link in _LINKS if (x := links.get(link)) and x["Transit Size(MB)"]}
-        ms = times["Elapse Time(ms)"] - times["Wait Time(ms)"]
-        moving = sum(x["Transit Time(ms)"] for x in used.values())
-        # A wait for a peer is not always marked as one. It cannot hide where the links were busy.
-        if not (op := names.COLLECTIVE_TYPES.get(kind)) or not 0 < ms <= 2 * moving:
-            self.left_out[f"hcom_{kind}"] += 1000 * times["Elapse Time(ms)"]
-            return
-        phases = 1 + (kind == "allReduce")
-        # On a full mesh, all peers get the same transfers at the same time.
-        counts = (int(x[0]) for link in used.values() for x in link["Size Distribution"].values())
-        peers = math.gcd(*counts) / phases
-        is_mesh = self._machine.topology == "mesh" and [*used] == ["HCCS"] and peers.is_integer()
-        ranks = int(peers) + 1 if is_mesh and 0 < peers * ms < 2 * moving else self._ranks
-        if not ranks or ranks < 2:
-            self.left_out[f"hcom_{kind}, which needs --ranks"] += 1000 * times["Elapse Time(ms)"]
-            return
-        sent = 1e6 * sum(x["Transit Size(MB)"] for x in used.values())
-        yield (op, ranks, ranks * round(sent / phases / (ranks - 1))), 1000 * ms
+
+class _ProfiledCall(NamedTuple):
+    kind: str
+    group: str
+    ranks: int | None  # if its transfers show them
+    sent: float  # by this rank in one phase
+    us: float  # without its marked waits
+    is_usable: bool
+
+
+def _described(name: str, call: Mapping[str, Any], machine: Machine) -> _ProfiledCall:
+    kind, times = name.removeprefix("hcom_").partition("_")[0], call[names.TIMES]
+    used = {
+        link: x for link in _LINKS if (x := call[names.LINKS].get(link)) and x["Transit Size(MB)"]
+    }
+    ms = times["Elapse Time(ms)"] - times["Wait Time(ms)"]
+    moving, phases = sum(x["Transit Time(ms)"] for x in used.values()), 1 + (kind == "allReduce")
+    # On a full mesh, all peers get the same transfers at the same time.
+    counts = (int(x[0]) for link in used.values() for x in link["Size Distribution"].values())
+    peers = math.gcd(*counts) / phases
+    is_mesh = machine.topology == "mesh" and [*used] == ["HCCS"] and peers.is_integer()
+    ranks = int(peers) + 1 if is_mesh and 0 < peers * ms < 2 * moving else None
+    sent = 1e6 * sum(x["Transit Size(MB)"] for x in used.values()) / phases
+    # A wait for a peer is not always marked as one. It cannot hide where the links were busy.
+    is_usable = kind in names.COLLECTIVE_TYPES and 0 < ms <= 2 * moving
+    return _ProfiledCall(kind, name.partition("@")[2], ranks, sent, 1000 * ms, is_usable)
 
 
 def _kernels(path: Path) -> Iterator[tuple[tuple[Any, ...], float]]:

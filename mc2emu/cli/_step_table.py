@@ -7,10 +7,18 @@ from typing import Any
 
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_paragraphs, as_table
+from mc2emu.machines._machine import Machine
 from mc2emu.step._model import Model
 
 Rows = Sequence[Mapping[str, Any]]
 _SETTINGS = "tp", "dp", "ep", "batch", "tokens", "context", "weights"
+# The heading names these if they have other values.
+_USUAL: dict[str, list[object]] = {
+    "drafts": [0],
+    "skew": [None],
+    "host_launch_us": [0],
+    "window_mib": [Machine.window_mib],
+}
 _FIGURES = ">step ms", ">tokens/s/die", ">compute ms", ">comm ms", ">GiB", "fits"
 # These columns are left out if no row has a value.
 _OPTIONAL = {"hccl_buffsize_mib": (">BUFFSIZE", ",d"), "gain": (">gain", ".2f")}
@@ -21,6 +29,9 @@ def title(model: Model, rows: Rows) -> str:
     """Name the model, and what all rows have in common."""
     same = [f"{key} {rows[0][key]}" for key in _SETTINGS if key not in _varying(rows)]
     same += ["sequence parallel"] * rows[0]["sequence_parallel"]
+    same += [
+        f"{key} {rows[0][key]:g}" for key, usual in _USUAL.items() if rows[0][key] not in usual
+    ]
     machines = " and ".join(dict.fromkeys(row["machine"] for row in rows))
     what = f"{model.family} of {len(model.sparse)} layers, predicted for {machines}"
     return f"{what}: {', '.join(same)}" if same else what

@@ -23,7 +23,7 @@ def write_profile(folder: Path, log: ProcessLog, clock: str) -> None:
         own, times = log.kinds[kind], (start / 1000, (stop - start) / 1000)
         table.writerow([own.name, own.profiled[0], *times, *own.profiled[1:], clock])
     calls = {
-        f"hcom_{_TYPES[x.cost.kind]}__{at}": _described(x) | {"Clock": clock}
+        f"hcom_{_TYPES[x.cost.kind]}__{at}@{hash(tuple(x.cost.group_ranks))}": _described(x, clock)
         for at, x in enumerate(log.calls)
         if x.cost.kind in _TYPES and x.cost.ranks > 1
     }
@@ -32,7 +32,7 @@ def write_profile(folder: Path, log: ProcessLog, clock: str) -> None:
     write_atomically(folder / names.CALL_TABLE, lambda file: file.write(steps.encode()))
 
 
-def _described(call: Logged) -> dict[str, Any]:
+def _described(call: Logged, clock: str) -> dict[str, Any]:
     """Describe a call's bytes as one transfer for each peer and phase."""
     cost, _, at = call
     peers, ms = (
@@ -44,6 +44,7 @@ def _described(call: Logged) -> dict[str, Any]:
     link = {"Transit Size(MB)": mb, "Transit Time(ms)": peers * ms}
     times = {"Elapse Time(ms)": at.stop - at.arrival, "Wait Time(ms)": at.start - at.arrival}
     return {
+        "Clock": clock,
         names.TIMES: {name: ns / 1e6 for name, ns in times.items()},
         names.LINKS: {"HCCS": link | {"Size Distribution": {mb / count: [count, peers * ms]}}},
     }

@@ -39,6 +39,7 @@ class JobSettings(NamedTuple):
     range: str | None = None  # the name of the record_function that the ledger is limited to
     dry_ranks: int = 0  # in a dry run, how many ranks the process stands for
     skew: float = 0.0  # of a dry run's routers
+    expert_ranks: int = 0  # that divide their experts, if not all do
     drifts: bool = False  # whether a dry run has its machine's gap_us and wait_us
     # An `exec` within another adds its own folders to these.
     ledgers: tuple[str, ...] = ()

@@ -18,7 +18,7 @@ class Tier:
     # or, for the first tier, the machine's network_gb_per_s and network_step_us.
     gb_per_s: float | None = None
     step_us: float | None = None
-    pooled: bool | None = None  # whether a unit's ranks pool their shares; by default, from tier 2
+    pooled: bool = True  # whether the ranks of a tier below pool their shares; a server's never do
     supernode: bool = False  # whether vector cores write across it, as they do within a server
 
     def __post_init__(self) -> None:
@@ -29,7 +29,7 @@ class Tier:
             number_above(self.gb_per_s, "network.gb_per_s", 1e-9, 1e12)
         if self.step_us not in (None, 0):
             number_above(self.step_us, "network.step_us", 0, 1e12)
-        check_bool(self.pooled is not None and self.pooled, "network.pooled")
+        check_bool(self.pooled, "network.pooled")
         check_bool(self.supernode, "network.supernode")
 
 

@@ -17,7 +17,7 @@ _DRAWN_TOKENS = 4096  # after which a skewed router repeats itself
 
 def checked_skew(skew: float, name: str = "skew") -> float:
     """Raise unless this is a router's skew."""
-    if not 0 <= number_above(skew, name, -math.inf) <= 100:
+    if skew != skew or not 0 <= number_above(skew, name, -math.inf) <= 100:
         raise ValueError(f"{name} must be from 0 to 100, got {skew!r}")
     return skew
 
@@ -38,9 +38,10 @@ def typical_ids(tokens: range, top_k: int, experts: int, skew: float = 0, ranks:
     """Return the experts of some tokens. With no skew they take turns; else rank 0 is busiest."""
     numbers = np.array(tokens, np.int64)
     if skew and top_k:
-        ids, local = _drawn(top_k, experts, skew), experts // math.gcd(experts, ranks)
-        busiest = np.bincount(ids.ravel() // local).argmax()
-        return np.asarray((ids[numbers % _DRAWN_TOKENS] - busiest * local) % experts)
+        ids = _drawn(top_k, experts, skew)[numbers % _DRAWN_TOKENS]
+        local = experts // math.gcd(experts, ranks)
+        busiest = np.bincount(ids.ravel() // local, minlength=1).argmax()
+        return np.asarray((ids - busiest * local) % experts)
     # This step spreads a token's experts over the ranks.
     step = next(x for x in count(experts // max(top_k, 1)) if math.gcd(x, experts) == 1)
     return (numbers[:, None] * top_k + np.arange(top_k)) * step % experts

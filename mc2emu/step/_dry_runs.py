@@ -28,7 +28,7 @@ from mc2emu.torch_npu import _clock, _dry
 
 def dry_run(task: StepTask) -> dict[str, Any]:
     """Make this process rank 0 of a step's job, and return the step's row."""
-    job = task.job._replace(dry_ranks=task.layout.ranks)
+    job = task.job._replace(dry_ranks=task.layout.ranks, expert_ranks=task.layout.ep)
     os.environ.update(job.variables() | {MODE: task.mode})
     _clock.job.cache_clear()
     _dry.restart_routers()
@@ -85,7 +85,7 @@ def main(path: Path) -> None:
         try:
             outcomes.append(dry_run(task))
         except (ValueError, MemoryError) as error:
-            outcomes.append(str(error))
+            outcomes.append(str(error) or "the host has too little memory")
         if len(outcomes) == 1:  # which has imported the rest of torch
             gc.freeze()
         gc.collect()

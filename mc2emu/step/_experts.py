@@ -12,6 +12,7 @@ from torch import Tensor
 from mc2emu.step._layout import DISPATCH, GATHER
 from mc2emu.step._model import Mixture
 from mc2emu.step._shards import DTYPE, Mlp, Peers, Shard, Weights, placed, placed_int8
+from mc2emu.torch_npu._dry import vary_peers
 
 
 class ExpertPeers(NamedTuple):
@@ -135,7 +136,7 @@ class Experts:
         """Send the rows with all-to-alls, whose sizes the host must first read."""
         (weights, ids), peers = self._routed(x), self._peers.all
         rows, places, counts, scales = self._sorted(x, ids, range(self._mixture.experts))
-        table = peers.all_gather(counts[None])
+        vary_peers(table := peers.all_gather(counts[None]), *ids.shape)
         on_host = table.cpu()
         sent, got = on_host[peers.rank].view(peers.size, -1), peers.share(on_host, 1)
         if self._shard.layout.fused and not self._shard.is_int8:

@@ -54,7 +54,8 @@ def usual_route(layout: Layout, model: Model, chip: Chip | None) -> str:
     """Choose how tokens reach their experts, as vllm-ascend does."""
     if not model.mixture or layout.ep < max(layout.tp, 2):
         return GATHER
-    is_small = layout.decodes and ceil_div(layout.batch * layout.tokens, layout.tp) <= 512
+    most = 256 if chip is A2 else 512  # that a dispatch takes from a rank
+    is_small = layout.decodes and ceil_div(layout.batch * layout.tokens, layout.tp) <= most
     if chip is A2:
         is_wide = layout.ep >= 16 and model.mixture.experts <= 24 * layout.ep
         return DISPATCH if is_small and is_wide else GATHER

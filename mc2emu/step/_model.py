@@ -161,7 +161,8 @@ def model_of(config: Mapping[str, Any]) -> Model:
         raise ValueError(f"rotary needs an even part of a head of {head_dim}, got {rotary}")
     mixture = _mixture(keys, implied) if "experts" in implied else None
     first, every = keys.count("first_k_dense_replace", 0), keys.count("decoder_sparse_step", 1)
-    dense = config.get("mlp_only_layers") or ()
+    if not isinstance(dense := config.get("mlp_only_layers") or [], list):
+        raise TypeError(f"mlp_only_layers must be a list, got {dense!r}")
     return Model(
         family,
         keys.count("vocab_size"),

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from mc2emu._extras import require_extra
 from mc2emu.job._settings import JobSettings, device_variables
 from mc2emu.machines._chips import A3, chip_of
-from mc2emu.machines._files import parse_machine
+from mc2emu.machines._files import machine_files, parse_machine
 from mc2emu.machines._setting import MODE, VARIABLE, as_setting
 from mc2emu.step._layout import TOKENS, Layout, check_layout, usual_route
 from mc2emu.step._model import Model
@@ -33,7 +34,8 @@ def step_task(
     chip = chip_of(parse_machine(machine))
     layout = layout._replace(experts_by=usual_route(layout, model, chip))
     # vllm-ascend's guides set this for Atlas A3, whose measured steps seem to have had it.
-    mode = os.environ.get(MODE) or "AIV" * (chip is A3)
+    states_mode = "mode" in tomllib.loads(machine_files(machine)[0].read_text("utf-8-sig"))
+    mode = os.environ.get(MODE) or "AIV" * (chip is A3 and not states_mode)
     return StepTask(model, layout, as_setting(machine), mode, job, drafts)
 
 
@@ -42,6 +44,7 @@ def time_steps(tasks: Sequence[StepTask]) -> list[dict[str, Any] | str]:
     require_extra("torch", "torch", "mc2emu step")
     variables = device_variables() | JobSettings(dry_ranks=1).variables()
     variables |= {VARIABLE: tasks[0].machine, "RANK": "0", "OMP_NUM_THREADS": "1"}
+    variables["ASCEND_RT_VISIBLE_DEVICES"] = "0"
     with tempfile.TemporaryDirectory(prefix="mc2emu-") as folder:
         (path := Path(folder, "steps")).write_bytes(pickle.dumps(tasks))
         # torch 2.13 warns of the names for two collectives that its earlier releases need.

@@ -135,9 +135,8 @@ def _ports(graph: Graph, machine: Machine, level: Array, places: Array) -> Itera
 def _ways_up(graph: Graph, machine: Machine, level: Array, places: Array) -> Iterator[Use]:
     """A message passes the way into each tier up to its own, and the way out at the far end."""
     for index, (tier, unit) in enumerate(zip(machine.network, _units(machine), strict=False)):
-        is_pooled = index > 0 if tier.pooled is None else tier.pooled
-        if (index or is_pooled) and (crosses := level >= NETWORK + index).any():
-            sharing = unit if is_pooled else 1
+        if index and (crosses := level >= NETWORK + index).any():
+            sharing = unit if tier.pooled else 1
             for side, rank in enumerate([graph.source, graph.target % graph.period]):
                 resource = _TIERS + 2 * index + side + _KINDS * (places[rank] // sharing)
                 yield Use(resource, NETWORK + index, crosses / sharing)

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from mc2emu.calls._call import Call
 from mc2emu.formats._dtypes import Array
 from mc2emu.moe._router import typical_ids
-from mc2emu.torch_npu._clock import job
+from mc2emu.torch_npu._clock import fused, job
 
 _routed = Counter[tuple[int, int]]()  # how many tokens each size of router has had
 _shapes: dict[str, Any] = {}
@@ -51,9 +52,20 @@ def route(indices: torch.Tensor, experts: int) -> None:
     tokens, top_k = indices.shape[:-1].numel(), indices.shape[-1]
     # Only a decode step needs to go on from the last. A checkpoint must get the same ids again.
     first = 0 if indices.numel() >= experts else _routed[top_k, experts]
-    ids = typical_ids(range(first, first + tokens), top_k, experts, job().skew, job().dry_ranks)
+    ranks = job().expert_ranks or job().dry_ranks
+    ids = typical_ids(range(first, first + tokens), top_k, experts, job().skew, ranks)
     indices.copy_(torch.from_numpy(ids).view(indices.shape))
     _routed[top_k, experts] += tokens
+
+
+def vary_peers(counts: torch.Tensor, tokens: int, top_k: int) -> None:
+    """In a dry run, give each rank of a gathered (ranks, experts) table tokens of its own."""
+    if job().dry_ranks:
+        ranks, experts = counts.shape
+        ids = typical_ids(range(ranks * tokens), top_k, experts, job().skew, ranks)
+        table = np.array([np.bincount(x, minlength=experts) for x in ids.reshape(ranks, -1)])
+        with fused("an all-gather's values", counts.device):  # which takes no time
+            counts.copy_(torch.from_numpy(table))
 
 
 def restart_routers() -> None:

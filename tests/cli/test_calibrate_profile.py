@@ -46,6 +46,7 @@ CALLS = json.dumps(
                 "hcom_allReduce__1@7": call(7, 5, {"16.0": [6, 5.4]}),
                 "hcom_allGather__2@8": call(4, 0, {"10.0": [6, 3.6]}),  # round a ring
                 "hcom_allGather__3@7": call(0.5, 0, {"0.001": [3, 0.01]}),
+                "hcom_allGather__4@7": call(0.05, 0, {"0.1": [3, 0.03]}),  # of the first's group
                 "Total Op Info": call(11.5, 5, {"1.0": [1, 9]}),
             }
         }
@@ -63,16 +64,17 @@ def folder(kernels=KERNELS, calls=CALLS):
 @pytest.mark.parametrize("saved", [KERNELS, "\ufeff" + KERNELS.replace("\n", "\r\n") + ",,\r\n"])
 def test_each_kernel_and_call_gets_its_sizes_and_its_median_time(cli, saved):
     profile = Profile(folder(saved), A2, None)
-    plain, quantized, norm, total = profile.rows
+    plain, quantized, norm, total, small = profile.rows
     sizes = [dict(x.call.request.arguments) for x in (plain, quantized, norm)]
-    assert [x.time_us for x in profile.rows] == [70, 30, 8, 2000]
+    assert [x.time_us for x in profile.rows] == [70, 30, 8, 2000, 50]
     assert [sizes[0][x] for x in ("m", "k", "n", "transpose_b")] == [100, 512, 1024, True]
     assert [sizes[1][x] for x in ("m", "k", "n", "transpose_b")] == [9, 512, 2048, False]
     assert [sizes[2][x] for x in ("kernel", "read", "written")] == ["rms_norm", 66560, 65536]
     assert (total.op, total.call.ranks, total.call.facts.facts["bytes"]) == ("all_reduce", 4, 64e6)
+    assert (small.call.ranks, small.call.facts.facts["bytes"]) == (4, 4e5)
     left_out = {"Conv2D": 25, "hcom_allGather": 500, "hcom_allGather, which needs --ranks": 4000}
     assert profile.left_out == left_out
-    ring = Profile(folder(saved), A2, 7).rows[-1].call
+    ring = Profile(folder(saved), A2, 7).rows[-2].call
     assert (ring.ranks, ring.facts.facts["bytes"]) == (7, 70e6)
 
 
@@ -93,7 +95,7 @@ def test_each_kernel_and_call_gets_its_sizes_and_its_median_time(cli, saved):
         ({"kernels": "\udcff\udcfe"}, "is not UTF-8"),
         ({"calls": CALLS[:-30]}, "communication.json: it is cut off, or is not JSON"),
         ({"calls": '{"traceEvents": []}'}, "it is not the profiler's communication.json"),
-        ({"kernels": HEADER, "calls": "{}"}, "no kernel or collective whose sizes are known"),
+        ({"kernels": HEADER, "calls": "{}"}, "no kernel with shapes; profile with"),
     ],
 )
 def test_a_cut_off_or_foreign_file_is_refused_with_its_cause(cli, files, cause):

@@ -9,6 +9,7 @@ from hypothesis import given
 from mc2emu.machines._chips import A2, A3
 from mc2emu.step._layout import DISPATCH, EXCHANGE, GATHER, Layout, usual_route
 from mc2emu.step._model import _FAMILIES, config_file, model_of, read_model
+from mc2emu.step._steps import step_task
 
 from strategies import BLOWS, garble
 
@@ -87,8 +88,20 @@ def test_a_missing_key_has_the_default_of_transformers(family):
         (A3, Layout(4, 1, 2, context=9), GATHER),
         (A2, Layout(2, 4, 8, context=9), GATHER),
         (A2, Layout(2, 8, 16, context=9), DISPATCH),
+        (A2, Layout(2, 8, 16, batch=513, context=9), GATHER),
         (A2, Layout(2, 8, 16, tokens=100), GATHER),
     ],
 )
 def test_tokens_reach_their_experts_as_on_a_server(chip, layout, route):
     assert usual_route(layout, model_of(SPARSE), chip) == route
+
+
+def test_atlas_a3_is_in_aiv_mode_unless_a_mode_is_stated(tmp_path, monkeypatch):
+    def mode(machine):
+        return step_task(model_of(DENSE), Layout(), str(machine)).mode
+
+    monkeypatch.delenv("HCCL_OP_EXPANSION_MODE", raising=False)
+    (path := tmp_path / "fitted.toml").write_text('base = "atlas-a3"\nmode = "default"')
+    assert [mode("atlas-a3"), mode("atlas-a2"), mode(path)] == ["AIV", "", ""]
+    monkeypatch.setenv("HCCL_OP_EXPANSION_MODE", "AI_CPU")
+    assert mode("atlas-a3") == "AI_CPU"

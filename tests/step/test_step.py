@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from mc2emu.step._layout import Layout
+from mc2emu.step._model import model_of
+from mc2emu.step._steps import step_task, time_steps
+
 from support import MC2EMU, run
 
 pytestmark = pytest.mark.torch
@@ -67,10 +71,12 @@ def test_a_row_is_the_dry_run_of_the_whole_decoder(cli):
 def test_a_table_has_its_options_gains_and_refusals(cli):
     flags = "--machine atlas-a2 --tp 1,3,4 --tokens 2048 --fuse --format int8 --plot steps.svg"
     table, err = rows(cli, DENSE, flags)
-    assert err == "mc2emu: left out: --tp must divide the 32 attention heads, got 3\n"
+    reasons = [line.removeprefix("mc2emu: left out: ") for line in err.splitlines()]
+    assert reasons[0] == "--tp must divide the 32 attention heads, got 3"
+    assert sorted(x.split(",")[0] for x in reasons[1:]) == ["--format", "--fuse"]  # on one rank
     assert [x["time_us"] for x in table] == sorted(x["time_us"] for x in table)
     found = {(x["tp"], x["fused"], x["format"]): x for x in table}
-    assert len(found) == len(table) == 6  # one rank has nothing to fuse, but is given a format
+    assert len(found) == len(table) == 5
 
     alone, plain = found[1, False, None], found[4, False, None]
     layer = HIDDEN * (2 * 4096 + 2 * 1024 + 3 * WIDTH) + 2048 * 2 * 1024
@@ -78,7 +84,6 @@ def test_a_table_has_its_options_gains_and_refusals(cli):
     assert held < alone["memory_bytes"] < 1.03 * held
     assert (alone["exposed_comm_us"], alone["gain"]) == (0, 1)
     assert alone["tokens_per_s_per_die"] == pytest.approx(2048e6 / alone["time_us"])
-    assert found[1, False, "int8"]["median_row_sqnr_db"] is None
 
     fused, quantized = found[4, True, None], found[4, False, "int8"]
     for row in fused, quantized:
@@ -88,3 +93,17 @@ def test_a_table_has_its_options_gains_and_refusals(cli):
     assert quantized["refusals"] == ["atlas-a2 has no quant_all_reduce"]
     assert 30 < quantized["median_row_sqnr_db"] < 50
     assert "tp 4, fused int8" in Path("steps.svg").read_text()
+
+
+def test_experts_are_timed_by_all_ranks_tokens_and_not_by_other_replicas(monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "8,9")
+    model, routed, shared = model_of(LATENT), Layout(4, 4, 16, 2, 16, 1), Layout(4, 1, 4, 6)
+    layouts = [routed, routed._replace(tokens=17), shared, shared._replace(dp=8)]
+    machines = ["atlas-a3"] * 2 + ["atlas-a2"] * 2
+    tasks = [*map(step_task, [model] * 4, layouts, machines)]
+    decode, prefill, one, many, drafted = time_steps([*tasks, tasks[2]._replace(drafts=2)])
+    assert (decode["experts_by"], prefill["experts_by"]) == ("dispatch", "all-to-all")
+    assert prefill["parts_us"]["experts"] == pytest.approx(decode["parts_us"]["experts"], rel=0.05)
+    assert many["time_us"] == one["time_us"]
+    # Four layers have experts.
+    assert drafted["parts_us"]["experts"] == pytest.approx(one["parts_us"]["experts"] * 6 / 4)

@@ -46,7 +46,7 @@ def send(machine, *places):
     [((8,), 8), ((4, 4), 8), ((4, 8), 32), ((4, 4, 4), 32), ((5, 3), 9), ((2, 2, 2), 4)],
 )
 def test_an_all_to_all_on_a_torus_takes_as_long_as_its_bisection(sides, load):
-    """A side of k has N k / 8 blocks on a link, N (k - 1/k) / 8 if k is odd, and N / 2 if it is 2."""
+    """A link of a side of k has N k / 8 blocks; N (k - 1/k) / 8 if k is odd, and N / 2 for 2."""
     machine = torus(*sides)
     assert blocks("all_to_all", machine.ranks_per_server, machine) == load
 
@@ -77,7 +77,6 @@ def test_an_oversubscribed_tier_slows_only_those_who_share_it():
 def test_a_tier_has_its_own_ports_and_latency_if_it_says_so():
     machine = tiered(Tier(2, step_us=4), Tier(2, 0.25, 40, pooled=False), Tier(gb_per_s=1 / 64))
     assert [send(machine, 0, die) for die in (1, 2, 4, 8)] == [1, 1 + 1, 4 + 10, 64 / 8 + 10]
-    assert send(tiered(Tier(gb_per_s=0.25, pooled=True)), 0, 2) == 2
 
 
 def test_symmetry_changes_no_time():

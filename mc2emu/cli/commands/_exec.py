@@ -244,7 +244,14 @@ def _write(
     machines = dict.fromkeys(row["machine"] for row in figures["calls"])
     machine = " and ".join(machines) or usual_machine().name
     if name:
-        unlisted = "ledgers", "watchers", "ignores_races", "ignores_refusals", "dry_ranks"
+        unlisted = (
+            "ledgers",
+            "watchers",
+            "ignores_races",
+            "ignores_refusals",
+            "dry_ranks",
+            "expert_ranks",
+        )
         settings = {name: x for name, x in job._asdict().items() if name not in unlisted}
         fields = {"machine": machine, **settings, "dry_run": bool(job.dry_ranks), "status": status}
         fields |= figures | {"ranks": job.dry_ranks or figures["ranks"]} | device_figures(logs)

@@ -52,7 +52,7 @@ def step(
     tokens: str = _work("1", "The new tokens of each request.", metavar="T"),
     context: str = _work("0", "The cached tokens of each request.", metavar="C"),
     drafts: int | None = _work(
-        None, "Tokens that the model drafts, each timed as its last layer and its head.", min=0
+        None, "Tokens that the model drafts; give --tokens one more, to check them.", min=0
     ),
     skew: float = _work(
         USUAL_SKEW, "Draw the i-th most popular expert in proportion to 1 / i^skew."
@@ -89,7 +89,7 @@ def step(
             try:
                 tasks += [
                     step_task(model, layout._replace(fused=fused), machine, own, drafts)
-                    for fused, own in product({False, fuse and layout.ranks > 1}, jobs)
+                    for fused, own in product({False, fuse}, jobs)
                 ]
             except ValueError as error:
                 reasons.append(str(error))
@@ -124,11 +124,17 @@ def _layouts(
 
 
 def _rows(tasks: list[StepTask], reasons: list[str]) -> Iterator[dict[str, Any]]:
-    """Yield each row with its gain over its layout's first, and the error of its format."""
-    plain: dict[Layout, float] = {}
+    """Yield each row with its gain over its layout's first, unless an option had no effect."""
+    times: dict[tuple[Layout, str | None], float] = {}
     for task, row in zip(tasks, time_steps(tasks), strict=True):
         if isinstance(row, str):
             reasons.append(row)
             continue
-        first = plain.setdefault(task.layout._replace(fused=False), row["time_us"])
-        yield row | {"gain": first / row["time_us"]}
+        unfused, format = task.layout._replace(fused=False), task.job.format
+        us = times[task.layout, format] = row["time_us"]
+        if task.layout.fused and us == times.get((unfused, format)):
+            reasons.append("--fuse, where no matmul has a collective to fuse with")
+        elif format and row["median_row_sqnr_db"] is None:
+            reasons.append("--format, where no call takes it; see --apply-to")
+        else:
+            yield row | {"gain": times.get((unfused, None), us) / us}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 from mc2emu.torch_npu._costs import Kernel, Operand, attention
@@ -29,7 +29,7 @@ def inference_cost(args: Args, results: Any) -> Kernel:
     heads = args.num_heads, args.num_key_value_heads or args.num_heads
     rows = _lengths(args.query, layout, args.actual_seq_lengths)
     if is_paged := args.block_table is not None:
-        columns = [*map(int, args.actual_seq_lengths_kv)] * len(rows)
+        columns: Iterable[int] = cycle(map(int, args.actual_seq_lengths_kv))
     else:
         columns = _lengths(args.key, layout, args.actual_seq_lengths_kv)
     width = sum(x.shape[-1] for x in (args.query, args.query_rope) if x is not None)
@@ -46,7 +46,7 @@ def _lengths(x: Tensor, layout: str, listed: Sequence[int] | None) -> list[int]:
     if "T" in layout:
         return [stop - start for start, stop in pairwise([0, *numbers]) if stop >= start]
     batch: int = x.shape[layout.index("B")]
-    return ((numbers or [x.shape[layout.index("S")]]) * batch)[:batch]
+    return [*islice(cycle(numbers or [x.shape[layout.index("S")]]), batch)]
 
 
 def _is_causal(args: Args, after: int) -> bool:
