@@ -87,8 +87,8 @@ class Profile:
         except json.JSONDecodeError as error:
             raise ValueError(f"it is cut off, or is not JSON: {error}") from None
         try:
-            named = (x for step in steps.values() for x in step["collective"].items())
-            calls = [_described(*x, self._machine) for x in named if not x[0].startswith("Total")]
+            named: Any = (x for step in steps.values() for x in step["collective"].items())
+            calls = [_described(name, x, self._machine) for name, x in named if name[:5] != "Total"]
         except (KeyError, AttributeError, TypeError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else "it has other fields"
             raise ValueError(f"it is not the profiler's {names.CALL_TABLE}: {why}") from None
