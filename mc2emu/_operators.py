@@ -73,8 +73,8 @@ def _by_name(*rows: Operator) -> dict[str, Operator]:
 
 # A Communicator has a method for each row of the first three parts.
 COLLECTIVES = _by_name(
-    _collective(REDUCE_SCATTER, *_SUM),
-    _collective(ALL_REDUCE, *_SUM, "gather_format"),
+    _collective(REDUCE_SCATTER, *_SUM, "wire_format"),
+    _collective(ALL_REDUCE, *_SUM, "wire_format", "gather_format"),
     _collective(ALL_GATHER, "algorithm"),
     _collective(ALL_TO_ALL, "algorithm", "send_counts"),
 )

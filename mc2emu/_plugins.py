@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from mc2emu.algorithms import Algorithm
+from mc2emu.algorithms._msccl import is_msccl, read_msccl
 from mc2emu.files import _atomic
 from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._format import Format
@@ -24,7 +25,10 @@ _modules_beside: list[str] = []
 
 
 def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
-    """Load an algorithm from file.py:name[:key=value,...], or return a built-in name as it is."""
+    """Load file.py:name[:key=value,...] or file.xml, or return a built-in name as it is."""
+    if is_msccl(spec):
+        _atomic.protect([path_of(spec, 0)])
+        return read_msccl(spec, read)
     return _load(spec, read, Algorithm, "--algorithm {} must name an Algorithm")
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
@@ -22,6 +22,14 @@ from mc2emu.algorithms._schedule import (
     checked_steps,
 )
 from mc2emu.algorithms._symmetric import Rotation, rotation_of
+
+
+class Slicing(NamedTuple):
+    """How HCCL cuts an unquantized all-reduce into blocks: each level cuts the slices of the last."""
+
+    rule: str  # of the top level: "ring", "nhr" or "pipeline"
+    widths: tuple[int, ...] = ()  # the ranks of each level below it, from a server's on
+    in_server: int = 1  # the lanes of a server's slices, or 0 if a server does not cut
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Algorithm:
         reorderable: True if each sum adds all contributions at once, so that `deterministic=True`
             may choose the order.
         comm_alg: The algorithm's code in the NPU's tiling, if it has one.
+        slices: For HCCL's own algorithms, the cut that replaces near-equal blocks.
+        for_servers: If its servers are a named machine's, returns it for so many ranks in each.
     """
 
     name: str
@@ -53,6 +63,8 @@ class Algorithm:
     gathers: bool = True
     reorderable: bool = False
     comm_alg: int | None = None
+    slices: Slicing | None = None
+    for_servers: Callable[[int], Algorithm] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -128,6 +140,13 @@ def block_count(algorithm: Algorithm, contract: Contract, size: int) -> int:
 _tracing = threading.RLock()
 
 
+def symmetry(algorithm: Algorithm, contract: Contract, size: int) -> Rotation | None:
+    """Return the rotation from rank 0's steps to any rank's, or None if all must be checked."""
+    require_offered(algorithm, contract.name)
+    blocks, phases = block_count(algorithm, contract, size), algorithm._phases(contract)
+    return rotation_of(phases, size, blocks, owned=not contract.regathers)
+
+
 def traced(
     algorithm: Algorithm, contract: Contract, size: int, order: FixedOrder | None, rank: int = 0
 ) -> Trace:
@@ -136,8 +155,7 @@ def traced(
     A symmetric trace numbers ranks relative to the rank that runs it, while a fixed order names
     absolute ranks. With both, the trace is valid only for `rank`.
     """
-    blocks, phases = block_count(algorithm, contract, size), algorithm._phases(contract)
-    rotation = rotation_of(phases, size, blocks, owned=not contract.regathers)
+    rotation = symmetry(algorithm, contract, size) if size > 1 else None
     if rotation and order and rank:
         return _trace(algorithm, contract, size, order, rotation, rank)
     with _tracing:

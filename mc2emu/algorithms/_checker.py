@@ -16,7 +16,16 @@ from typing import NamedTuple
 
 from mc2emu._limits import LEVELS, STEPS
 from mc2emu.algorithms._contracts import Contract
-from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, SumTree, Terms
+from mc2emu.algorithms._schedule import (
+    Receive,
+    ScheduleError,
+    Send,
+    SentRank,
+    Step,
+    Sum,
+    SumTree,
+    Terms,
+)
 from mc2emu.algorithms._symmetric import Rotation
 
 
@@ -237,7 +246,9 @@ class _Rank:
 
     def _receive(self, source: int, sent: Value, level: int) -> None:
         origin = sent.origin
-        if isinstance(origin, SumTree) and not sent.finished and not origin.sent:
+        if isinstance(origin, int):
+            origin = SentRank(origin)
+        elif not sent.finished and not origin.sent:
             origin = SumTree(origin.terms, sent=True, level=level)
         value = Value(sent.piece, sent.ranks, origin, sent.finished)
         self.steps[-1].receives.append((source, value))

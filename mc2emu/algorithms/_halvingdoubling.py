@@ -9,6 +9,7 @@ from itertools import chain
 
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.algorithms._schedule import Receive, Send, Step, Sum
+from mc2emu.algorithms._symmetric import Hypercube
 
 
 def _pair_count(size: int) -> int:
@@ -77,7 +78,7 @@ def _all_reduce(rank: int, size: int) -> Iterator[Step]:
 
 HALVINGDOUBLING = Algorithm(
     "halvingdoubling",
-    reduce_scatter=_reduce_scatter,
-    all_gather=_all_gather,
-    all_reduce=_all_reduce,
+    reduce_scatter=Hypercube(_reduce_scatter),
+    all_gather=Hypercube(_all_gather),
+    all_reduce=Hypercube(_all_reduce),
 )

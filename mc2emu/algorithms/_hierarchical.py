@@ -2,6 +2,7 @@
 
 The ranks with the same local index in every server form a rail. Each server first reduces the
 blocks that a rail owns onto its own member of that rail. The rail then reduces them across servers.
+The algorithm between servers may have two levels itself.
 """
 
 from __future__ import annotations
@@ -10,91 +11,140 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from mc2emu.algorithms._algorithm import Algorithm, traced
-from mc2emu.algorithms._contracts import CONTRACTS, REDUCE_SCATTER
-from mc2emu.algorithms._schedule import (
-    Receive,
-    ScheduleError,
-    ScheduleFunction,
-    Send,
-    Step,
-    Sum,
-    renumbered,
-)
-from mc2emu.algorithms._symmetric import Layered
+from mc2emu.algorithms._algorithm import Algorithm, Slicing, symmetry, traced
+from mc2emu.algorithms._contracts import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Contract
+from mc2emu.algorithms._ring import DOUBLERING
+from mc2emu.algorithms._schedule import Receive, ScheduleError, Send, Step, Sum, renumbered
+from mc2emu.algorithms._symmetric import Rotation, Symmetric
 
 _WITHIN, _BETWEEN = 0, 1
 
 
 @dataclass(frozen=True)
-class TwoLevels(Layered):
-    """The schedules. If the last server is not full, its ranks share the rails round-robin."""
+class TwoLevels(Symmetric):
+    """The schedules. If the last server is not full, its ranks share the rails round-robin.
+
+    If `within` has only an all-reduce, or `between` comes first, every rail carries all blocks.
+    """
 
     ranks_per_server: int
     within: Algorithm
     between: Algorithm
+    between_first: bool = False
+
+    def algorithm(self, name: str) -> Algorithm:
+        """Return the algorithm with these levels."""
+        within, between, width = self.within, self.between, self.ranks_per_server
+        phased = within.reduce_scatter and between.reduce_scatter
+        slices, lanes = None, within.lanes if within.reduce_scatter else 0
+        if between.slices and not self.between_first and (lanes < 2 or within is DOUBLERING):
+            slices = Slicing(between.slices.rule, (width, *between.slices.widths), lanes)
+        return Algorithm(
+            name,
+            reduce_scatter=self.reduce_scatter if phased else None,
+            all_gather=self.all_gather if phased else None,
+            all_reduce=self.all_reduce,
+            lanes=self.lanes,
+            blocks=self._fixed_blocks,
+            gathers=bool(phased) or (within.gathers and between.gathers),
+            slices=slices if between.lanes == 1 else None,
+        )
 
     @property
     def lanes(self) -> int:
         """The larger lane count. The other level maps its lanes onto these round-robin."""
         return max(self.within.lanes, self.between.lanes)
 
-    def layers(self) -> tuple[int, Iterable[ScheduleFunction]]:
-        levels = self.within, self.between
-        parts = [
-            self.between.all_reduce,
-            *(x for y in levels for x in (y.reduce_scatter, y.all_gather)),
-        ]
-        return self.ranks_per_server, filter(None, parts)
+    def rotation(self, size: int) -> Rotation | None:
+        width, strides = min(self.ranks_per_server, size), set[int]()
+        if size % width or self._fixed_blocks:
+            return None
+        for level, ranks, stride in (self.within, width, 1), (self.between, size // width, width):
+            contracts = [REDUCE_SCATTER, ALL_GATHER] if level.reduce_scatter else [ALL_REDUCE]
+            contracts += self._all_reduce_between if level is self.between else []
+            found, *others = {symmetry(level, contract, ranks) for contract in contracts}
+            if found is None or others:
+                return None
+            strides |= {stride * own for own in (1, *found.strides)}
+        return Rotation(size, 1, tuple(sorted(strides - {1, size})))
 
     def reduce_scatter(self, rank: int, size: int) -> Iterator[Step]:
-        """Reduce-scatter within servers, and then between them."""
-        op = "reduce_scatter"
-        return chain(self._in_server(op, rank, size), self._on_rails(op, rank, size))
+        """Reduce-scatter at the first level, and then at the other."""
+        levels = [run(REDUCE_SCATTER, rank, size) for run in (self._in_server, self._on_rails)]
+        return chain(*(reversed(levels) if self.between_first else levels))
 
     def all_gather(self, rank: int, size: int) -> Iterator[Step]:
-        """All-gather between servers, and then within them."""
-        op = "all_gather"
-        return chain(self._on_rails(op, rank, size), self._in_server(op, rank, size))
+        """All-gather in the reverse order."""
+        levels = [run(ALL_GATHER, rank, size) for run in (self._in_server, self._on_rails)]
+        return chain(*(levels if self.between_first else reversed(levels)))
 
     def all_reduce(self, rank: int, size: int) -> Iterator[Step]:
-        """Reduce-scatter within servers, all-reduce between them, and all-gather within them."""
-        # The level's own all_reduce fits only if it has a block per rank and an all-gather phase.
-        fits = self.between.blocks is None and self.between.gathers
-        yield from self._in_server("reduce_scatter", rank, size)
-        for op in ["all_reduce"] if fits else ["reduce_scatter", "all_gather"]:
-            yield from self._on_rails(op, rank, size)
-        yield from self._in_server("all_gather", rank, size)
+        """Sum within servers, all-reduce between them, and gather what they have scattered."""
+        if self.between_first:
+            yield from chain(self.reduce_scatter(rank, size), self.all_gather(rank, size))
+            return
+        scatters = self.within.reduce_scatter is not None
+        yield from self._in_server(REDUCE_SCATTER if scatters else ALL_REDUCE, rank, size)
+        for contract in self._all_reduce_between:
+            yield from self._on_rails(contract, rank, size)
+        if scatters:
+            yield from self._in_server(ALL_GATHER, rank, size)
+
+    @property
+    def _all_reduce_between(self) -> list[Contract]:
+        """Given phases, a level's own all_reduce fits only with a block per rank and a gather."""
+        level = self.between
+        fits = not level.reduce_scatter or (level.blocks is None and level.gathers)
+        return [ALL_REDUCE] if fits else [REDUCE_SCATTER, ALL_GATHER]
+
+    @property
+    def _fixed_blocks(self) -> int | None:
+        blocks = None if self.between.reduce_scatter else self.between.blocks
+        return blocks and blocks * self.ranks_per_server
 
     def _server(self, rank: int, size: int) -> range:
         first = rank - rank % self.ranks_per_server
         return range(first, min(first + self.ranks_per_server, size))
 
-    def _in_server(self, op: str, rank: int, size: int) -> Iterator[Step]:
-        server = self._server(rank, size)
-        if len(server) > 1:
-            if CONTRACTS[op].reduces:
-                _check_owner_adds_last(self.within, len(server))
-            blocks: list[list[int]] = [[] for _ in server]
-            for block in range(size):
-                blocks[block % self.ranks_per_server % len(server)].append(block)
-            yield from self._run_among(self.within, op, rank, server, blocks, _WITHIN)
+    def _in_server(self, contract: Contract, rank: int, size: int) -> Iterator[Step]:
+        server, width = self._server(rank, size), self.ranks_per_server
+        if len(server) == 1:
+            return
+        if contract.reduces and size > width and not self.between_first:
+            _check_owner_adds_last(self.within, "within", contract, len(server))
+        blocks: list[list[int]] = [[] for _ in ([0] if contract.regathers else server)]
+        for block in server if self.between_first else range(self._fixed_blocks or size):
+            blocks[block % width % len(blocks)].append(block)
+        yield from self._run_among(self.within, contract, rank, server, blocks, _WITHIN)
 
-    def _on_rails(self, op: str, rank: int, size: int) -> Iterator[Step]:
+    def _on_rails(self, contract: Contract, rank: int, size: int) -> Iterator[Step]:
         width, own = self.ranks_per_server, self._server(rank, size)
+        if size <= width:
+            return
         servers = [self._server(first, size) for first in range(0, size, width)]
+        every = range(self._fixed_blocks or size)
+        shares = [every[first : first + width] for first in every[::width]]
+        carries_all = self.between_first or not self.within.reduce_scatter
+        if carries_all and size % width:
+            cause = "first=between" if self.between_first else f"within={self.within.name}"
+            raise ScheduleError(
+                f"{cause} needs full servers, but the last has {size % width} ranks"
+            )
+        if contract.reduces and self.between_first:
+            _check_owner_adds_last(self.between, "between", contract, len(servers))
         schedules = []
-        for rail in range(own.index(rank), width, len(own)) if len(servers) > 1 else ():
+        for rail in range(own.index(rank), width, len(own)):
             members = [server[rail % len(server)] for server in servers]
-            blocks = [server[rail : rail + 1] for server in servers]
-            schedules.append(self._run_among(self.between, op, rank, members, blocks, _BETWEEN))
-        for steps in zip_longest(*schedules, fillvalue=()):
-            yield list(chain(*steps))
+            blocks = shares if carries_all else [share[rail : rail + 1] for share in shares]
+            steps = self._run_among(self.between, contract, rank, members, blocks, _BETWEEN)
+            schedules.append(steps)
+        for together in zip_longest(*schedules, fillvalue=()):
+            yield list(chain(*together))
 
     def _run_among(
         self,
         algorithm: Algorithm,
-        op: str,
+        contract: Contract,
         rank: int,
         members: Sequence[int],
         blocks: Sequence[Sequence[int]],
@@ -102,7 +152,7 @@ class TwoLevels(Layered):
     ) -> Iterator[Step]:
         """Run an algorithm among some ranks, with its block b standing for all of `blocks[b]`."""
         # Check the level by itself first, as only valid ranks, blocks and lanes can be renumbered.
-        traced(algorithm, CONTRACTS[op], len(members), None)
+        traced(algorithm, contract, len(members), None)
 
         def translated(action: Send | Receive | Sum) -> Iterable[Send | Receive | Sum]:
             lanes = range(action.lane, self.lanes, algorithm.lanes)
@@ -114,16 +164,16 @@ class TwoLevels(Layered):
             terms = renumbered(action.terms, members)
             return (Sum(terms, *piece) for piece in pieces)
 
-        for step in algorithm.schedule(op, members.index(rank), len(members)):
+        for step in algorithm.schedule(contract.name, members.index(rank), len(members)):
             yield list(chain.from_iterable(map(translated, step)))
 
 
-def _check_owner_adds_last(within: Algorithm, size: int) -> None:
-    """Raise unless each rank computes its own block's sum, which the next level then adds to."""
-    for values in traced(within, REDUCE_SCATTER, size, None).results:
+def _check_owner_adds_last(level: Algorithm, role: str, contract: Contract, size: int) -> None:
+    """Raise unless each rank computes the sums that it ends with, which the next level adds to."""
+    for values in traced(level, contract, size, None).results:
         for value in values:
             if not value.terms:
                 raise ScheduleError(
-                    "within must make a block's last addition on the rank that owns it, but on "
-                    f"{size} ranks {within.name} adds {value.piece} on another rank"
+                    f"{role} must make a block's last addition on the rank that owns it, but on "
+                    f"{size} ranks {level.name} adds {value.piece} on another rank"
                 )

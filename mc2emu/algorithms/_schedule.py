@@ -70,6 +70,13 @@ def renumbered(terms: Terms, ranks: Sequence[int]) -> Terms:
     return tuple(renumbered(t, ranks) if isinstance(t, Iterable) else ranks[t] for t in terms)
 
 
+class SentRank(int):
+    """In a SumTree, a rank whose contribution crossed a link before it was added."""
+
+    __slots__ = ()
+    sent = True
+
+
 class SumTree(NamedTuple):
     """How a sum is computed: its terms in order, each a rank's contribution or an earlier sum."""
 

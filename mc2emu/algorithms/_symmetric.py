@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from mc2emu.algorithms._schedule import (
@@ -24,22 +25,26 @@ _DIGITS = {"fixed": 0, "ranks": 1, "pairs": 2}
 class Rotation(NamedTuple):
     """Adds to every rank's number, modulo the size. Ranks and blocks may be arrays.
 
-    With a `width`, a number is a server and a place within it, and each wraps around by itself.
+    `strides` cut a number into fields, each of which wraps around by itself. With (8,) they are a
+    place in a server of 8, and the server. With (2, 4, ...) they are bits, so it is an XOR.
     """
 
     size: int
     digits: int
-    width: int = 1
+    strides: tuple[int, ...] = ()
 
     def rank(self, rank: Any, by: Any) -> Any:
         """Return the rank that is to `by` as `rank` is to rank 0."""
-        if (width := self.width) == 1:
+        if not self.strides:
             return (rank + by) % self.size
-        return (rank // width + by // width) * width % self.size + (rank + by) % width
+        total, low = 0, 1
+        for high in *self.strides, self.size:
+            total, low = total + (rank // low + by // low) * low % high, high
+        return total
 
     def back(self, by: int) -> int:
         """Return what undoes a rotation."""
-        return -(by // self.width) * self.width % self.size + -by % self.width
+        return sum(-(by // low) * low % high for low, high in self._spans())
 
     def block(self, block: Any, by: Any) -> Any:
         """Return the block that rank `by` uses where rank 0 uses `block`."""
@@ -49,12 +54,12 @@ class Rotation(NamedTuple):
 
     def mask(self, ranks: int, by: int) -> int:
         """Rotate a bit mask of ranks."""
-        every, places = (1 << self.size) - 1, by % self.width
-        if places:
-            wrapped = every // ((1 << self.width) - 1) * ((1 << places) - 1)
-            ranks = (ranks << places & every & ~wrapped) | (ranks >> self.width - places & wrapped)
-        shifted = ranks << (by - places) % self.size
-        return (shifted | shifted >> self.size) & every
+        every = (1 << self.size) - 1
+        for low, high in self._spans():
+            if shift := by // low * low % high:
+                wrapped = every // ((1 << high) - 1) * ((1 << shift) - 1)
+                ranks = (ranks << shift & every & ~wrapped) | (ranks >> high - shift & wrapped)
+        return ranks
 
     def terms(self, terms: int | Terms, by: int) -> Any:
         """Rotate the terms of a sum."""
@@ -76,24 +81,45 @@ class Rotation(NamedTuple):
             pass
         return action
 
+    def _spans(self) -> Iterable[tuple[int, int]]:
+        return pairwise((1, *self.strides, self.size))
+
+
+class Symmetric(ABC):
+    """A schedule, or an object whose methods are schedules, that knows its own symmetry."""
+
+    @abstractmethod
+    def rotation(self, size: int) -> Rotation | None:
+        """Return the rotation from rank 0's steps to any rank's, if this size has one."""
+
 
 @dataclass(frozen=True)
-class _Symmetric:
+class _Cyclic(Symmetric):
     steps: Callable[[int], Iterable[Step]]
     digits: int
 
+    def rotation(self, size: int) -> Rotation:
+        return Rotation(size, self.digits)
+
     def __call__(self, rank: int, size: int) -> Iterator[Step]:
-        rotation = Rotation(size, self.digits)
+        rotation = self.rotation(size)
         for step in checked_steps(self.steps(size)):
             yield [rotation.action(x, rank) for x in step] if isinstance(step, Iterable) else step
 
 
-class Layered(ABC):
-    """Its methods are schedules that run other schedules within and between servers."""
+@dataclass(frozen=True)
+class Hypercube(Symmetric):
+    """A schedule that, on a power of two of ranks, is rank 0's with each number XOR the rank."""
 
-    @abstractmethod
-    def layers(self) -> tuple[int, Iterable[ScheduleFunction]]:
-        """Return the ranks of a server, and the schedules that it runs."""
+    steps: ScheduleFunction
+    digits: int = 1
+
+    def rotation(self, size: int) -> Rotation | None:
+        strides = tuple(1 << bit for bit in range(1, size.bit_length() - 1))
+        return Rotation(size, self.digits, strides) if size.bit_count() == 1 else None
+
+    def __call__(self, rank: int, size: int) -> Iterable[Step]:
+        return self.steps(rank, size)
 
 
 def symmetric(steps: Callable[[int], Iterable[Step]], blocks: str = "ranks") -> ScheduleFunction:
@@ -112,7 +138,7 @@ def symmetric(steps: Callable[[int], Iterable[Step]], blocks: str = "ranks") -> 
         raise TypeError(f"steps must be a function of the size, got {steps!r}")
     if not isinstance(blocks, str) or blocks not in _DIGITS:
         raise ValueError(f"blocks must be one of {', '.join(_DIGITS)}, got {blocks!r}")
-    return _Symmetric(steps, _DIGITS[blocks])
+    return _Cyclic(steps, _DIGITS[blocks])
 
 
 def rotation_of(
@@ -122,13 +148,8 @@ def rotation_of(
 
     `owned` is whether ranks start or end with different blocks, which must then rotate.
     """
-    if len(phases) == 1 and isinstance(owner := getattr(phases[0], "__self__", None), Layered):
-        width, parts = owner.layers()
-        rotates = all(isinstance(each, _Symmetric) and each.digits == 1 for each in parts)
-        fills = blocks == size > width and not size % width
-        return Rotation(size, 1, width) if rotates and fills else None
-    kinds = {each.digits if isinstance(each, _Symmetric) else None for each in phases}
-    if len(kinds) != 1 or (digits := kinds.pop()) is None or size == 1:
+    owners = (getattr(each, "__self__", each) for each in phases)
+    first, *others = {x.rotation(size) if isinstance(x, Symmetric) else None for x in owners}
+    if first is None or others:
         return None
-    fits = blocks == size**digits if digits else not owned
-    return Rotation(size, digits) if fits else None
+    return first if (blocks == size**first.digits if first.digits else not owned) else None

@@ -9,8 +9,10 @@ from functools import cached_property, lru_cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from mc2emu.algorithms._builtin import BUILTIN, is_auto
+from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.algorithms._builtin import BUILTIN, AlgorithmLike, is_auto, parse_algorithm
 from mc2emu.algorithms._contracts import Contract
+from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.calls._jobs import Job, JobGraph
 from mc2emu.calls._row_exchange import RowExchange
 from mc2emu.collectives._collective import Collective
@@ -20,7 +22,7 @@ from mc2emu.formats._layout import bits_per_element, ceil_div
 from mc2emu.formats._tensor import Spec, Tensor, spec_of
 from mc2emu.machines._machine import AutoRule, Machine, accepted, matching_rules
 from mc2emu.machines._scope import CallFacts, Refusal, Scope
-from mc2emu.machines._target import Target, placement_facts
+from mc2emu.machines._target import Target, placement_facts, ranks_in_a_server
 
 if TYPE_CHECKING:
     from mc2emu.calls._workload import Workload
@@ -68,6 +70,8 @@ def bind(operator: Operator, ranks: int, arguments: Arguments, target: Target) -
             described[name] = spec_of(x)
         elif x is not None and name not in family.data:
             described[name] = tuple(x) if isinstance(x, list) else x
+    if is_msccl(described.get("algorithm")):  # the cache must see the file's contents
+        described["algorithm"] = parse_algorithm(described["algorithm"])
     try:
         return _cached(operator, ranks, target, **described)
     except TypeError:  # an option cannot be hashed; if the binding has failed, it fails again
@@ -82,6 +86,14 @@ def _bound(operator: Operator, ranks: int, target: Target, /, **arguments: Any) 
 
 
 _cached = lru_cache(maxsize=256, typed=True)(_bound)
+
+
+def on_servers(spec: AlgorithmLike, machine: Machine, ranks: int) -> Algorithm:
+    """Parse an algorithm, and give it the machine's servers if it leaves their size open."""
+    if (algorithm := parse_algorithm(spec)).for_servers is None:
+        return algorithm
+    in_one = placement_facts(machine, ranks)["servers"] == 1
+    return algorithm.for_servers(ranks if in_one else ranks_in_a_server(machine, ranks) or 1)
 
 
 class Device(NamedTuple):
@@ -200,7 +212,7 @@ class Call(ABC):
     @property
     def payload_bits(self) -> float:
         """The bits for each element of what a rank contributes, scales included."""
-        return bits_per_element(self.turn.payload, (1, *self.turn.size_shape)[-1])
+        return bits_per_element(self.turn.sent, (1, *self.turn.size_shape)[-1])
 
     @cached_property
     def facts(self) -> CallFacts:
@@ -213,7 +225,12 @@ class Call(ABC):
     @cached_property
     def auto_rules(self) -> list[AutoRule]:
         """The machine's rules that match the call. They do not depend on its algorithm."""
-        return matching_rules(self.machine, self.facts, self.op)
+        return [
+            rule._replace(algorithm=on_servers(rule.algorithm, self.machine, self.ranks).name)
+            if rule.algorithm
+            else rule
+            for rule in matching_rules(self.machine, self.facts, self.op)
+        ]
 
     @cached_property
     def engine(self) -> str | None:
@@ -276,7 +293,7 @@ class Call(ABC):
     def unquantized(self, collective: Collective) -> Collective:
         """Return one of its collectives as it would be if all of it travelled in bfloat16."""
         plain: dict[str, Any] = dict.fromkeys(("payload", "partial", "gather", "out"), BFLOAT16)
-        return replace(collective, **plain, upper_partials=())
+        return replace(collective, **plain, upper_partials=(), wire=None)
 
     def on(self, target: Target) -> Call:
         """Return the call that the same arguments give on another machine."""

@@ -57,8 +57,6 @@ class CollectiveCall(Call):
         payload = held if spec is None else parse_encoding(spec, "format")
         if isinstance(held, Format) and payload != held:
             raise ValueError(f"the input is already {held}, so its format cannot be {payload}")
-        if isinstance(payload, Format) and not shape:
-            raise ValueError(f"shape is (), but {payload} needs an axis to form groups along")
         if is_vendors and not isinstance(payload, Format):
             raise ValueError(f"{operator.name} takes a quantized format, not {payload}")
         options = {
@@ -67,6 +65,8 @@ class CollectiveCall(Call):
         }
         rule = parse_scale_rule(arguments.get("scale_rule", rule))
         turn = collective(contract, ranks, shape, payload, rule, options)
+        if isinstance(turn.sent, Format) and not shape:
+            raise ValueError(f"shape is (), but {turn.sent} needs an axis to form groups along")
         local = held if isinstance(payload, Format) and not is_vendors else payload
         return cls(request=request, turn=turn, local=local).as_chosen(options["algorithm"] is None)
 
@@ -146,6 +146,8 @@ class CollectiveCall(Call):
         if isinstance(self.turn.payload, Format):
             quantized = self.local == self.turn.payload
             facts = {**facts, "input": "quantized" if quantized else "unquantized"}
+        if self.turn.wire is not None:  # so that no table of usual sums covers it
+            facts = {**facts, "partial_format": ",".join(map(str, self.turn.partials))}
         # A collective that does not add only moves bytes.
         ignored = () if self.turn.contract.reduces else ("dtype",)
         return CallFacts(op, {name: x for name, x in facts.items() if name not in ignored})
@@ -161,7 +163,7 @@ class CollectiveCall(Call):
         return f"quant_{self.op}" if quantized else self.op
 
     def _facts(self) -> dict[str, str | int]:
-        turn, payload = self.turn, self.turn.payload
+        turn, payload = self.turn, self.turn.sent
         facts = _hccl.turn_facts(turn) | {"bytes": byte_count(payload, whole(turn.size_shape))}
         if not isinstance(payload, Format):
             return facts | {"dtype": str(payload), "format": PLAIN}
@@ -183,6 +185,9 @@ class CollectiveCall(Call):
     def _rules(self) -> Iterator[Rule]:
         turn, window = self.turn, self.machine.window_mib
         if not turn.contract.reduces:
+            return
+        if turn.wire is not None:
+            yield "wire_format", "has no wire_format"
             return
         if not _hccl.has_native_partials(turn, self.machine):
             yield "partial_format", "has no partial_format"
@@ -259,6 +264,6 @@ def payload_of(turn: Collective, arguments: Arguments) -> Tensor:
 
 
 def _use_of(turn: Collective, rank: int) -> str:
-    formats = ", ".join(map(str, dict.fromkeys([*turn.partials, turn.gather])))
+    formats = ", ".join(map(str, dict.fromkeys(turn.made_formats)))
     place = f"rank {rank} of {turn.ranks}"
     return f"a {turn.algorithm.name} {turn.op} of {turn.shape} through {formats} on {place}"

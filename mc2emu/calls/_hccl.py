@@ -11,7 +11,8 @@ from dataclasses import replace
 from mc2emu.algorithms._algorithm import Algorithm, offers
 from mc2emu.algorithms._builtin import hierarchical, is_auto, parse_algorithm
 from mc2emu.algorithms._orders import FixedOrder
-from mc2emu.calls._call import Call, Request
+from mc2emu.calls._call import Call, Request, on_servers
+from mc2emu.collectives._byte_cuts import DEFAULT_WINDOW
 from mc2emu.collectives._collective import ChipSum, Collective
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import FLOAT32
@@ -24,8 +25,10 @@ from mc2emu.machines._target import ranks_in_a_server
 
 def given_algorithm(request: Request) -> str | Algorithm | None:
     """Return the algorithm that a request names. Where it has a machine, "auto" names none."""
-    spec = request.arguments.get("algorithm")
-    return None if request.target.named and is_auto(spec) else spec
+    spec, (machine, named) = request.arguments.get("algorithm"), request.target
+    if spec is None or not named:
+        return spec
+    return None if is_auto(spec) else on_servers(spec, machine, request.ranks)
 
 
 def ruling(call: Call) -> AutoRule | None:
@@ -72,22 +75,28 @@ def with_chip_sum(
     turn: Collective, request: Request, in_float32: bool, from_zero: bool = False
 ) -> Collective:
     """Give a plain sum the order, rounding and cut of the request's chip."""
-    chip, plain = request.target.chip, not isinstance(turn.payload, Format)
+    chip, machine = request.target.chip, request.target.machine
+    if turn.algorithm.slices:
+        return turn.cut_by(None, _window(machine) if chip else DEFAULT_WINDOW)
+    plain = not isinstance(turn.payload, Format) and turn.wire is None
     if not (chip and turn.contract.reduces and plain and is_chips(turn.algorithm, chip)):
         return turn
     if in_float32:
         partial = turn.partial if "partial_format" in request.arguments else FLOAT32
         return replace(turn, partial=partial, chip_sum=ChipSum(FixedOrder("ascending"), from_zero))
     if is_by_server(turn, chip):
-        width = ranks_in_a_server(request.target.machine, turn.ranks)
+        width = ranks_in_a_server(machine, turn.ranks)
         return replace(turn, chip_sum=ChipSum(FixedOrder("halving", width)))
-    return cut_by(turn, chip.byte_cut, request.target.machine)
+    return cut_by(turn, chip.byte_cut, machine)
 
 
 def cut_by(turn: Collective, rule: str | None, machine: Machine) -> Collective:
     """Apply a rule of BYTE_CUTS with the machine's window. A fixed order needs none."""
-    window = int(machine.window_mib * 2**20)
-    return turn.cut_by(rule, window) if rule and not turn.deterministic else turn
+    return turn.cut_by(rule, _window(machine)) if rule and not turn.deterministic else turn
+
+
+def _window(machine: Machine) -> int:
+    return int(machine.window_mib * 2**20)
 
 
 def is_chips(algorithm: Algorithm, chip: Chip | None) -> bool:
@@ -107,7 +116,7 @@ def turn_facts(turn: Collective) -> dict[str, str | int]:
     facts: dict[str, str | int] = {"algorithm": turn.algorithm.name}
     if turn.contract.reduces:
         partials = ",".join(map(wire_name, turn.partials))
-        facts["partial_format"] = SAME if turn.partials == (turn.payload,) else partials
+        facts["partial_format"] = SAME if turn.partials == (turn.sent,) else partials
     if turn.contract.regathers:
         usual = turn.out if isinstance(turn.payload, Format) else turn.payload
         facts["gather_format"] = PLAIN if turn.gather == usual else wire_name(turn.gather)

@@ -5,11 +5,13 @@ A large tensor passes through HCCL's window in several loops, and each loop is s
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 
+from mc2emu.algorithms._algorithm import Slicing
 from mc2emu.formats._layout import ceil_div, round_up
 
 DEFAULT_WINDOW = 200 << 20
@@ -36,6 +38,10 @@ class ByteCut(ABC):
     def lanes(self, block: range, ranks: int) -> Sequence[range]:
         """Cut what a rank owns in one loop into lanes."""
         return [block]
+
+    def pieces(self, loop: range, elements: int, ranks: int) -> Sequence[Sequence[range]]:
+        """Split one loop of an all-reduce into the lanes of each block."""
+        return [self.lanes(block, ranks) for block in self.slices(loop, elements, ranks)]
 
 
 class MeshCut(ByteCut):
@@ -98,6 +104,71 @@ class FloorCut(ByteCut):
     def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
         starts = [rank * (len(loop) // ranks) for rank in range(ranks)]
         return [loop[start:stop] for start, stop in pairwise([*starts, len(loop)])]
+
+
+class PipelineCut(FloorCut):
+    """The pipeline's rule: the same slices, of loops in which each nearly fills the window."""
+
+    def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
+        return ranks * max((self.window - _MESH_STEP) // self.itemsize, 1)
+
+
+@dataclass(frozen=True)
+class LevelCut(RingCut):
+    """Each level of an algorithm cuts the slices of the one below, in units of 128 bytes."""
+
+    slicing: Slicing
+
+    def pieces(self, loop: range, elements: int, ranks: int) -> Sequence[Sequence[range]]:
+        *lower, top = _level_sizes(self.slicing, ranks)
+        rails = [loop]
+        if lower and self.slicing.in_server:
+            rails = [*self.slices(loop, elements, lower[0])]
+        elif lower:
+            rails += [loop[:0]] * (lower[0] - 1)
+        lanes, blocks = [self.lanes(rail, ranks) for rail in rails], rails
+        for count in *lower[1:], top:
+            cuts = [self.slices(block, elements, count) for block in blocks]
+            blocks = [own[index] for index in range(count) for own in cuts]
+        if self.slicing.rule == "nhr":
+            each = len(blocks) // top
+            places = sorted(range(top), key=_nhr_owners(range(top)).__getitem__)
+            blocks = [block for at in places for block in blocks[at * each : (at + 1) * each]]
+        return [
+            [
+                block[max(lane.start - block.start, 0) : max(lane.stop - block.start, 0)]
+                for lane in own
+            ]
+            for block, own in zip(blocks, cycle(lanes))
+        ]
+
+    def lanes(self, block: range, ranks: int) -> Sequence[range]:
+        two_rings = self.slicing.in_server == 2
+        return super().lanes(block, min(ranks, self.slicing.widths[0])) if two_rings else [block]
+
+
+def own_cut(slicing: Slicing, blocks: int, window: int, itemsize: int) -> ByteCut | None:
+    """Return the cut of one of HCCL's algorithms. With levels, it needs equal servers."""
+    if slicing.rule == "pipeline":
+        return PipelineCut(window, itemsize)
+    fills = math.prod(_level_sizes(slicing, blocks)) == blocks
+    return LevelCut(window, itemsize, slicing) if fills else None
+
+
+def _level_sizes(slicing: Slicing, blocks: int) -> list[int]:
+    sizes = []
+    for width in slicing.widths:
+        sizes.append(min(width, blocks))
+        blocks //= sizes[-1]
+    return [*sizes, blocks]
+
+
+def _nhr_owners(ranks: range) -> list[int]:
+    """List the owners of NHR's slices in memory, where those of one message are adjacent."""
+    if len(ranks) <= 3:
+        return [*ranks]
+    order = list if len(ranks) % 2 else _nhr_owners
+    return [*order(ranks[::2]), *order(ranks[1::2])]
 
 
 BYTE_CUTS: dict[str, Callable[[int, int], ByteCut]] = {

@@ -14,7 +14,7 @@ from mc2emu.algorithms._builtin import BUILTIN, parse_algorithm
 from mc2emu.algorithms._checker import Trace
 from mc2emu.algorithms._contracts import ALL_GATHER, Contract
 from mc2emu.algorithms._orders import FixedOrder
-from mc2emu.collectives._byte_cuts import BYTE_CUTS, ByteCut
+from mc2emu.collectives._byte_cuts import BYTE_CUTS, DEFAULT_WINDOW, ByteCut, own_cut
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, PLAIN_DTYPES, DType, as_array, plain_dtype
 from mc2emu.formats._format import Encoding, Format, has_tensor_scale, parse_encoding
@@ -48,6 +48,7 @@ class Collective:
     lanes_by_rows: bool = False  # if False, a lane boundary may fall inside a row
     chip_sum: ChipSum = field(default_factory=ChipSum)
     upper_partials: tuple[Encoding, ...] = ()  # from level 1 on, if any differs from `partial`
+    wire: Encoding | None = None  # what a contribution is converted to, if it crosses a link
 
     def __hash__(self) -> int:
         return self._hash
@@ -71,20 +72,34 @@ class Collective:
         return self.contract.holdings(rank, self.ranks, self.blocks)
 
     @property
+    def sent(self) -> Encoding:
+        """What a rank's contribution travels in."""
+        return self.payload if self.wire is None else self.wire
+
+    @property
+    def formats(self) -> tuple[Encoding, ...]:
+        """What contributions, partial sums and finished sums travel in."""
+        return self.sent, *self.partials, self.gather
+
+    @property
+    def made_formats(self) -> tuple[Encoding, ...]:
+        """Those of `formats` that the collective itself encodes."""
+        return self.formats[1:] if self.wire is None else self.formats
+
+    @property
     def unit(self) -> int:
         """The fewest elements that hold whole groups of every format. A unit is never split."""
-        named = self.payload, *self.partials, self.gather
-        return math.lcm(*(encoding.group for encoding in named if isinstance(encoding, Format)))
+        return math.lcm(*(x.group for x in self.formats if isinstance(x, Format)))
 
     @cached_property
     def codecs(self) -> list[Codec]:
         """The user-defined codecs among the call's formats."""
-        return [x for x in (self.payload, *self.partials, self.gather) if isinstance(x, Codec)]
+        return [x for x in self.formats if isinstance(x, Codec)]
 
     @cached_property
     def scale_exchange(self) -> Collective | None:
         """The all-gather of one float32 from each rank, if the call needs their tensor scales."""
-        if not any(map(has_tensor_scale, (self.payload, *self.partials, self.gather))):
+        if not any(map(has_tensor_scale, self.formats)):
             return None
         options = {"algorithm": self.algorithm} if self.algorithm.all_gather else {}
         return collective(ALL_GATHER, self.ranks, (1,), FLOAT32, "floor", options)
@@ -97,7 +112,8 @@ class Collective:
     @property
     def accumulator(self) -> DType | None:
         """The dtype that every partial sum is rounded to, or None to round only when sending."""
-        return None if isinstance(self.partial, Format) or self.upper_partials else self.partial
+        on_links = self.upper_partials or (self.wire is not None and self.partial == self.wire)
+        return None if isinstance(self.partial, Format) or on_links else self.partial
 
     @property
     def order(self) -> FixedOrder | None:
@@ -111,11 +127,19 @@ class Collective:
         """The chip's splitting rule, unless lanes must hold whole rows."""
         return None if self.lanes_by_rows else self.chip_sum.byte_cut
 
-    def cut_by(self, rule: str, window: int) -> Collective:
-        """Return this call with a rule of BYTE_CUTS, if it is a sum with nothing quantized."""
-        if not self.contract.reduces or isinstance(self.payload, Format) or self.unit > 1:
+    def cut_by(self, rule: str | None, window: int) -> Collective:
+        """Return this call with a rule of BYTE_CUTS, or for None with its algorithm's own slices.
+
+        Only a sum with nothing quantized is cut by bytes.
+        """
+        plain = self.contract.reduces and self.unit == 1 and self.wire is None
+        if not plain or isinstance(self.payload, Format):
             return self
-        cut = BYTE_CUTS[rule](window, self.payload.itemsize)
+        cut, slices = None, self.algorithm.slices
+        if rule:
+            cut = BYTE_CUTS[rule](window, self.payload.itemsize)
+        elif slices and (self.contract.regathers or slices.in_server == 2):
+            cut = own_cut(slices, self.blocks, window, self.payload.itemsize)
         return replace(self, chip_sum=self.chip_sum._replace(byte_cut=cut))
 
     @property
@@ -173,6 +197,7 @@ class Collective:
         return {
             "algorithm": self.algorithm.name,
             "format": str(self.payload),
+            "wire_format": None if self.wire is None else str(self.wire),
             "scale_rule": self.scale_rule,
             "partial_format": ",".join(map(str, self.partials)) if sums else None,
             "gather_format": str(self.gather) if gathers else None,
@@ -205,8 +230,10 @@ def collective(
         raise ValueError(f"{contract.name} needs an axis to cut or join, but x is a scalar")
     algorithm = parse_algorithm(options.get("algorithm"))
     if contract.reduces:
-        sum_fields = _sum_fields(payload, algorithm, options)
-        return Collective(contract, ranks, shape, payload, scale_rule, algorithm, **sum_fields)
+        gathers = contract.regathers and algorithm.gathers and ranks > 1
+        fields = _sum_fields(payload, algorithm, options, gathers)
+        call = Collective(contract, ranks, shape, payload, scale_rule, algorithm, **fields)
+        return call.cut_by(None, DEFAULT_WINDOW) if algorithm.slices else call
     if not isinstance(payload, Format) and payload.hasobject:
         raise TypeError(f"x must hold its values, not Python objects; got an array of {payload}")
     call = Collective(
@@ -236,9 +263,9 @@ def block_lengths(rows: int, blocks: int, counts: object) -> tuple[int, ...]:
 
 
 def _sum_fields(
-    payload: Encoding, algorithm: Algorithm, options: Mapping[str, Any]
+    payload: Encoding, algorithm: Algorithm, options: Mapping[str, Any], gathers: bool
 ) -> dict[str, Any]:
-    """Return the fields that a sum's options decide."""
+    """Return the fields that a sum's options decide. It `gathers` if finished sums travel."""
     if not isinstance(payload, Format) and payload not in PLAIN_DTYPES:
         raise TypeError(
             f"x must be a QuantizedTensor or a float32, float16 or bfloat16 array, got {payload}; "
@@ -255,11 +282,26 @@ def _sum_fields(
         raise ValueError(f"gather_format does not apply: {algorithm.name} has no all-gather phase")
     natural = BFLOAT16 if isinstance(payload, Format) else payload
     out = plain_dtype(options.get("out_dtype", natural), "out_dtype")
-    partials = parse_levels(options.get("partial_format", payload), "partial_format")
+    wire, sent, gather = None, payload, out
+    if "wire_format" in options:
+        wire = sent = parse_encoding(options["wire_format"], "wire_format")
+        gather = wire if gathers else out
+        if isinstance(payload, Format):
+            raise ValueError(
+                f"wire_format is for an unquantized x, but x is {payload}; pass the plain tensor, "
+                "or use partial_format and gather_format"
+            )
+        if deterministic:
+            raise ValueError(
+                "wire_format spares the term of whichever rank adds, so the sum cannot be "
+                f"deterministic={deterministic!r}; quantize x instead"
+            )
+    partials = parse_levels(options.get("partial_format", sent), "partial_format")
     return {
+        "wire": wire,
         "out": out,
         "partial": partials[0],
         "upper_partials": partials[1:],
-        "gather": parse_encoding(options.get("gather_format", out), "gather_format"),
+        "gather": parse_encoding(options.get("gather_format", gather), "gather_format"),
         "deterministic": deterministic,
     }

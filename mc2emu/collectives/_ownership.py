@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from functools import cache, lru_cache
+from itertools import product
 
 import numpy as np
 
@@ -36,10 +37,8 @@ class Ownership:
         # With a byte cut, the tensor passes through HCCL's window in loops of `_loop` elements.
         self._loop, self.loops = 0, 1
         if call.byte_cut and count:
-            cut, units, ranks = call.byte_cut, self._units, call.ranks
-            self._slices = cache(
-                lambda loop: cut.slices(units[self._part(loop)], len(units), ranks)
-            )
+            cut, units, blocks = call.byte_cut, self._units, call.blocks
+            self._cut = cache(lambda loop: cut.pieces(units[self._part(loop)], len(units), blocks))
             looped = len(self._block(0)) if call.contract.scatters else count
             self._loop = call.byte_cut.loop_length(looped, call.ranks, call.contract.scatters)
             self.loops = ceil_div(looped, self._loop)
@@ -65,7 +64,8 @@ class Ownership:
     def largest_piece(self) -> int:
         """Return an upper bound on the elements of any piece in one loop."""
         if self._call.byte_cut:
-            return max(len(self._lane(Piece(block, 0))) for block in range(self._call.blocks))
+            pieces = product(range(self._call.blocks), range(self._call.algorithm.lanes))
+            return max(len(self._lane(Piece(*piece))) for piece in pieces)
         units = len(self._lane(Piece(int(np.diff(self._bounds).argmax()), 0)))
         return units * min(self._unit, self._width)
 
@@ -119,10 +119,9 @@ class Ownership:
     def _lane(self, piece: Piece, loop: int = 0) -> range:
         call, block = self._call, self._block(piece.block)
         if cut := call.byte_cut:
-            block = block[self._part(loop)]
             if call.contract.regathers and self._loop:
-                block = self._slices(loop)[piece.block]
-            return cut.lanes(block, call.ranks)[piece.lane]
+                return self._cut(loop)[piece.block][piece.lane]
+            return cut.lanes(block[self._part(loop)], call.ranks)[piece.lane]
         step = self._row_units if call.lanes_by_rows else 1
         starts = share(block[::step], call.algorithm.lanes, piece.lane)
         return range(starts.start, starts.stop)

@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from mc2emu.algorithms._checker import Piece, TracedStep, Value
-from mc2emu.algorithms._schedule import SumTree
+from mc2emu.algorithms._schedule import SentRank, SumTree
 from mc2emu.algorithms._symmetric import Rotation
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import FLOAT32
@@ -82,6 +82,8 @@ class Program:
                 self._levels[value].append(level)
         self._placed: dict[Value, int] = {}
         self._encoded: dict[tuple[Value, Encoding], int] = {}  # copies made for the links
+        if call.wire is not None:
+            self._encode_contributions(call.wire)
         for step in steps:
             self._lower(step)
 
@@ -97,6 +99,14 @@ class Program:
             merged[-1].additions += step.additions
             made.update([slot for _, slot in step.receives], [a.out for a in step.additions])
         return merged
+
+    def _encode_contributions(self, wire: Encoding) -> None:
+        """Convert what this rank sends of its own input, in a first step without transfers."""
+        self.steps.append(ProgramStep())
+        for value in self._levels:
+            is_own = isinstance(value.origin, int) and not isinstance(value.origin, SentRank)
+            if is_own and self.slots[self._slot(value)].encoding != wire:
+                self._encoded[value, wire] = self._convert(value, wire, Home.SCRATCH)
 
     def _lower(self, traced: TracedStep) -> None:
         step = ProgramStep()
@@ -144,15 +154,12 @@ class Program:
         if value.finished:
             return call.gather
         if isinstance(value.origin, int):
-            return call.payload
+            return call.sent
         return call.partials[min(level, len(call.upper_partials))]
 
     def _outgoing(self, value: Value, level: int) -> int:
-        """Find the slot to send. Only the rank that made a sum encodes it; others forward it."""
-        slot = self._slot(value)
-        return (
-            self._encoded.get((value, self._on_wire(value, level)), slot) if value.terms else slot
-        )
+        """Find the slot to send. Only the rank that made a value encodes it; others forward it."""
+        return self._encoded.get((value, self._on_wire(value, level)), self._slot(value))
 
     def _slot(self, value: Value) -> int:
         """Find a value's slot. A value that no step produced is this rank's own contribution."""

@@ -33,7 +33,7 @@ class TensorScales:
         # One scale serves every sum, so that none waits for another's data, and none saturates.
         self._of_sums = {
             format: tensor_scale_of_sum(format, bounds)
-            for format in (*call.partials, call.gather)
+            for format in call.made_formats
             if has_tensor_scale(format)
         }
         self._of_payloads: dict[int, float | Array] = {}
@@ -42,7 +42,7 @@ class TensorScales:
         """Give a value its tensor scale. It is the rank `source`'s contribution, or else a sum."""
         if not has_tensor_scale(format := x.encoding):
             return x
-        if source is None:
+        if source is None or self._call.wire is not None:
             return x._replace(tensor_scale=self._of_sums[format])
         if (own := self._of_payloads.get(source)) is None:
             own = by_group(self._announcements[source], format, self._call.shape)

@@ -11,7 +11,7 @@ from mc2emu.formats._dtypes import Array, as_array
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.machines._files import MachineLike
 from mc2emu.reference._collectives import check_offered, checked_inputs, joined
-from mc2emu.reference._orders import OwnAlgorithm
+from mc2emu.reference._orders import AlgorithmSpec
 from mc2emu.reference._quantize import from_parts, parts_of, quantize
 
 
@@ -19,7 +19,7 @@ def all_to_all(
     inputs: Sequence[Tensor],
     *,
     send_counts: Any = None,
-    algorithm: str | OwnAlgorithm | None = None,
+    algorithm: AlgorithmSpec = None,
     return_counts: bool = False,
     machine: MachineLike | None = None,
 ) -> list[Any]:

@@ -13,7 +13,7 @@ from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import AutoRule, Machine, matching_rules
 from mc2emu.machines._scope import CallFacts
 from mc2emu.machines._target import Places, placement_facts, ranks_in_a_server, target_of
-from mc2emu.reference._orders import OwnAlgorithm, is_offered, reference_algorithm
+from mc2emu.reference._orders import AlgorithmSpec, OwnAlgorithm, reference_algorithm
 
 
 class ChipSumRules(NamedTuple):
@@ -26,6 +26,7 @@ class ChipSumRules(NamedTuple):
     ring_window: int | None = None  # likewise for Atlas A3
     slices: str | None = None  # "aligned" or "floor", if it is cut as the vector cores do
     server_ranks: int | None = None  # if a strict sum adds each server's ranks first
+    window: int = 200 << 20  # for an algorithm that has slices of its own
 
 
 def named_machine(spec: MachineLike | None, places: Places = None) -> Machine | None:
@@ -48,11 +49,21 @@ def ruling(
     facts = {**placement_facts(machine, size), **call.facts}
     facts["bytes_per_rank"] = -(-int(facts["bytes"]) // size)
     for rule in matching_rules(machine, CallFacts(call.op, facts), op):
-        if rule.algorithm and is_offered(rule.algorithm, phase):
-            own = reference_algorithm(rule.algorithm)
-            if (own.reorderable or not ordered) and (own.gathers or not gathers):
-                return rule
+        own = reference_algorithm(rule.algorithm)
+        fits = (own.reorderable or not ordered) and (own.gathers or not gathers)
+        if rule.algorithm and phase in own.ops and fits:
+            return rule
     return None
+
+
+def placed_algorithm(spec: AlgorithmSpec, machine: Machine | None, size: int) -> OwnAlgorithm:
+    """Return an algorithm, with the machine's servers if it leaves their size open."""
+    algorithm = reference_algorithm(spec)
+    if machine is None or algorithm.for_servers is None:
+        return algorithm
+    if placement_facts(machine, size)["servers"] == 1:
+        return algorithm.for_servers(size)
+    return algorithm.for_servers(ranks_in_a_server(machine, size) or 1)
 
 
 def default_algorithm(machine: Machine | None, quantized: bool, deterministic: bool | str) -> str:
@@ -77,7 +88,7 @@ def hccl_chip_sum(
         return ChipSumRules()
     window = int(machine.window_mib * 2**20)
     if algorithm != reference_algorithm("doublering" if chip is A3 else "fullmesh"):
-        return ChipSumRules()
+        return ChipSumRules(window=window)
     if chip is A950:
         return (
             ChipSumRules(ascending=True, in_float32=True) if ccu and size <= 8 else ChipSumRules()
@@ -119,10 +130,49 @@ def ring_owners(count: int, itemsize: int, size: int, window: int) -> tuple[Arra
     return owner, _ring(place % each, np.minimum(each, length - owner * each), size)
 
 
-def ring_lanes(count: int, itemsize: int, size: int, window: int) -> Array:
+def level_owners(
+    count: int, itemsize: int, blocks: int, window: int, slices: tuple[str, tuple[int, ...], int]
+) -> tuple[Array, Array] | None:
+    """Return each element's block and lane in HCCL's own all-reduces. Unequal servers have none."""
+    rule, widths, server_lanes = slices
+    if rule == "pipeline":
+        place, length = _in_loops(count, blocks * max((window - 16384) // itemsize, 1))
+        each = length // blocks
+        owner = np.where(each > 0, np.minimum(place // np.maximum(each, 1), blocks - 1), blocks - 1)
+        return owner, 0 * owner
+    place, length = (x * itemsize for x in _in_loops(count, max(window, 128) // itemsize))
+    block, lane, stride = 0 * place, 0 * place, 1
+    for level, width in enumerate([*widths, blocks]):
+        parts = min(width, blocks // stride)
+        if blocks % (stride * parts):
+            return None
+        if level or server_lanes:
+            each = _up_to_128(length / parts)
+            index, place = np.divmod(place, each)
+            length = np.minimum(each, length - index * each)
+            permutes = rule == "nhr" and level == len(widths)
+            block = block + stride * (_nhr_order(parts)[index] if permutes else index)
+        if level == 0 and server_lanes == 2:
+            lane = _ring(place, length, parts)
+        stride *= parts
+    return block, lane
+
+
+def _nhr_order(size: int) -> Array:
+    """Return the owner of each slice in memory: even places go first, in ever shorter runs."""
+    runs = np.arange(size)[None]
+    while (length := runs.shape[1]) > 3:
+        runs = np.concatenate([runs[:, ::2], runs[:, 1::2]], axis=1)
+        if length % 2:
+            break
+        runs = runs.reshape(-1, length // 2)
+    return runs.ravel()
+
+
+def ring_lanes(count: int, itemsize: int, size: int, window: int, in_ring: int) -> Array:
     """Return the ring that each element of a reduce-scatter's block takes on Atlas A3."""
     place, length = _in_loops(count, max(window // (size * 128), 1) * 128 // itemsize)
-    return _ring(place * itemsize, length * itemsize, size)
+    return _ring(place * itemsize, length * itemsize, in_ring)
 
 
 def _in_loops(count: int, most: int) -> tuple[Array, Array]:

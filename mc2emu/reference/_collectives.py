@@ -23,9 +23,10 @@ from mc2emu.reference._chips import (
     hccl_chip_sum,
     in_levels,
     named_machine,
+    placed_algorithm,
     ruling,
 )
-from mc2emu.reference._orders import OwnAlgorithm, reference_algorithm
+from mc2emu.reference._orders import AlgorithmSpec, reference_algorithm
 from mc2emu.reference._quantize import from_parts, parts_of
 from mc2emu.reference._reduction import Reduction
 
@@ -33,8 +34,9 @@ from mc2emu.reference._reduction import Reduction
 def reduce_scatter(
     inputs: Sequence[Tensor],
     *,
-    algorithm: str | OwnAlgorithm | None = None,
+    algorithm: AlgorithmSpec = None,
     out_dtype: DTypeLike | None = None,
+    wire_format: EncodingLike | None = None,
     partial_format: LevelsLike | None = None,
     deterministic: bool | str = False,
     seed: int | None = None,
@@ -42,7 +44,7 @@ def reduce_scatter(
     places: Places = None,
 ) -> list[Array]:
     """Compute what Communicator.reduce_scatter returns on each rank."""
-    options = algorithm, out_dtype, partial_format, None, deterministic, seed
+    options = algorithm, out_dtype, partial_format, None, deterministic, seed, wire_format
     return reduction(
         "reduce_scatter", inputs, *options, named_machine(machine, places)
     ).reduce_scatter()
@@ -51,8 +53,9 @@ def reduce_scatter(
 def all_reduce(
     inputs: Sequence[Tensor],
     *,
-    algorithm: str | OwnAlgorithm | None = None,
+    algorithm: AlgorithmSpec = None,
     out_dtype: DTypeLike | None = None,
+    wire_format: EncodingLike | None = None,
     partial_format: LevelsLike | None = None,
     deterministic: bool | str = False,
     gather_format: EncodingLike | None = None,
@@ -61,40 +64,51 @@ def all_reduce(
     places: Places = None,
 ) -> list[Array]:
     """Compute what Communicator.all_reduce returns on each rank."""
-    options = algorithm, out_dtype, partial_format, gather_format, deterministic, seed
+    options = algorithm, out_dtype, partial_format, gather_format, deterministic, seed, wire_format
     return reduction("all_reduce", inputs, *options, named_machine(machine, places)).all_reduce()
 
 
 def reduction(
     op: str,
     inputs: Sequence[Tensor],
-    algorithm: str | OwnAlgorithm | None = None,
+    algorithm: AlgorithmSpec = None,
     out_dtype: DTypeLike | None = None,
     partial_format: LevelsLike | None = None,
     gather_format: EncodingLike | None = None,
     deterministic: bool | str = False,
     seed: int | None = None,
+    wire_format: EncodingLike | None = None,
     machine: MachineLike | None = None,
 ) -> Reduction:
     """Set up an all_reduce, a reduce_scatter or a reduce, with a machine's defaults."""
-    inputs, formats = checked_inputs(inputs, first_axis=0), (partial_format, gather_format)
-    size, x, chip_sum = len(inputs), inputs[0], None
+    inputs = checked_inputs(inputs, first_axis=0)
+    size, x, chip_sum, to_all = len(inputs), inputs[0], None, op == "all_reduce"
+    sent, gathers = spec_of(x), gather_format is not None
+    if wire_format is not None:
+        out = x.dtype if out_dtype is None and isinstance(x, np.ndarray) else out_dtype
+        sent = Spec(x.shape, parse_encoding(wire_format, "wire_format"))
+        has_gather = algorithm in (None, "auto") or reference_algorithm(algorithm).gathers
+        if to_all and size > 1 and has_gather and not gathers and out is not None:
+            gathers = sent.encoding != parse_encoding(out, "out_dtype")
+            gather_format = wire_format if gathers else None
+    formats = partial_format, gather_format
     if device := named_machine(machine):
-        to_all, quantized = op == "all_reduce", isinstance(x, QuantizedTensor)
-        call = CallFacts(f"quant_{op}" if quantized else op, sum_facts(spec_of(x), *formats))
-        phase, gathers = op if to_all else "reduce_scatter", gather_format is not None
+        quantized = isinstance(x, QuantizedTensor)
+        call = CallFacts(f"quant_{op}" if quantized else op, sum_facts(sent, *formats))
+        phase = op if to_all else "reduce_scatter"
         if rule := ruling(device, size, call, op, phase, deterministic, gathers):
             chosen = str(rule.algorithm)
         else:
             is_vendors = chip_of(device) is A950 and quantized and to_all and not gathers
-            chosen = default_algorithm(device, quantizes(x, *formats), deterministic)
+            chosen = default_algorithm(device, quantizes(x, wire_format, *formats), deterministic)
             chosen = in_levels("oneshot" if is_vendors else chosen, device, size, deterministic)
         algorithm = chosen if algorithm in (None, "auto") else algorithm
-        if rule and rule.slices and reference_algorithm(algorithm) == reference_algorithm(chosen):
+        own, usual = (placed_algorithm(spec, device, size) for spec in (algorithm, chosen))
+        if rule and rule.slices and own == usual:
             chip_sum = ChipSumRules(slices=rule.slices)
-    own = reference_algorithm(algorithm)
-    chip_sum = chip_sum or hccl_chip_sum(device, own, size)
-    return Reduction(inputs, own, chip_sum, out_dtype, *formats, deterministic, seed)
+    own = placed_algorithm(algorithm, device, size)
+    chip_sum = chip_sum or hccl_chip_sum(device if wire_format is None else None, own, size)
+    return Reduction(inputs, own, chip_sum, out_dtype, *formats, deterministic, seed, wire_format)
 
 
 def sum_facts(x: Spec, partial: LevelsLike | None, gather: EncodingLike | None) -> dict[str, Any]:
@@ -116,7 +130,7 @@ def sum_facts(x: Spec, partial: LevelsLike | None, gather: EncodingLike | None) 
 def all_gather(
     inputs: Sequence[Tensor],
     *,
-    algorithm: str | OwnAlgorithm | None = None,
+    algorithm: AlgorithmSpec = None,
     machine: MachineLike | None = None,
 ) -> list[Any]:
     """Compute what Communicator.all_gather returns on each rank, under any algorithm or chip."""
@@ -128,7 +142,7 @@ def all_gather(
 def check_offered(op: str, algorithm: Any, machine: MachineLike | None, size: int) -> None:
     """Check the algorithm and the machine of a collective whose result neither changes."""
     if not (named_machine(machine) and algorithm == "auto"):
-        reference_algorithm(algorithm).check(op, size)
+        placed_algorithm(algorithm, named_machine(machine), size).check(op, size)
 
 
 def quantizes(x: Tensor | None, *formats: LevelsLike | None) -> bool:

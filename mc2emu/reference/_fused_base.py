@@ -41,6 +41,7 @@ from mc2emu.reference._chips import (
     hccl_chip_sum,
     in_levels,
     named_machine,
+    placed_algorithm,
     ruling,
 )
 from mc2emu.reference._collectives import quantizes, sum_facts
@@ -98,7 +99,7 @@ class FusedReference(ABC):
         algorithm = options.get("algorithm")
         if algorithm is None or (machine and algorithm == "auto"):
             algorithm = _COMM_ALGS.get(self._msg.comm_alg if self._msg else 0) or self._chosen()
-        self._algorithm = reference_algorithm(algorithm)
+        self._algorithm = placed_algorithm(algorithm, machine, self._size)
         ranks = zip(self.rows, self.weights, self.own, strict=True)
         self._accumulators = [_cube.accumulate(*rank, self._block) for rank in ranks]
 

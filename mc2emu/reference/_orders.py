@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, cast
+
+from mc2emu.algorithms._msccl import is_msccl, read_msccl
 
 _PHASED = "reduce_scatter", "all_reduce", "all_gather"
 _OFFERED = {
@@ -15,7 +19,14 @@ _OFFERED = {
     "oneshot": ("all_reduce",),
     "halvingdoubling": _PHASED,
     "hierarchical": _PHASED,
+    "ring": _PHASED,
+    "nhr": _PHASED,
+    "doubling": ("all_reduce",),
+    "pipeline": _PHASED,
+    "nhr_oneshot": ("all_reduce",),
 }
+_UNCUT = "oneshot", "doubling", "nhr_oneshot"  # these send whole tensors
+_EACH_RANK_SUMS = "oneshot", "doubling"
 
 
 class Tree(Protocol):
@@ -39,6 +50,9 @@ class OwnAlgorithm(Protocol):
     """The part of a user's Algorithm that the reference uses: the sums that the checker found."""
 
     @property
+    def ops(self) -> tuple[str, ...]: ...
+
+    @property
     def lanes(self) -> int: ...
 
     @property
@@ -47,7 +61,21 @@ class OwnAlgorithm(Protocol):
     @property
     def reorderable(self) -> bool: ...
 
+    @property
+    def slices(self) -> tuple[str, tuple[int, ...], int] | None:
+        """HCCL's cut: its top rule, the widths below that, and a server's lanes (0 if uncut)."""
+
+    @property
+    def for_servers(self) -> Callable[[int], OwnAlgorithm] | None: ...
+
     def check(self, op: str, size: int) -> Orders: ...
+
+
+AlgorithmSpec: TypeAlias = str | os.PathLike[str] | OwnAlgorithm | None
+
+
+class _SentLeaf(int):
+    sent = True
 
 
 class _SumNode(NamedTuple):
@@ -57,7 +85,7 @@ class _SumNode(NamedTuple):
 
 
 def _sent(term: int | Tree, level: int) -> int | Tree:
-    return term if isinstance(term, int) else _SumNode(term.terms, True, level)
+    return _SentLeaf(term) if isinstance(term, int) else _SumNode(term.terms, True, level)
 
 
 def _order(name: str, terms: Sequence[int | Tree], owner: int, lane: int, level: int) -> int | Tree:
@@ -67,8 +95,12 @@ def _order(name: str, terms: Sequence[int | Tree], owner: int, lane: int, level:
     if name == "halvingdoubling":
         return _halved(terms, owner, level)
     own, others = terms[owner], [*terms[owner + 1 :], *terms[:owner]]
-    if name == "doublering":
-        total, *stops = [*(others[::-1] if lane else others), own]
+    if name in ("nhr", "nhr_oneshot"):
+        return _by_neighbours([own, *others] if name == "nhr" else terms, level)
+    if name == "doubling":
+        return _doubled(terms, owner, level)
+    if name in ("ring", "doublering"):
+        total, *stops = [*(others[::-1] if lane and name == "doublering" else others), own]
         for term in stops:
             total = _SumNode([_sent(total, level), term])
         return total
@@ -91,85 +123,170 @@ def _halved(terms: Sequence[int | Tree], owner: int, level: int) -> int | Tree:
     return held[0]
 
 
-class _BuiltinOrders(NamedTuple):
-    """A built-in algorithm, defined by its orders of summation.
+def _by_neighbours(terms: Sequence[int | Tree], level: int) -> int | Tree:
+    """Add neighbours round by round, each pair where its first term is."""
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        terms = [*(_SumNode([a, _sent(b, level)]) for a, b in pairs), *terms[len(terms) // 2 * 2 :]]
+    return terms[0]
 
-    A flat algorithm is treated as a single server.
-    """
+
+def _doubled(terms: Sequence[int | Tree], owner: int, level: int) -> int | Tree:
+    """Fold the last terms onto the first until a power of two is left, then add neighbours."""
+    count = 2 ** int(math.log2(len(terms)))
+    held = [*terms[:count]]
+    for index, extra in enumerate(terms[count:]):
+        held[index] = _SumNode([held[index], _sent(extra, level)])
+    return _by_neighbours([held[index ^ owner % count] for index in range(count)], level)
+
+
+def _pipelined(owner: int, size: int, width: int) -> int | Tree:
+    """Visit the servers downwards, ending at the owner's. Each adds its ranks to what arrives."""
+    servers, home = _groups(range(size), width), owner // width
+    terms: list[int | Tree] = []
+    for ranks in [*servers[home:], *servers[:home]][::-1]:
+        place = owner % width % len(ranks)
+        peers = [*ranks[place + 1 :], *ranks[:place]]
+        terms = [*(_sent(x, 1) for x in terms), ranks[place], *(_sent(x, 0) for x in peers)]
+        terms = [_SumNode(terms)] if terms[1:] else terms
+    return terms[0]
+
+
+def _groups(terms: Sequence[int | Tree], width: int) -> list[Sequence[int | Tree]]:
+    return [terms[first : first + width] for first in range(0, len(terms), width)]
+
+
+class _BuiltinOrders(NamedTuple):
+    """A built-in algorithm, defined by its orders of summation. A flat one has a single level."""
 
     name: str
-    within: str
-    between: str = "fullmesh"
-    ranks_per_server: int | None = None
+    levels: tuple[str, ...]  # the algorithm of each, from a server's on
+    widths: tuple[int, ...] = ()  # how many each level but the last joins
+    between_first: bool = False
+    for_servers: Callable[[int], OwnAlgorithm] | None = None
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return ("all_reduce",) if set(self.levels) & set(_UNCUT) else _OFFERED[self.name]
 
     @property
     def lanes(self) -> int:
-        return 2 if "doublering" in (self.within, self.between) else 1
+        return 2 if "doublering" in self.levels else 1
 
     @property
     def gathers(self) -> bool:
-        return self.name != "oneshot"
+        return not set(self.levels) & set(_EACH_RANK_SUMS)
 
     @property
     def reorderable(self) -> bool:
         return self.name in ("fullmesh", "oneshot")
 
-    def check(self, op: str, size: int) -> Orders:
-        if op not in _OFFERED[self.name]:
-            offered = ", ".join(_OFFERED[self.name])
-            raise ValueError(f"algorithm {self.name} offers {offered}, not {op}")
-        if self.name == "oneshot":
-            return [{(0, 0): self._sum(rank, 0, size)} for rank in range(size)]
-        lanes = range(self.lanes)
-        blocks = [{(b, lane): self._sum(b, lane, size) for lane in lanes} for b in range(size)]
-        if op == "reduce_scatter":
-            return blocks
-        return [{piece: tree for block in blocks for piece, tree in block.items()}] * size
+    @property
+    def slices(self) -> tuple[str, tuple[int, ...], int] | None:
+        *lower, top = self.levels
+        if top == "pipeline":
+            return top, (), 1
+        is_hccls = top in ("ring", "nhr", "doubling", "nhr_oneshot")
+        if not is_hccls or self.between_first or "doublering" in lower[1:]:
+            return None
+        return top, self.widths, 0 if lower[:1] == ["doubling"] else self.lanes
 
-    def _sum(self, owner: int, lane: int, size: int) -> int | Tree:
+    def check(self, op: str, size: int) -> Orders:
+        if op not in self.ops:
+            raise ValueError(f"algorithm {self.name} offers {', '.join(self.ops)}, not {op}")
+        if self.widths and size > (width := self.widths[0]):
+            if size % width and (self.between_first or self.levels[0] == "doubling"):
+                raise ValueError(f"this algorithm needs full servers, of {width} ranks")
+            if self.levels[0] == "doubling" and width & width - 1:
+                raise ValueError(f"within=doubling needs a power of two of ranks, got {width}")
+        blocks = range(math.prod(self.widths) if self.levels[-1] in _UNCUT else size)
+        lanes = range(self.lanes)
+        sums = [
+            {(b, lane): self._sum(b, lane, rank, size) for b in blocks for lane in lanes}
+            for rank in range(1 if self.gathers else size)
+        ]
+        if op == "reduce_scatter":
+            return [{(b, lane): sums[0][b, lane] for lane in lanes} for b in blocks]
+        return sums * size if self.gathers else sums
+
+    def _sum(self, block: int, lane: int, rank: int, size: int) -> int | Tree:
+        """Return the sum that `rank` gets for a piece."""
         if size == 1:
             return _SumNode([0])
-        width = self.ranks_per_server or size
-        servers = [range(size)[first : first + width] for first in range(0, size, width)]
-        sums = [
-            _order(self.within, ranks, owner % width % len(ranks), lane, 0) for ranks in servers
-        ]
-        return _order(self.between, sums, owner // width, lane, 1)
+        if self.name == "pipeline":
+            return _pipelined(block, size, self.widths[0])
+        if not self.between_first:
+            return self._upwards(0, range(size), block, lane, rank)
+        width = min(self.widths[0], size)
+        rails = (range(rail, size, width) for rail in range(width))
+        sums = [self._upwards(1, rail, block // width, lane, 0) for rail in rails]
+        return _order(self.levels[0], sums, block % width, lane, 0)
+
+    def _upwards(
+        self, level: int, terms: Sequence[int | Tree], block: int, lane: int, rank: int
+    ) -> int | Tree:
+        """Sum at one level and at all above it. `block` and `rank` count in this level's terms."""
+        name = self.levels[level]
+        owner = rank if name in _EACH_RANK_SUMS else block
+        if level == len(self.widths):
+            return _order(name, terms, owner, lane, level)
+        width = self.widths[level]
+        sums = [_order(name, x, owner % width % len(x), lane, level) for x in _groups(terms, width)]
+        return self._upwards(level + 1, sums, block // width, lane, rank // width)
 
 
-def is_offered(algorithm: str, op: str) -> bool:
-    """Tell whether the built-in algorithm of that name implements a collective."""
-    return op in _OFFERED[algorithm.partition(":")[0]]
-
-
-def reference_algorithm(algorithm: str | OwnAlgorithm | None) -> OwnAlgorithm:
-    """Return the built-in algorithm of that name, or a user's as it is."""
+def reference_algorithm(algorithm: AlgorithmSpec) -> OwnAlgorithm:
+    """Return the built-in algorithm of that name, or a user's or an MSCCL file's as it is."""
+    if is_msccl(algorithm):
+        return read_msccl(algorithm)
     if algorithm is None:
         return reference_algorithm("fullmesh")
     if not isinstance(algorithm, str):
-        return algorithm
+        return cast(OwnAlgorithm, algorithm)
     name, *parameters = algorithm.lower().split(":")
-    if name == "hierarchical":
-        return _two_levels(parameters)
+    if name in ("hierarchical", "pipeline"):
+        return _in_servers(name, parameters)
     if name not in _OFFERED or parameters:
         raise ValueError(f"algorithm must be one of {', '.join(_OFFERED)}, got {algorithm!r}")
-    return _BuiltinOrders(name, within=name)
+    return _BuiltinOrders(name, (name,))
 
 
-def _two_levels(parameters: Sequence[str]) -> _BuiltinOrders:
-    level = "fullmesh|doublering|switchwing"
-    pattern = rf"ranks_per_server=0*[1-9]\d*|within=({level})|between=({level}|halvingdoubling)"
-    given = {"ranks_per_server": "8", "within": "fullmesh", "between": "fullmesh"}
+def _in_servers(name: str, parameters: Sequence[str], width: int | None = None) -> _BuiltinOrders:
+    lower, count = "fullmesh|doublering|switchwing|ring|nhr", r"0*[1-9]\d*"
+    turned = "first=between" in parameters
+    top = lower if turned else f"{lower}|halvingdoubling|doubling|nhr_oneshot"
+    allowed = {"ranks_per_server": f"{count}|auto"}
+    if name == "hierarchical":
+        allowed |= {
+            "within": f"{lower}|{'halvingdoubling' if turned else 'doubling'}",
+            "between": lower if any(x.startswith("across=") for x in parameters) else top,
+            "first": "within|between",
+            "servers_per_supernode": count,
+            "across": top,
+        }
+    given = {"ranks_per_server": "auto" if name == "pipeline" else "8"}
     for text in parameters:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(
-                f"hierarchical takes ranks_per_server=N, within={level} and "
-                f"between={level}|halvingdoubling; got {text!r}"
-            )
-        key, value = text.split("=")
-        given[key] = value
-    width = int(given["ranks_per_server"])
-    return _BuiltinOrders("hierarchical", given["within"], given["between"], width)
+        key, _, given[key] = text.partition("=")
+        if key not in allowed or not re.fullmatch(allowed[key], given[key]):
+            choices = ", ".join(f"{key}={x}".replace(count, "N") for key, x in allowed.items())
+            raise ValueError(f"{name} takes {choices}; got {text!r}")
+    if ("across" in given) != ("servers_per_supernode" in given):
+        raise ValueError(
+            "servers_per_supernode and across make a third level; give both or neither"
+        )
+    is_open = width is None and given["ranks_per_server"] == "auto"
+    widths = [width or (8 if is_open else int(given["ranks_per_server"]))]
+    levels = [given.get("within", "fullmesh"), given.get("between", "fullmesh")]
+    if "across" in given:
+        widths.append(int(given["servers_per_supernode"]))
+        levels.append(given["across"])
+    return _BuiltinOrders(
+        name,
+        (name,) if name == "pipeline" else tuple(levels),
+        tuple(widths),
+        turned,
+        partial(_in_servers, name, parameters) if is_open else None,
+    )
 
 
 def deterministic_order(size: int, ascending: bool, server_ranks: int | None = None) -> Tree:

@@ -16,6 +16,7 @@ from mc2emu.formats._noise import parse_seed
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.reference._chips import (
     ChipSumRules,
+    level_owners,
     mesh_owners,
     ring_lanes,
     ring_owners,
@@ -55,6 +56,7 @@ class Reduction:
         gather_format: EncodingLike | None = None,
         deterministic: bool | str = False,
         seed: int | None = None,
+        wire_format: EncodingLike | None = None,
     ) -> None:
         if deterministic and not algorithm.reorderable:
             raise ValueError("deterministic=True cannot choose the order of this algorithm")
@@ -73,14 +75,18 @@ class Reduction:
         self._out = default_out if out_dtype is None else plain_dtype(out_dtype, "out_dtype")
         self._chip_sum, self._shape = chip_sum, first.shape
         wide = chip_sum.in_float32 and not self._quantized
-        self._partials: tuple[Encoding, ...] = (FLOAT32 if wide else payload,)
+        self._wire = None if wire_format is None else parse_encoding(wire_format, "wire_format")
+        if self._wire is not None and (self._quantized or deterministic):
+            raise ValueError("wire_format is for unquantized inputs, and is not deterministic")
+        sent = payload if self._wire is None else self._wire
+        self._partials: tuple[Encoding, ...] = (FLOAT32 if wide else sent,)
         if partial_format is not None:
             self._partials = parse_levels(partial_format, "partial_format")
         self._gather: Encoding = self._out
         if gather_format is not None:
             self._gather = parse_encoding(gather_format, "gather_format")
 
-        named = payload, *self._partials, self._gather
+        named = sent, *self._partials, self._gather
         group = math.lcm(*(f.group for f in named if isinstance(f, Format)))
         self.rows, self.width = math.prod(first.shape[:-1]), math.prod(first.shape[-1:])
         self.unit = group_within(group, self.width)
@@ -89,7 +95,7 @@ class Reduction:
         bounds = map(_bound_of, inputs, self._values) if any(map(has_tensor_scale, named)) else ()
         self._bound = np.array(min(math.fsum(bounds), _LARGEST), np.float32)  # of any sum
         # A chip cuts by bytes only where nothing is quantized, so that a unit is an element.
-        self._itemsize = default_out.itemsize if group == 1 else 0
+        self._itemsize = default_out.itemsize if group == 1 and self._wire is None else 0
         self._ascending = chip_sum.ascending and chip_sum.in_float32 != self._quantized
 
     @np.errstate(all="ignore")
@@ -99,7 +105,7 @@ class Reduction:
             raise ValueError("reduce_scatter needs an axis to cut, but the inputs are scalars")
         grid = (self.rows, self.row_units) if len(self._shape) > 1 else (self.row_units,)
         blocks = np.array_split(np.arange(math.prod(grid)).reshape(grid), len(self._values))
-        lanes = (self._lanes(block if by_rows else block.ravel()) for block in blocks)
+        lanes = (self._lanes(block if by_rows else block.ravel(), not by_rows) for block in blocks)
         sums = self._sums("reduce_scatter", [list(map(np.ravel, own)) for own in lanes])
         if len(self._shape) == 1:
             ends = np.cumsum([block.size for block in sums])
@@ -120,24 +126,41 @@ class Reduction:
             owners = vector_owners(count, self._itemsize, size, chip_sum.slices)
             pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
         elif chip_sum.ring_window is not None and self._itemsize:
-            owners, rings = ring_owners(count, self._itemsize, size, chip_sum.ring_window)
-            pieces = [
-                [np.flatnonzero((owners == rank) & (rings == ring)) for ring in (0, 1)]
-                for rank in range(size)
-            ]
+            pieces = self._by_owner(
+                size, *ring_owners(count, self._itemsize, size, chip_sum.ring_window)
+            )
         else:
             blocks = len({block for block, _ in self._algorithm.check("all_reduce", size)[0]})
-            pieces = list(map(self._lanes, np.array_split(np.arange(count), blocks)))
+            if owned := self._own_slices(count, blocks):
+                pieces = self._by_owner(blocks, *owned)
+            else:
+                pieces = [self._lanes(x, False) for x in np.array_split(np.arange(count), blocks)]
         shape = self.rows, self.row_units, self.unit
         grouped = (total.reshape(shape) for total in self._sums("all_reduce", pieces))
         return [in_rows(total, self.width).copy().reshape(self._shape) for total in grouped]
 
-    def _lanes(self, block: Array) -> list[Array]:
-        if self._chip_sum.ring_window is None or not self._itemsize:
+    def _own_slices(self, count: int, blocks: int) -> tuple[Array, Array] | None:
+        if not (self._itemsize and (slices := self._algorithm.slices)):
+            return None
+        return level_owners(count, self._itemsize, blocks, self._chip_sum.window, slices)
+
+    def _by_owner(self, blocks: int, owners: Array, lanes: Array) -> list[list[Array]]:
+        return [
+            [
+                np.flatnonzero((owners == block) & (lanes == lane))
+                for lane in range(self._algorithm.lanes)
+            ]
+            for block in range(blocks)
+        ]
+
+    def _lanes(self, block: Array, by_bytes: bool) -> list[Array]:
+        size = in_ring = len(self._values)
+        window, slices = self._chip_sum.ring_window, self._algorithm.slices
+        if by_bytes and slices and slices[2] == 2 and self._own_slices(0, size):
+            window, in_ring = self._chip_sum.window, min(slices[1][0], size)
+        if window is None or not self._itemsize:
             return np.array_split(block, self._algorithm.lanes)
-        rings = ring_lanes(
-            len(block), self._itemsize, len(self._values), self._chip_sum.ring_window
-        )
+        rings = ring_lanes(len(block), self._itemsize, size, window, in_ring)
         return [block[rings == 0], block[rings == 1]]
 
     def _sums(self, op: str, pieces: list[list[Array]]) -> list[Array]:
@@ -167,7 +190,11 @@ class Reduction:
     def _add(self, tree: int | Tree, units: Array) -> _PartialSum:
         """Compute a sum in float32, leaving its last addition unrounded to the partial format."""
         if isinstance(tree, int):
-            return _PartialSum(self._values[tree][units], units, tree, 1)
+            term = _PartialSum(self._values[tree][units], units, int(tree), 1)
+            # A contribution that has crossed a link is an int with this attribute.
+            if self._wire is not None and hasattr(tree, "sent"):
+                return self._round_trip(self._wire, term)
+            return term
         # A ring nests its first term once for each rank, which is too deep for recursion.
         nest = [tree]
         while not isinstance(first := nest[-1].terms[0], int):
@@ -190,9 +217,10 @@ class Reduction:
         return total if isinstance(tree, int) else self._partial_sum(total, tree.sent, tree.level)
 
     def _partial_sum(self, total: _PartialSum, sent: bool, level: int = 0) -> _PartialSum:
-        """Round a partial sum: always under a single plain format, otherwise only if it is sent."""
+        """Round a partial sum: if it is sent, or under one plain format that is not the wire's."""
         partial = self._partials[min(level, len(self._partials) - 1)]
-        rounds = sent or (len(self._partials) == 1 and not isinstance(partial, Format))
+        on_links = isinstance(partial, Format) or (self._wire is not None and partial == self._wire)
+        rounds = sent or (len(self._partials) == 1 and not on_links)
         return self._round_trip(partial, total) if rounds else total
 
     def _round_trip(self, encoding: Encoding, total: _PartialSum) -> _PartialSum:

@@ -33,6 +33,7 @@ _DEPENDENT_FIELDS = {
         "bytes in a row",
         "codec",
     ),
+    "wire_format": ("partial_format", "gather_format", "codec"),
     "hidden": ("bytes in a row",),
     "machine": ("machine's rules",),
     "algorithm": ("gather_format",),

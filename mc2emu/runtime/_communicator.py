@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from mc2emu._arguments import whole_number
-from mc2emu.algorithms._algorithm import Algorithm
+from mc2emu.algorithms._builtin import AlgorithmLike
 from mc2emu.calls._call import Arguments, Call
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._feedback import ErrorFeedback
@@ -149,8 +149,9 @@ class Communicator(ExpertMethods):
         self,
         x: Tensor,
         *,
-        algorithm: str | Algorithm | None = None,
+        algorithm: AlgorithmLike | None = None,
         out_dtype: DTypeLike | None = None,
+        wire_format: EncodingLike | None = None,
         partial_format: LevelsLike | None = None,
         deterministic: bool | str = False,
         seed: int | None = None,
@@ -168,8 +169,9 @@ class Communicator(ExpertMethods):
         self,
         x: Tensor,
         *,
-        algorithm: str | Algorithm | None = None,
+        algorithm: AlgorithmLike | None = None,
         out_dtype: DTypeLike | None = None,
+        wire_format: EncodingLike | None = None,
         partial_format: LevelsLike | None = None,
         deterministic: bool | str = False,
         gather_format: EncodingLike | None = None,
@@ -177,13 +179,15 @@ class Communicator(ExpertMethods):
         feedback: ErrorFeedback | None = None,
         out: Array | None = None,
     ) -> Array:
-        """Sum `x` over the ranks. All get the same bits, except under oneshot.
+        """Sum `x` over the ranks. All get the same bits, if the algorithm has an all-gather.
 
         Args:
             x: A QuantizedTensor, or a float32, float16 or bfloat16 array.
-            algorithm: "fullmesh", "doublering", "switchwing", "oneshot", "halvingdoubling",
-                "hierarchical" or an Algorithm.
+            algorithm: A name in `algorithms.BUILTIN`, such as "fullmesh" or "ring"; the path of
+                an MSCCL .xml file; or an Algorithm.
             out_dtype: By default bfloat16 for a quantized `x`, else its dtype.
+            wire_format: For a plain `x`, the format of what crosses a link, and so the default of
+                `partial_format` and `gather_format`. A rank adds its own term as it is.
             partial_format: The format of partial sums; by default that of `x`. A plain dtype
                 rounds after each addition, a quantized format when the sum crosses a link. A
                 list gives the format that they are sent in at each level of the algorithm.
@@ -200,7 +204,7 @@ class Communicator(ExpertMethods):
         self,
         x: _Gathered,
         *,
-        algorithm: str | Algorithm | None = None,
+        algorithm: AlgorithmLike | None = None,
         out: _Gathered | None = None,
     ) -> _Gathered:
         """Concatenate the ranks' tensors along axis 0, whose length may differ by rank.
@@ -215,7 +219,7 @@ class Communicator(ExpertMethods):
         x: Tensor,
         *,
         send_counts: ArrayLike | None = None,
-        algorithm: str | Algorithm | None = None,
+        algorithm: AlgorithmLike | None = None,
         return_counts: bool = False,
         out: Tensor | None = None,
     ) -> Any:
@@ -224,7 +228,7 @@ class Communicator(ExpertMethods):
         Args:
             x: An array of any dtype, or a QuantizedTensor, which stays quantized.
             send_counts: How many rows go to each rank; by default as np.array_split cuts them.
-            algorithm: "fullmesh", "switchwing" (HCCL's pairwise) or an Algorithm.
+            algorithm: "fullmesh", "switchwing" (HCCL's pairwise), an .xml file or an Algorithm.
             return_counts: Return (result, a list of how many rows came from each rank).
             out: As for all_reduce.
         """

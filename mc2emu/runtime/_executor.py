@@ -74,7 +74,7 @@ class _Executable:
         self._longest_staged = min(self._longest_window // 2, cached)
         self._windows: dict[bool, _Windows] = {}
         # No seed and no tensor scale may change the actions from one run to the next.
-        varies = call.scale_exchange or any(map(is_stochastic, (*call.partials, call.gather)))
+        varies = call.scale_exchange or any(map(is_stochastic, call.made_formats))
         small = call.contract.reduces and math.prod(call.shape) <= _TAPED_ELEMENTS
         self.can_tape, self.has_run = small and not varies, False
         self.tape: Tape | None = None

@@ -39,8 +39,8 @@ class Routine:
 
     @cached_property
     def waits_often(self) -> bool:
-        """Whether rank 0 has more than two steps after merging, as in a ring. Same on all ranks."""
-        return len(Program(self._call, 0).merged_steps()) > 2
+        """Whether rank 0 waits more than twice after merging, as in a ring. Same on all ranks."""
+        return sum(bool(x.sends or x.receives) for x in Program(self._call, 0).merged_steps()) > 2
 
     @cached_property
     def is_direct(self) -> bool:

@@ -106,7 +106,7 @@ def _steps(call: Collective, alignment: int, machine: Machine, slowdown: float) 
     load = load_of(call)._replace(alignment=alignment)
     graph, routes = assign_links(load, machine)
     # A tensor larger than HCCL's window takes several loops, and each loop pays the latencies.
-    size = byte_count(call.payload, whole(call.size_shape))
+    size = byte_count(call.sent, whole(call.size_shape))
     loops = math.ceil(size / (machine.window_mib * 2**20))
     costs = _costs(load, graph, routes.level, machine, slowdown)
     work = _addition_times(load, graph, machine, loops)

@@ -49,7 +49,7 @@ class Traffic:
             encodings[call.payload], sends = 0, _rooted_sends(call, self.nodes_per_rank)
         else:
             self.rotation, traced = (trace := call.trace()).rotation, len(trace.steps)
-            self.nodes_per_rank = 1 + max(map(len, trace.steps))
+            self.nodes_per_rank = 1 + max(map(len, trace.steps)) + (call.wire is not None)
         for rank in range(traced):
             program = Program(call, rank)
             piece = [slot.piece.block * self.lanes + slot.piece.lane for slot in program.slots]
@@ -172,7 +172,8 @@ class Load(NamedTuple):
     def graph(self, period: int) -> Graph:
         """Return the smallest graph that represents all ranks, if links repeat every `period`."""
         rotation = self.traffic.rotation
-        repeats = self.uniform and rotation and (period == 1 or not period % rotation.width)
+        strides = rotation.strides if rotation else ()
+        repeats = self.uniform and not any(period % x and x % period for x in strides)
         return self.traffic.graph(period if repeats else self.traffic.ranks)
 
     def sizes(self, graph: Graph) -> Array:
@@ -220,7 +221,7 @@ def _sizes(call: Collective) -> tuple[Array, Array, int, bool]:
     )
     ranges = (byte_ranges(call.payload, ownership.block(block))[0] for block in blocks[:-1])
     alignment = math.gcd(ALIGNMENT, *(stop - start for start, stop in ranges))
-    steps = {1, traffic.rotation.width if traffic.rotation else 1}
+    steps = {1, *(traffic.rotation.strides if traffic.rotation else ())}
     moved = [traffic.rotated(np.arange(traffic.pieces), by) for by in steps]
     uniform = all(np.array_equal(x, x[order]) for x in (elements, *sizes) for order in moved)
     return elements, sizes.ravel(), alignment, uniform and traffic.rotation is not None

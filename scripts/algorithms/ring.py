@@ -1,23 +1,10 @@
-"""A plain ring: mc2emu run all_reduce --algorithm scripts/algorithms/ring.py:ring"""
+"""The built-in ring with near-equal blocks, in place of HCCL's slices of 128 bytes.
 
-from collections.abc import Iterator
+mc2emu run all_reduce --algorithm scripts/algorithms/ring.py:ring
+"""
 
-from mc2emu.algorithms import Algorithm, Receive, Send, Step, Sum
+from dataclasses import replace
 
+from mc2emu.algorithms import BUILTIN
 
-def reduce_scatter(rank: int, size: int) -> Iterator[Step]:
-    """Each block starts one rank past its owner, and gains a term at every hop."""
-    left, right = (rank - 1) % size, (rank + 1) % size
-    for step in range(1, size):
-        leaving, arriving = (rank - step) % size, (left - step) % size
-        yield [Send(right, leaving), Receive(left, arriving), Sum((left, rank), arriving)]
-
-
-def all_gather(rank: int, size: int) -> Iterator[Step]:
-    """Each rank forwards the block that it received last."""
-    left, right = (rank - 1) % size, (rank + 1) % size
-    for step in range(size - 1):
-        yield [Send(right, (rank - step) % size), Receive(left, (left - step) % size)]
-
-
-ring = Algorithm("ring", reduce_scatter=reduce_scatter, all_gather=all_gather)
+ring = replace(BUILTIN["ring"], slices=None)

@@ -59,7 +59,7 @@ class _Replay:
     def __init__(self, call: Collective, adder: Adder) -> None:
         self._adder = adder
         # A fixed order, and the keys of stochastic rounding, do not rotate with the ranks.
-        noisy = any(map(is_stochastic, (*call.partials, call.gather)))
+        noisy = any(map(is_stochastic, call.made_formats))
         self._rotation = None if noisy or call.order else call.trace().rotation
         self._programs = [Program(call, r) for r in range(1 if self._rotation else call.ranks)]
         self._additions: dict[_RankSlot, Addition] = {}
