@@ -25,7 +25,7 @@ from mc2emu.algorithms._symmetric import Rotation, rotation_of
 
 
 class Slicing(NamedTuple):
-    """How HCCL cuts an unquantized all-reduce into blocks: each level cuts the slices of the last."""
+    """How HCCL cuts an unquantized all-reduce into blocks. Each level cuts the last one's."""
 
     rule: str  # of the top level: "ring", "nhr" or "pipeline"
     widths: tuple[int, ...] = ()  # the ranks of each level below it, from a server's on

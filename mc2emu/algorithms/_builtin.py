@@ -59,13 +59,10 @@ def hierarchical(
         raise ValueError(
             "servers_per_supernode and across make a third level; give both or neither"
         )
-    if first == "between":
-        inner, upper = (*_LOWER, HALVINGDOUBLING), _LOWER
-    else:
-        inner, upper = (*_LOWER, DOUBLING), _TOP
+    inner, upper = (HALVINGDOUBLING, _LOWER) if first == "between" else (DOUBLING, _TOP)
     return _hierarchical(
         _server_ranks(ranks_per_server),
-        _level(within, "within", *inner),
+        _level(within, "within", *_LOWER, inner),
         _level(between, "between", *(upper if across is None else _LOWER)),
         first,
         None if servers is None else whole_number(servers, "servers_per_supernode", 1, RANKS),

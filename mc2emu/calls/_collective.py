@@ -146,8 +146,8 @@ class CollectiveCall(Call):
         if isinstance(self.turn.payload, Format):
             quantized = self.local == self.turn.payload
             facts = {**facts, "input": "quantized" if quantized else "unquantized"}
-        if self.turn.wire is not None:  # so that no table of usual sums covers it
-            facts = {**facts, "partial_format": ",".join(map(str, self.turn.partials))}
+        if self.turn.wire is not None:
+            op = f"{op} with a wire_format"
         # A collective that does not add only moves bytes.
         ignored = () if self.turn.contract.reduces else ("dtype",)
         return CallFacts(op, {name: x for name, x in facts.items() if name not in ignored})

@@ -14,7 +14,7 @@ import numpy as np
 from mc2emu._arguments import whole_number
 from mc2emu._limits import check_size, rank_count
 from mc2emu.algorithms._algorithm import offers
-from mc2emu.algorithms._builtin import AUTO, OF_MC2, is_auto
+from mc2emu.algorithms._builtin import AUTO, OF_MC2, hierarchical, is_auto, pipeline
 from mc2emu.calls._call import Arguments, Call, Operator, bind
 from mc2emu.calls._matmul import MatmulCall
 from mc2emu.collectives._collective import block_lengths
@@ -27,7 +27,7 @@ from mc2emu.formats._rows import as_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import Machine
-from mc2emu.machines._target import Places, Target, target_of
+from mc2emu.machines._target import Places, Target, ranks_in_a_server, target_of
 from mc2emu.npu._operands import is_integer, operand_kind
 
 FORMATS = "int8", "fp8_e4m3", "hif8", "mxfp8_e4m3", "mxfp4_e2m1"  # compared by default
@@ -104,8 +104,13 @@ class Workload(ABC):
         return [] if main in supplied else [f"{spread} {self.dtype}, seed {seed}"]
 
     def algorithms(self, machine: Machine) -> list[Any]:
-        """List the algorithms to compare by default."""
-        offered = [each for each in OF_MC2 if offers(each, self.operator.contract)]
+        """List the algorithms to compare by default: MC2's, and across servers three more."""
+        usual = [*OF_MC2]
+        if self.operator.contract.has_algorithms and (
+            width := ranks_in_a_server(machine, self.ranks)
+        ):
+            usual += [hierarchical(width), hierarchical(width, between="nhr"), pipeline(width)]
+        offered = [each for each in usual if offers(each, self.operator.contract)]
         return offered if "algorithm" in self.operator.options else [None]
 
     def machine_algorithms(self, machine: Machine) -> list[Any]:

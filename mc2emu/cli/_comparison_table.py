@@ -9,7 +9,14 @@ from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_paragraphs, as_table
 from mc2emu.formats._format import parse_format
 from mc2emu.study._text import as_share
-from mc2emu.study.compare._rows import MARGIN_DB, Row, baseline_of, problem_of
+from mc2emu.study.compare._rows import (
+    MARGIN_DB,
+    Row,
+    baseline_of,
+    choice_of,
+    problem_of,
+    sent_format,
+)
 
 _PARETO, _DEVICE = "", " "  # the headings of the marks
 # The columns that a narrow terminal may leave out. A scheme's name stands for the first ones.
@@ -30,6 +37,8 @@ def as_text(rows: Sequence[Row]) -> str:
         title = [problem] if fits else problem.rsplit(": ", 1)
         text += as_paragraphs(*title, _baseline(problem_rows[0]))
         text += f"\n{as_table(headings, lines, *named, *_SPARE)}\n"
+        if "min_sqnr_db" in first:
+            text += as_paragraphs(*_budget(problem_rows)) + "\n"
 
     legend = [
         f"* Pareto front: over {MARGIN_DB} dB above every faster row with a star, and finite."
@@ -54,13 +63,35 @@ def _baseline(row: Row) -> str:
     return f"{text}; REFUSED: {'; '.join(why)}" if (why := row["baseline_refusals"]) else text
 
 
+def _budget(rows: Sequence[Row]) -> list[str]:
+    """Name the fastest row within the budget, and if the device refuses it, the fastest it runs."""
+    budget = f"the budget of {rows[0]['min_sqnr_db']:g} dB"
+    if not (best := next((row for row in rows if row["fastest_within_budget"]), None)):
+        front = [row for row in rows if row["pareto"]]
+        return [
+            f"No row is within {budget}.",
+            *(f"Most precise: {_summary(x)}" for x in front[-1:]),
+        ]
+    lines = [f"Fastest within {budget}: {_summary(best)}"]
+    if best["runs_on_device"] is False:
+        runs = (_summary(row) for row in rows if row["within_budget"] and row["runs_on_device"])
+        lines.append(f"Of those that the device runs: {next(runs, 'none')}")
+    return lines
+
+
+def _summary(row: Row) -> str:
+    error = _decibels(row["median_row_sqnr_db"])
+    error += " dB" if error[-1].isdigit() else ""
+    return f"{choice_of(row)}; {row['predicted_time_us']:,.1f} us, {row['speedup']:,.2f}x, {error}"
+
+
 def _cells(row: Row, notes: str) -> dict[str, str]:
     """Return a row's cells by their headings, the most important first. Some may be empty."""
     gather, partial = row.get("gather_format"), row.get("partial_format")
-    options = []
-    if partial not in (None, row["format"]):
+    options, sent = [], sent_format(row)
+    if partial not in (None, sent):
         options.append(f"partial sums {partial}")
-    formats = row["format"], gather or "", *(partial or "").split(",")
+    formats = sent, gather or "", *(partial or "").split(",")
     if row["scale_rule"] == "ceil" and any(map(_follows_scale_rule, formats)):
         options.append("ceil scales")
     if row.get("deterministic"):
@@ -70,9 +101,9 @@ def _cells(row: Row, notes: str) -> dict[str, str]:
         _DEVICE: "D" if row["runs_on_device"] else "",
         "scheme": row["scheme"] or "",
         "algorithm": "auto: " * bool(row["auto"] and row["algorithm"]) + (row["algorithm"] or ""),
-        "format": row["format"],
+        "format": f"wire {sent}" if row.get("wire_format") else sent,
         "tiling": row.get("tiling") or "",
-        "gather": "same" if gather == row["format"] else gather or "",
+        "gather": "same" if gather == sent else gather or "",
         ">predicted us": f"{row['predicted_time_us']:,.1f}",
         ">speed-up": f"{row['speedup']:,.2f}x",
         ">median dB": _decibels(row["median_row_sqnr_db"]),

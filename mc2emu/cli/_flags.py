@@ -61,7 +61,7 @@ def parse_options(flags: Mapping[str, Any], offered: Set[str], read: Reader) -> 
     if "format" in flags:
         options["comm_format"] = flags["format"]
     # All ranks of a job must read the files in the same order.
-    for name in sorted(options.keys() & {"comm_format", "partial_format", "gather_format"}):
+    for name in sorted(name for name in options if name.endswith("_format")):
         options[name] = parse_formats(options[name], read)
     if "algorithm" in options:
         options["algorithm"] = load_algorithm(options["algorithm"], read)

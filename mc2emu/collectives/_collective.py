@@ -282,7 +282,8 @@ def _sum_fields(
         raise ValueError(f"gather_format does not apply: {algorithm.name} has no all-gather phase")
     natural = BFLOAT16 if isinstance(payload, Format) else payload
     out = plain_dtype(options.get("out_dtype", natural), "out_dtype")
-    wire, sent, gather = None, payload, out
+    wire, sent = None, payload
+    gather: Encoding = out
     if "wire_format" in options:
         wire = sent = parse_encoding(options["wire_format"], "wire_format")
         gather = wire if gathers else out

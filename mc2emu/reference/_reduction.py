@@ -190,11 +190,11 @@ class Reduction:
     def _add(self, tree: int | Tree, units: Array) -> _PartialSum:
         """Compute a sum in float32, leaving its last addition unrounded to the partial format."""
         if isinstance(tree, int):
-            term = _PartialSum(self._values[tree][units], units, int(tree), 1)
+            own = _PartialSum(self._values[tree][units], units, int(tree), 1)
             # A contribution that has crossed a link is an int with this attribute.
             if self._wire is not None and hasattr(tree, "sent"):
-                return self._round_trip(self._wire, term)
-            return term
+                return self._round_trip(self._wire, own)
+            return own
         # A ring nests its first term once for each rank, which is too deep for recursion.
         nest = [tree]
         while not isinstance(first := nest[-1].terms[0], int):

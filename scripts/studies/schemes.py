@@ -21,6 +21,7 @@ from mc2emu.cli._comparison_table import as_text
 from mc2emu.cli.figures._comparison import draw_tradeoff
 from mc2emu.cli.figures._style import drawing, target
 from mc2emu.machines._files import parse_machine
+from mc2emu.npu._operands import values_of
 from mc2emu.study._inputs import Gpt2Sample
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("formats", "gpt2")]
@@ -48,7 +49,7 @@ def schemes(ranks: int, baseline: str = "fullmesh") -> dict[str, dict[str, Any]]
 
     return {
         "bfloat16": {"algorithm": baseline, "format": "bfloat16"},
-        "EQuARX": scheme("doublering", "int8_g64"),
+        "EQuARX": {"algorithm": "doublering", "wire_format": "int8_g64"},
         "Flash INT8": scheme("fullmesh", "uint8_fp16"),
         "Flash INT6": scheme("fullmesh", "uint4_fp16", "uint8_fp16"),
         "Flash INT4": scheme("fullmesh", "uint4_fp16"),
@@ -81,13 +82,30 @@ def on_the_sample() -> list[dict[str, Any]]:
     ]
 
 
+class OnTheWire(cost.Setting):
+    """A matmul and then an all-reduce, as a fused operator has no wire_format."""
+
+    def row_parallel(self, comm: mc2emu.Communicator, x: Any, w: Any, bias: Any) -> Any:
+        product = values_of(x.astype("bfloat16")) @ values_of(w.astype("bfloat16"))
+        product += 0 if bias is None else bias
+        total = comm.all_reduce(
+            product, algorithm=self.algorithm, wire_format=self.format, out_dtype="bfloat16"
+        )
+        return values_of(total)
+
+
+def setting(options: dict[str, Any]) -> cost.Setting:
+    """Return a scheme as the model's row-parallel layers run it."""
+    kind = OnTheWire if "wire_format" in options else cost.Setting
+    algorithm, format = options.pop("algorithm"), options.pop("wire_format", None)
+    format = format or options.pop("format")
+    return kind(algorithm, format, MODEL_RANKS, MACHINE, tuple(options.items()))
+
+
 def on_the_model(model: Gpt2, windows: Sequence[np.ndarray]) -> str:
     """Return the table of what each scheme costs the model, as its tensor-parallel all-reduce."""
     named = schemes(MODEL_RANKS)
-    settings = [
-        cost.Setting(x.pop("algorithm"), x.pop("format"), MODEL_RANKS, MACHINE, tuple(x.items()))
-        for x in named.values()
-    ]
+    settings = list(map(setting, named.values()))
     shown = "perplexity", "kl_divergence", "top1_agreement", "wire_bytes"
     lines = [
         [name, *(cost.COLUMNS[key].format(row[key]) for key in shown)]

@@ -1,4 +1,4 @@
-"""The built-in schedules and the two examples against their closed forms."""
+"""The built-in schedules and the two-level example against their closed forms."""
 
 from collections import Counter
 
@@ -75,7 +75,8 @@ def test_the_npus_codes():
         "switchwing": (3, 1),
         "oneshot": (None, 1),
         "halvingdoubling": (None, 1),
-        "hierarchical": (None, 1),
+        **dict.fromkeys(["hierarchical", "ring", "nhr", "nhr_oneshot"], (None, 1)),
+        **dict.fromkeys(["doubling", "pipeline"], (None, 1)),
     }
 
 
@@ -92,14 +93,6 @@ def test_the_npus_codes():
 )
 def test_the_npus_halving_tree(size, tree):
     assert FixedOrder("halving").terms(size) == (tree,)
-
-
-@pytest.mark.parametrize("size", SIZES)
-def test_the_ring_example(size):
-    for own in example("ring").check("all_reduce", size):
-        assert [leaves(own[b, 0]) for b in range(size)] == [
-            walk(b + 1, 1, size) for b in range(size)
-        ]
 
 
 @pytest.mark.parametrize(("size", "per_server"), [(1, 1), (6, 1), (6, 2), (6, 6), (8, 4), (32, 8)])

@@ -10,6 +10,7 @@ import pytest
 import mc2emu
 from mc2emu import reference
 from mc2emu.algorithms import BUILTIN, Algorithm, Receive, ScheduleError, Send, Sum, symmetric
+from mc2emu.algorithms._builtin import parse_algorithm
 from mc2emu.collectives._program import Program
 from mc2emu.machines._files import parse_machine
 from mc2emu.timing._routes import assign_links
@@ -97,20 +98,32 @@ def test_the_same_prediction(algorithm, op, machine):
 
 @pytest.mark.parametrize("op", ["reduce_scatter", "all_gather", "all_reduce"])
 @pytest.mark.parametrize(
-    ("levels", "ranks", "is_symmetric"),
+    ("name", "ranks", "is_symmetric"),
     [
-        ((8, "fullmesh", "fullmesh"), 32, True),
-        ((4, "doublering", "switchwing"), 24, True),
-        ((16, "switchwing", "doublering"), 48, True),
-        ((3, "fullmesh", "doublering"), 24, True),
-        ((5, "fullmesh", "fullmesh"), 24, False),
-        ((8, "fullmesh", "halvingdoubling"), 32, False),
+        ("hierarchical", 32, True),
+        ("hierarchical:ranks_per_server=4:within=doublering:between=switchwing", 24, True),
+        ("hierarchical:ranks_per_server=16:within=switchwing:between=doublering", 32, True),
+        ("hierarchical:ranks_per_server=3:between=halvingdoubling", 24, True),
+        (
+            "hierarchical:ranks_per_server=4:within=halvingdoubling:between=nhr:first=between",
+            24,
+            True,
+        ),
+        (
+            "hierarchical:ranks_per_server=4:between=ring:servers_per_supernode=3:across=nhr",
+            24,
+            True,
+        ),
+        ("pipeline:ranks_per_server=4", 24, True),
+        ("halvingdoubling", 16, True),
+        ("hierarchical:ranks_per_server=5", 12, False),
+        ("hierarchical:ranks_per_server=4:between=halvingdoubling", 12, False),
     ],
 )
 def test_two_levels_are_symmetric_if_both_are_and_the_servers_are_full(
-    op, levels, ranks, is_symmetric
+    op, name, ranks, is_symmetric
 ):
-    algorithm = mc2emu.algorithms.hierarchical(*levels)
+    algorithm = parse_algorithm(name)
     once, each = (bound(op, ranks, x, "int8") for x in (algorithm, general(algorithm)))
     assert len(once.trace().steps) == (1 if is_symmetric else ranks)
 

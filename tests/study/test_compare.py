@@ -15,6 +15,7 @@ from mc2emu import (
     spawn,
 )
 from mc2emu.algorithms import BUILTIN, hierarchical
+from mc2emu.cli._comparison_table import as_text
 from mc2emu.npu._cube import Cube
 from mc2emu.study.compare._replay import replayed_sums
 
@@ -83,6 +84,40 @@ def test_the_pareto_front_is_over_all_rows_and_the_devices_is_apart():
     assert [row["format"] for row in rows if row["pareto_on_device"]] == ["int8", "bfloat16"]
     assert all(row["runs_on_device"] == (not row["refusals"]) for row in rows)
     assert sorted(rows, key=lambda row: row["predicted_time_us"]) == rows
+
+
+def test_the_fastest_row_within_an_error_budget():
+    call = {"m": 16384, "ranks": 4, "error_rows": 8, "algorithms": "fullmesh"}
+    call |= {"formats": ["bfloat16", "int8", "mxfp4"]}
+    for budget, wanted in (10, ["mxfp4_e2m1"]), (30, ["int8"]), (46, ["bfloat16"]), (90, []):
+        rows = compare("reduce_scatter", **call, min_sqnr_db=budget)
+        assert [row["format"] for row in rows if row["fastest_within_budget"]] == wanted
+        assert all(row["within_budget"] == (row["median_row_sqnr_db"] >= budget) for row in rows)
+        text = " ".join(as_text(rows).split())
+        line = f"Fastest within the budget of {budget} dB: fullmesh, {''.join(wanted)};"
+        assert (line if wanted else "Most precise: fullmesh, bfloat16;") in text
+        assert ("the device runs: fullmesh, bfloat16;" in text) == (budget < 46)
+    for bad in "30", float("nan"), True:
+        with pytest.raises(ValueError, match="min_sqnr_db must be a number of decibels"):
+            compare("reduce_scatter", **call, min_sqnr_db=bad)
+
+
+def test_a_scheme_that_overflows_is_not_within_a_budget():
+    x = np.ones((3, 8), np.float16)
+    x[0] = 60000
+    [row] = compare("all_reduce", input=[x, x], algorithms="ring", formats="float16", min_sqnr_db=9)
+    assert row["median_row_sqnr_db"] > 9
+    assert not row["within_budget"]
+
+
+def test_the_default_rows_across_servers():
+    call = {"ranks": 32, "machine": "atlas-a3", "formats": "bfloat16", "error_rows": 1}
+    rows = {row["algorithm"]: row for row in compare("reduce_scatter", m=64, n=64, **call)}
+    own = predict_collective(
+        "reduce_scatter", shape=(64, 64), format="bfloat16", ranks=32, machine="atlas-a3"
+    )
+    assert rows[own.algorithm]["is_baseline"]
+    assert {"hierarchical:ranks_per_server=16", "pipeline:ranks_per_server=16"} < rows.keys()
 
 
 def test_a_users_algorithm_can_be_on_the_front():
@@ -166,7 +201,7 @@ def test_a_baseline_of_options_gets_a_row(op):
     assert rows["x"]["baseline_time_us"] == rows["baseline"]["predicted_time_us"]
 
 
-@pytest.mark.parametrize("algorithm", [*BUILTIN.values(), example("ring")], ids=lambda a: a.name)
+@pytest.mark.parametrize("algorithm", BUILTIN.values(), ids=lambda a: a.name)
 @pytest.mark.parametrize(("ranks", "shape"), [(1, (3, 70)), (4, (3, 200)), (8, (9, 96))])
 def test_the_sums_have_the_bits_that_ranks_give(algorithm, ranks, shape):
     fixed_order = {"deterministic": True, "out_dtype": "float32"}

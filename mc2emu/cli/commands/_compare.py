@@ -52,7 +52,8 @@ def compare(
     machine: str | None = MACHINE,
     algorithms: list[str] | None = _choices(
         None,
-        "Names, auto or file.py:name; by default MC2's own algorithms.",
+        "Names, auto, file.xml or file.py:name. By default MC2's algorithms, the machine's own, "
+        "and across servers some of two levels.",
         "--algorithms",
         "--algorithm",
     ),
@@ -69,6 +70,9 @@ def compare(
     ),
     baseline: str | None = _choices(
         None, "A scheme's name, or options such as format=int8; by default what the machine runs."
+    ),
+    min_sqnr_db: float | None = _choices(
+        None, "Error budget: name the fastest scheme whose median row has this SQNR, in dB."
     ),
     tile_m: str | None = _choices(
         None, "More tilings to try: rows in a turn, as in 256,1024,vendor."

@@ -41,4 +41,8 @@ MACHINE = flag(
     f"The machine whose algorithms, bits, times and refusals apply: {MACHINES}. Without one, a "
     "call has mc2emu's defaults, and is timed on atlas-a2; a quant_ operator is ascend-950's.",
 )
-ALGORITHM_HELP = "A name, auto or file.py:name; by default the machine's, or else fullmesh."
+ALGORITHM_HELP = (
+    "A name that `mc2emu info` lists, auto, an MSCCL file.xml or file.py:name. By default the "
+    "machine's, or else fullmesh."
+)
+WIRE_FORMAT_HELP = "Format of what crosses a link. Unlike --format, it spares a rank's own term."

@@ -31,6 +31,7 @@ from mc2emu.cli.commands._options import (
     JSON,
     MACHINE,
     SKEW_HELP,
+    WIRE_FORMAT_HELP,
     panels,
 )
 from mc2emu.cli.figures._steps import StepDrawing
@@ -70,6 +71,7 @@ def plan(
     out_dtype: str | None = _call(None, "Type of the result; by default a's, or bfloat16."),
     algorithm: str | None = _call(None, ALGORITHM_HELP),
     format: str | None = _call(None, "Format to send, such as mxfp8 or file.py:name."),
+    wire_format: str | None = _call(None, WIRE_FORMAT_HELP),
     partial_format: str | None = _call(None, "Format of partial sums, or one for each level."),
     gather_format: str | None = _call(None, "Format of the all-gather phase."),
     tile_m: str | None = _call(
@@ -145,9 +147,8 @@ def _described(workload: Workload, call: Call, p: Prediction) -> tuple[_Lines, d
         partial_sums = how["partial_format"] if call.turn.rounds_partial_sums else None
         roles = {"partial sums": partial_sums, "gather": how["gather_format"]}
         formats = (f", {role} {name}" for role, name in roles.items() if name)
-        lines["formats"] = (
-            f"payload {how['format']} ({call.payload_bits:.4g} bits){''.join(formats)}"
-        )
+        sent = f"wire {wire}" if (wire := how.get("wire_format")) else f"payload {how['format']}"
+        lines["formats"] = f"{sent} ({call.payload_bits:.4g} bits){''.join(formats)}"
         steps = [list(step) for step in call.turn.algorithm.schedule(call.turn.op, 0, call.ranks)]
         peers = len({action.to for step in steps for action in step if isinstance(action, Send)})
         lines["steps"] = f"{len(steps):,} on rank 0, which sends to {peers:,} of the others"

@@ -13,7 +13,7 @@ import numpy as np
 from mc2emu.cli.figures import _style
 from mc2emu.cli.figures._points import Point, draw_points
 from mc2emu.cli.figures._style import INK, SQNR, TIME, caption, colour_of, key, markers_of
-from mc2emu.study.compare._rows import Row, baseline_of, problem_of
+from mc2emu.study.compare._rows import Row, baseline_of, problem_of, sent_format
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +32,8 @@ TIME_KEY, SPEEDUP_KEY, SQNR_KEY = "predicted_time_us", "speedup", "median_row_sq
 _LABELS = {TIME_KEY: TIME, SPEEDUP_KEY: "predicted speed-up over the baseline", SQNR_KEY: SQNR}
 _FRONT: dict[str, Any] = {"color": "0.55", "ls": "-", "lw": 1}
 _BASELINE: dict[str, Any] = {"color": INK, "ls": "--", "lw": 0.8}
+_BUDGET: dict[str, Any] = {"color": "#cc3311", "ls": ":", "lw": 1}
+_CHOSEN: dict[str, Any] = {"color": "#cc3311", "marker": "o", "ms": 12, "mfc": "none"}
 
 
 def draw_tradeoff(figure: Figure, rows: Sequence[Row]) -> None:
@@ -41,17 +43,17 @@ def draw_tradeoff(figure: Figure, rows: Sequence[Row]) -> None:
     ]
     across = len(problems) if len(problems) < 4 else 2 if len(problems) == 4 else 3
     down = math.ceil(len(problems) / across)
-    figure.set_size_inches(5 * across + 2.2, max(4 * down, 0.2 * len(legend_keys(rows)) + 1))
+    figure.set_size_inches(5 * across + 2.2, max(4 * down, 0.2 * len(legend_keys(rows)) + 1.5))
     markers, panels = markers_of(row["algorithm"] for row in rows), {}
     for index, (name, panel_rows) in enumerate(problems, 1):
         axes = figure.add_subplot(down, across, index, xscale="log", ylabel=SQNR)
         about = [*name.split(": ", 1)[:1], f"{name.partition(': ')[2]}{_gathers(panel_rows)}"]
-        axes.set_title(caption(*about, baseline_of(panel_rows[0]), width=70))
+        axes.set_title(caption(*about, baseline_of(panel_rows[0]), width=58))
         axes.set_xlabel(TIME + _calibration(panel_rows))
         height = _heights(panel_rows)
         # The rows come fastest first.
         fastest = {(_series(row), row["runs_on_device"]): row for row in reversed(panel_rows)}
-        shown = sorted(fastest.values(), key=lambda x: (not x["is_baseline"], not x["pareto"]))
+        shown = sorted(fastest.values(), key=_precedence)
         points = [Point(x[TIME_KEY], height(x), _look(x, markers), x["scheme"]) for x in shown]
         axes.update_datalim([point[:2] for point in points if not math.isnan(point.y)])
         front = [row for row in panel_rows if row["pareto"]]
@@ -59,11 +61,18 @@ def draw_tradeoff(figure: Figure, rows: Sequence[Row]) -> None:
             [row[TIME_KEY] for row in front], list(map(height, front)), where="post", **_FRONT
         )
         axes.axvline(panel_rows[0]["baseline_time_us"], **_BASELINE)
+        if math.isfinite(budget := rows[0].get("min_sqnr_db", math.inf)):
+            axes.axhline(height({SQNR_KEY: budget}), **_BUDGET)
+        for row in panel_rows:
+            if row.get("fastest_within_budget"):
+                axes.plot(row[TIME_KEY], height(row), **_CHOSEN)
         axes.margins(0.1, 0.08)
         _style.log_ticks(axes.xaxis)
         _sqnr_ticks(axes, panel_rows, height)
         panels[axes] = points
     lines = [key("Pareto front", **_FRONT), key("baseline", **_BASELINE)]
+    if "min_sqnr_db" in rows[0]:
+        lines += [key(f"budget, {budget:g} dB", **_BUDGET), key("fastest within it", **_CHOSEN)]
     figure.legend(handles=[*legend_keys(rows), *lines], loc="outside right center")
     draw_points(figure, panels)
 
@@ -107,7 +116,7 @@ def draw_curve_panel(
     lines, points = [], []
     for curve in curves.values():
         *_, last = curve.values()
-        colour = colour_of(last["format"])
+        colour = colour_of(sent_format(last))
         lines += axes.plot(list(curve), list(map(height, curve.values())), color=colour)
         points += [
             Point(x, height(row), _look(row, markers), row["scheme"] if row is last else None)
@@ -148,19 +157,26 @@ def _interleave(axes: Axes, lines: Sequence[Line2D]) -> None:
 def _series(row: Row) -> tuple[object, ...]:
     """Return a key that all tilings and sizes of one scheme share."""
     return (
-        (row["scheme"],) if row["scheme"] else (row.get("auto") or row["algorithm"], row["format"])
+        (row["scheme"],)
+        if row["scheme"]
+        else (row.get("auto") or row["algorithm"], sent_format(row))
     )
 
 
+def _precedence(row: Row) -> tuple[bool, ...]:
+    """Order points by their claim to their true place."""
+    return not row.get("fastest_within_budget"), not row["is_baseline"], not row["pareto"]
+
+
 def _look(row: Row, markers: Mapping[str, str]) -> dict[str, Any]:
-    colour = colour_of(row["format"])
+    colour = colour_of(sent_format(row))
     filling = "white" if row["runs_on_device"] is False else colour
     return {"marker": markers[row["algorithm"]], "color": colour, "mfc": filling}
 
 
 def legend_keys(rows: Sequence[Row]) -> list[Line2D]:
     """Explain the colours, the markers and their filling."""
-    bits = {row["format"]: row["payload_bits_per_element"] for row in rows}
+    bits = {sent_format(row): row["payload_bits_per_element"] for row in rows}
     keys = [
         key(name, color=colour_of(name), ls="-", lw=3)
         for name in sorted(bits, key=lambda name: (-bits[name], name))
@@ -196,7 +212,7 @@ def _sqnr_ticks(axes: Axes, rows: Sequence[Row], height: Callable[[Row], float])
 def _gathers(rows: Sequence[Row]) -> str:
     """Return a title's suffix that names the gather format, if all quantized rows agree on it."""
     own = [x for x in rows if x.get("gather_format") and x["payload_bits_per_element"] < 16]
-    if own and all(row["gather_format"] == row["format"] for row in own):
+    if own and all(row["gather_format"] == sent_format(row) for row in own):
         return "; gathered in the same format"
     gathers = {row["gather_format"] for row in own}
     return f"; gathered in {gathers.pop()}" if len(gathers) == 1 else ""

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import ELEMENTS
-from mc2emu.algorithms._algorithm import Algorithm
-from mc2emu.algorithms._builtin import is_auto
+from mc2emu.algorithms._builtin import AlgorithmLike, is_auto
 from mc2emu.calls._call import Call
 from mc2emu.calls._workload import VENDOR, Workload
 from mc2emu.formats._format import EncodingLike
@@ -25,7 +24,7 @@ from mc2emu.machines._scope import WINDOW
 from mc2emu.machines.cutter._cut import UnknownCutError
 from mc2emu.study._measures import Errors
 from mc2emu.study.compare._grid import DEFAULT, PLANNED, UNFUSED, Grid, Tiling
-from mc2emu.study.compare._rows import Row, ranked
+from mc2emu.study.compare._rows import Row, mark_budget, parse_budget, ranked
 from mc2emu.study.compare._sampler import Sampler
 from mc2emu.study.compare._schemes import Scheme, SchemeOptions
 from mc2emu.timing._predict import bfloat16_bytes, predict
@@ -45,10 +44,11 @@ def compare(
     n: Lengths = None,
     shape: Sequence[int] | int | None = None,
     ranks: Lengths = None,
-    algorithms: str | Algorithm | Iterable[str | Algorithm] | None = None,
+    algorithms: AlgorithmLike | Iterable[AlgorithmLike] | None = None,
     formats: EncodingLike | Iterable[EncodingLike] | None = None,
     schemes: Mapping[str, SchemeOptions] | None = None,
     baseline: str | SchemeOptions | None = None,
+    min_sqnr_db: float | None = None,
     machine: MachineLike | None = None,
     dtype: EncodingLike | None = None,
     input: str | os.PathLike[str] | Sequence[Tensor] | None = None,
@@ -71,9 +71,13 @@ def compare(
 
     There is a row for each of `algorithms` in each of `formats`, and for each of `schemes`, which
     maps a name to its options: algorithm, format, scale_rule, and where the operator has them
-    partial_format, gather_format, out_dtype, deterministic, tile_m and comm_mode. Speed-up is over
-    `baseline`: a scheme's name, or a dict of options. By default it is what the machine runs.
-    Each row is the call that those options make with `machine`, as in `predict_collective`.
+    wire_format, partial_format, gather_format, out_dtype, deterministic, tile_m and comm_mode.
+    Speed-up is over `baseline`: a scheme's name, or a dict of options. By default it is what the
+    machine runs. Each row is the call that those options make with `machine`, as in
+    `predict_collective`.
+
+    `min_sqnr_db` is an error budget. A row is `within_budget` if its results are finite and its
+    median row has that SQNR, and each problem's fastest such row is `fastest_within_budget`.
 
     `m`, `k`, `n`, `ranks` and `tile_m` are each a number or a list; a `tile_m` of "vendor" adds
     the vendor's cut where it is known. A collective's tensor is (m, n), or `shape`. Time is
@@ -99,6 +103,7 @@ class Comparison:
     """The work of `compare`, whose arguments it checks."""
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._budget = parse_budget(arguments["min_sqnr_db"])
         self._grid = grid = Grid(arguments)
         self.steps = sum(len(grid.schemes(problem)) for problem in grid.problems)
         rows = whole_number(arguments["error_rows"], "error_rows", 1, _MOST_ERROR_ROWS)
@@ -120,7 +125,10 @@ class Comparison:
             scheme, tiling = self._baseline(problem)
             if self._shows_baseline and not any(row["is_baseline"] for row in problem_rows):
                 problem_rows += self._rows(problem, scheme, [tiling])
-            rows += ranked(problem_rows, self._predicted(problem, scheme, tiling))
+            problem_rows = ranked(problem_rows, self._predicted(problem, scheme, tiling))
+            if self._budget is not None:
+                mark_budget(problem_rows, self._budget)
+            rows += problem_rows
         return rows
 
     def _rows(self, problem: Workload, scheme: Scheme, tilings: Sequence[Tiling]) -> Iterator[Row]:
@@ -169,6 +177,7 @@ class Comparison:
             "engine": prediction.engine,
             **({} if window is None else {"hccl_buffsize_mib": window}),
             "scheme": scheme.name,
+            "wire_format": options.get("wire_format"),
             "partial_format": options["partial_format"] if turn.rounds_partial_sums else None,
             **{name: options[name] for name in ("gather_format", "scale_rule", "deterministic")},
             "bits_per_element": round(16 * prediction.wire_bytes / plain, 4)

@@ -94,6 +94,7 @@ class Grid:
         """Return a scheme's call, with the options that were given for all quantized formats."""
         options = {"scale_rule": self._arguments["scale_rule"], **scheme.options, "tile_m": tile_m}
         options["comm_format"] = format = problem.comm_format(options.pop("format", None))
+        format = problem.comm_format(options.get("wire_format", format))
         if format is not None and not isinstance(format, np.dtype):
             options.setdefault("partial_format", self._arguments["partial_format"])
             algorithm = options.get("algorithm")
@@ -114,12 +115,20 @@ class Grid:
         arguments = self._arguments
         if self._named and arguments["algorithms"] is arguments["formats"] is None:
             return self._named
-        algorithms = several(arguments, "algorithms", problem.algorithms(self._npu()), _algorithm)
+        algorithms = several(arguments, "algorithms", self._usual_algorithms(problem), _algorithm)
         formats = several(arguments, "formats", problem.formats(), problem.comm_format)
         return [
             *self._named,
             *(self._scheme(None, *pair) for pair in itertools.product(algorithms, formats)),
         ]
+
+    def _usual_algorithms(self, problem: Workload) -> list[Any]:
+        """Return the workload's algorithms, and the machine's own for this problem."""
+        usual = problem.algorithms(self._npu())
+        if self._arguments["algorithms"] is None and "algorithm" in self._options:
+            calls = (self.call(problem, scheme, None) for scheme in self.machine_schemes(problem))
+            usual += [call.describe()["algorithm"] for call in calls]
+        return usual
 
     def _scheme(self, name: str | None, algorithm: Any, format: Any) -> Scheme:
         """Return the same scheme for every problem, so that they share its break-even point."""

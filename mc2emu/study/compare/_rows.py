@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 from mc2emu.study._text import counted
@@ -27,10 +28,41 @@ def baseline_of(row: Row) -> str:
     return f"baseline {row['baseline'].removeprefix('baseline: ')}"
 
 
+def sent_format(row: Row) -> str:
+    """Return the format in which a row's contributions travel."""
+    return str(row.get("wire_format") or row["format"])
+
+
+def choice_of(row: Row) -> str:
+    """Name a row by its scheme, algorithm, format and tiling."""
+    parts = ", ".join(filter(None, [row["algorithm"], sent_format(row), row["tiling"]]))
+    return f"{row['scheme']}: {parts}" if row["scheme"] else parts
+
+
+def parse_budget(value: object) -> float | None:
+    """Check an error budget. Infinity asks for exact results."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
+        raise ValueError(f"min_sqnr_db must be a number of decibels, such as 30; got {value!r}")
+    return float(value)
+
+
+def mark_budget(rows: Sequence[Row], decibels: float) -> None:
+    """Mark which of one problem's rows are within an error budget, and the fastest of them."""
+    within = [row for row in rows if not row["non_finite_rows"] and row[_SQNR] >= decibels]
+    fastest = min(within, key=lambda row: (row[_TIME], -row[_SQNR]), default=None)
+    for row in rows:
+        row |= {
+            "min_sqnr_db": decibels,
+            "within_budget": any(row is other for other in within),
+            "fastest_within_budget": row is fastest,
+        }
+
+
 def ranked(rows: Sequence[Row], baseline: Row) -> list[Row]:
     """Add speed-ups to one problem's rows, mark the Pareto fronts, and sort by time."""
-    parts = [baseline.get(key) for key in ("algorithm", "format", "tiling")]
-    named = f"{baseline['scheme']}: {', '.join(filter(None, parts))}"
+    named = choice_of(baseline)
     front = _front(rows)
     on_device = _front([row for row in rows if not row["refusals"]])
     for row in rows:

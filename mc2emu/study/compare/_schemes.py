@@ -16,7 +16,8 @@ EVERY_SCHEMES_OPTIONS = "algorithm", "format", "scale_rule"
 # A scheme may have the further options only if its operator takes them.
 SCHEME_OPTIONS = (
     *EVERY_SCHEMES_OPTIONS,
-    *("partial_format", "gather_format", "out_dtype", "deterministic", "tile_m", "comm_mode"),
+    *("wire_format", "partial_format", "gather_format"),
+    *("out_dtype", "deterministic", "tile_m", "comm_mode"),
 )
 
 
