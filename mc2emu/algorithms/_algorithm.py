@@ -75,6 +75,13 @@ class Algorithm:
         if not self.ops:
             raise ValueError(f"{self.name} needs a schedule for one of {', '.join(SCHEDULED)}")
         whole_number(self.lanes, "lanes", 1, PIECES)
+        cut = self.slices
+        if cut is not None and not (
+            isinstance(cut, Slicing) and self.lanes == (cut.in_server or 1)
+        ):
+            raise ValueError(
+                f"slices must be None, or a built-in algorithm's with its lanes; got {cut!r}"
+            )
         if self.blocks is not None:
             whole_number(self.blocks, "blocks", 1, PIECES)
         if self.blocks is not None and self.all_reduce is None:

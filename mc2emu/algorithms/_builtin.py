@@ -141,7 +141,7 @@ def parse_algorithm(spec: AlgorithmLike | None) -> Algorithm:
     if is_msccl(spec):
         return read_msccl(spec)
     if not isinstance(spec, str):
-        raise TypeError(f"algorithm must be a name, an .xml file or an Algorithm, got {spec!r}")
+        raise TypeError(f"algorithm must be a name or an Algorithm, or an .xml file; got {spec!r}")
     if is_auto(spec):
         raise ValueError("algorithm 'auto' is a machine's choice, so it needs a machine")
     name, *parameters = spec.lower().split(":")

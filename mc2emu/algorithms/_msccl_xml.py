@@ -62,6 +62,7 @@ class XmlAlgorithm:
     def __init__(self, text: bytes) -> None:
         self.threads: dict[tuple[int, int], list[Instruction]] = {}  # by rank and thread block
         self._open: list[dict[str, str]] = []
+        self._owners: dict[tuple[int, str, int, int], list[Instruction]] = {}  # of each connection
         self._elements = self._moved = 0
         self._parser = parser = expat.ParserCreate()
         parser.StartDoctypeDeclHandler = self._refuse_doctype
@@ -151,6 +152,9 @@ class XmlAlgorithm:
             raise ValueError(
                 f"this step needs another rank as its thread block's {key}, got {peer}"
             )
+        connection = self._rank, key, peer, self._channel
+        if self._owners.setdefault(connection, self._thread) is not self._thread:
+            raise ValueError(f"two thread blocks have {key}={peer} and chan={self._channel}")
         return peer
 
     def _text(self, name: str, depth: int = -1) -> str:

@@ -266,10 +266,11 @@ def _in_servers(name: str, parameters: Sequence[str], width: int | None = None) 
         }
     given = {"ranks_per_server": "auto" if name == "pipeline" else "8"}
     for text in parameters:
-        key, _, given[key] = text.partition("=")
-        if key not in allowed or not re.fullmatch(allowed[key], given[key]):
+        key, _, value = text.partition("=")
+        if key not in allowed or not re.fullmatch(allowed[key], value):
             choices = ", ".join(f"{key}={x}".replace(count, "N") for key, x in allowed.items())
             raise ValueError(f"{name} takes {choices}; got {text!r}")
+        given[key] = value
     if ("across" in given) != ("servers_per_supernode" in given):
         raise ValueError(
             "servers_per_supernode and across make a third level; give both or neither"

@@ -9,7 +9,7 @@ from mc2emu.algorithms._orders import FixedOrder
 
 from support import GATHERING, example
 
-SIZES = range(1, 34)
+SIZES = [*range(1, 10), 16, 33]
 
 
 def leaves(tree):

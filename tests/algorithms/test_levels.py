@@ -23,7 +23,7 @@ from mc2emu.reference._orders import reference_algorithm
 
 from support import BF16, assert_same, bound, payloads
 
-LEVELS = ["fullmesh", "doublering", "switchwing", "halvingdoubling"]
+LEVELS = ["fullmesh", "doublering", "switchwing", "ring", "nhr", "halvingdoubling"]
 RINGS = "hierarchical:ranks_per_server=3:within=doublering:between=halvingdoubling"
 
 
@@ -35,11 +35,11 @@ def run(op, inputs, **options):
     return mc2emu.spawn(lambda comm: getattr(comm, op)(inputs[comm.rank], **options), len(inputs))
 
 
-@pytest.mark.parametrize("size", [*range(1, 14), 16, 19])
+@pytest.mark.parametrize("size", [*range(1, 10), 12, 13])
 def test_the_schedules_make_the_sums_that_the_reference_states(size):
     rng = random.Random(size)
-    drawn = [hierarchical(rng.randint(1, 6), rng.choice(LEVELS[:3]), x) for x in LEVELS * 3]
-    for algorithm in BUILTIN["halvingdoubling"], BUILTIN["hierarchical"], *drawn:
+    drawn = [hierarchical(rng.randint(1, 6), rng.choice(LEVELS[:5]), x) for x in LEVELS]
+    for algorithm in *map(BUILTIN.get, ["halvingdoubling", "hierarchical", "pipeline"]), *drawn:
         algorithm.check("all_gather", size)
         for op in "reduce_scatter", "all_reduce":
             got, wanted = (

@@ -178,6 +178,7 @@ BROKEN = {
     "line 4: src ends at chunk 4, but buffer i has 3": RING.replace('cnt="1"', 'cnt="4"', 1),
     "needs another rank as its thread block's send": RING.replace('send="1"', 'send="-1"'),
     "two thread blocks with id 0": PAIRS.replace('tb id="1"', 'tb id="0"'),
+    "two thread blocks have send=1 and chan=0": PAIRS.replace('send="2"', 'send="1"', 1),
     "s must count": RING.replace('s="1" type', 's="7" type'),
     "cnt is 1, but the sender's is 2": RING.replace('cnt="1"', 'cnt="2"', 1),
     "deadlock: 3 thread blocks .* line 4, 13, 22": RING.replace('type="s"', 'type="r"'),

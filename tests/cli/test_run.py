@@ -188,7 +188,7 @@ def test_algorithms_from_files(report):
         ("all_reduce --shape 4,-1", "--shape must be"),
         ("all_reduce --shape 99999999,99999999", "beyond the limit"),
         ("all_reduce --dtype int8", "dtype must be float32"),
-        ("all_reduce --algorithm ring", "one of fullmesh"),
+        ("all_reduce --algorithm star", "one of fullmesh"),
         ("all_reduce --algorithm doublering --deterministic", "cannot choose the order"),
         ("all_gather --out-dtype fp32", "--out-dtype does not apply to all_gather"),
         ("all_reduce --algorithm none.py:ring", "none.py: No such file"),

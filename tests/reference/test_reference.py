@@ -58,7 +58,7 @@ def test_oneshot_ranks_differ_unless_deterministic():
         ([], {}, "got none"),
         ([np.ones(2, "f4"), np.ones(3, "f4")], {}, r"rank 1 has float32 \(3,\)"),
         ([np.ones(2)], {}, "float64"),
-        ([np.ones(2, "f4")], {"algorithm": "ring"}, "'ring'"),
+        ([np.ones(2, "f4")], {"algorithm": "star"}, "'star'"),
         ([np.ones(2, "f4")], {"algorithm": "switchwing", "deterministic": True}, "deterministic"),
         ([np.ones(2, "f4")], {"algorithm": "oneshot", "gather_format": "fp8"}, "gather_format"),
     ],

@@ -30,7 +30,7 @@ def errors(world, call):
 BAD = [
     (lambda c: c.all_reduce(X.astype(float)), TypeError, "got float64"),
     (lambda c: c.all_reduce(None), TypeError, "x must be a QuantizedTensor"),
-    (lambda c: c.all_reduce(X, algorithm="ring"), ValueError, "one of fullmesh.*'ring'"),
+    (lambda c: c.all_reduce(X, algorithm="star"), ValueError, "one of fullmesh.*'star'"),
     (lambda c: c.all_reduce(X, algorithm=2), TypeError, "a name or an Algorithm"),
     (lambda c: c.all_reduce(X, algoritm="oneshot"), TypeError, "algoritm"),
     (lambda c: c.all_reduce(X, out_dtype="int8"), ValueError, "out_dtype.*'int8'"),

@@ -32,7 +32,8 @@ def test_a_format_that_overflows_gets_no_star_and_its_rows_are_counted(cli):
 def test_a_gain_within_the_noise_earns_no_star():
     def row(time, decibels):
         fields = {"predicted_time_us": time, "median_row_sqnr_db": decibels}
-        return fields | {"non_finite_rows": 0, "refusals": [], "scheme": ""}
+        fields |= dict.fromkeys(["scheme", "algorithm", "format", "tiling"], "")
+        return fields | {"non_finite_rows": 0, "refusals": []}
 
     rows = [row(1, 30), row(2, 30.01), row(3, 30.08), row(4, 30.15), row(4, 29), row(5, np.inf)]
     assert [x["pareto"] for x in ranked(rows, rows[0])] == [True, False, False, True, False, True]
