@@ -40,6 +40,7 @@ def test_the_reference_follows_a_ring_of_the_most_ranks():
     tree = mc2emu.reference._orders._order("doublering", range(1024), 1023, 0, 0)
 
     class Ring:
+        slices = None
         lanes, gathers, reorderable = 1, True, False
 
         def check(self, op, size):

@@ -165,7 +165,8 @@ def is_builtin(name: str) -> bool:
 
 def _parameter(family: str, text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
-    if not equals or key not in (keys := signature(_FAMILIES[family]).parameters) or "," in value:
+    keys = signature(_FAMILIES[family]).parameters
+    if not equals or key not in keys or "," in value:
         raise ValueError(
             f"{family} takes {', '.join(keys)}, each after a colon, as in "
             f"{family}:ranks_per_server=4; got {text!r}"
