@@ -27,7 +27,7 @@ from mc2emu.algorithms._symmetric import Rotation, rotation_of
 class Slicing(NamedTuple):
     """How HCCL cuts an unquantized all-reduce into blocks. Each level cuts the last one's."""
 
-    rule: str  # of the top level: "ring", "nhr" or "pipeline"
+    rule: str  # the top level's: "rounded" up to 128 bytes, that and "permuted", or "floor"
     widths: tuple[int, ...] = ()  # the ranks of each level below it, from a server's on
     in_server: int = 1  # the lanes of a server's slices, or 0 if a server does not cut
 

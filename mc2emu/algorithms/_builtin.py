@@ -109,7 +109,7 @@ def _pipeline(width: int | None) -> Algorithm:
         reduce_scatter=schedules.reduce_scatter,
         all_gather=schedules.all_gather,
         all_reduce=schedules.all_reduce,
-        slices=Slicing("pipeline"),
+        slices=Slicing("floor"),
         for_servers=None if width else pipeline,
     )
 

@@ -30,5 +30,5 @@ DOUBLING = Algorithm(
     all_reduce=Hypercube(_all_reduce, digits=0),
     blocks=1,
     gathers=False,
-    slices=Slicing("ring"),
+    slices=Slicing("rounded"),
 )

@@ -60,9 +60,8 @@ class TwoLevels(Symmetric):
         if size % width or self._fixed_blocks:
             return None
         for level, ranks, stride in (self.within, width, 1), (self.between, size // width, width):
-            contracts = [REDUCE_SCATTER, ALL_GATHER] if level.reduce_scatter else [ALL_REDUCE]
-            contracts += self._all_reduce_between if level is self.between else []
-            found, *others = {symmetry(level, contract, ranks) for contract in contracts}
+            phases = [REDUCE_SCATTER, ALL_GATHER] if level.reduce_scatter else []
+            found, *others = {symmetry(level, x, ranks) for x in (*phases, *_all_reduce_of(level))}
             if found is None or others:
                 return None
             strides |= {stride * own for own in (1, *found.strides)}
@@ -79,23 +78,14 @@ class TwoLevels(Symmetric):
         return chain(*(levels if self.between_first else reversed(levels)))
 
     def all_reduce(self, rank: int, size: int) -> Iterator[Step]:
-        """Sum within servers, all-reduce between them, and gather what they have scattered."""
-        if self.between_first:
-            yield from chain(self.reduce_scatter(rank, size), self.all_gather(rank, size))
-            return
-        scatters = self.within.reduce_scatter is not None
-        yield from self._in_server(REDUCE_SCATTER if scatters else ALL_REDUCE, rank, size)
-        for contract in self._all_reduce_between:
-            yield from self._on_rails(contract, rank, size)
-        if scatters:
-            yield from self._in_server(ALL_GATHER, rank, size)
-
-    @property
-    def _all_reduce_between(self) -> list[Contract]:
-        """Given phases, a level's own all_reduce fits only with a block per rank and a gather."""
-        level = self.between
-        fits = not level.reduce_scatter or (level.blocks is None and level.gathers)
-        return [ALL_REDUCE] if fits else [REDUCE_SCATTER, ALL_GATHER]
+        """Sum at the first level, all-reduce at the other, and gather what the first scattered."""
+        levels = [(self.within, self._in_server), (self.between, self._on_rails)]
+        (first, outer), (second, inner) = reversed(levels) if self.between_first else levels
+        yield from outer(REDUCE_SCATTER if first.reduce_scatter else ALL_REDUCE, rank, size)
+        for contract in _all_reduce_of(second):
+            yield from inner(contract, rank, size)
+        if first.reduce_scatter:
+            yield from outer(ALL_GATHER, rank, size)
 
     @property
     def _fixed_blocks(self) -> int | None:
@@ -112,7 +102,7 @@ class TwoLevels(Symmetric):
             return
         if contract.reduces and size > width and not self.between_first:
             _check_owner_adds_last(self.within, "within", contract, len(server))
-        blocks: list[list[int]] = [[] for _ in ([0] if contract.regathers else server)]
+        blocks: list[list[int]] = [[] for _ in (server if self.within.reduce_scatter else [0])]
         for block in server if self.between_first else range(self._fixed_blocks or size):
             blocks[block % width % len(blocks)].append(block)
         yield from self._run_among(self.within, contract, rank, server, blocks, _WITHIN)
@@ -166,6 +156,12 @@ class TwoLevels(Symmetric):
 
         for step in algorithm.schedule(contract.name, members.index(rank), len(members)):
             yield list(chain.from_iterable(map(translated, step)))
+
+
+def _all_reduce_of(level: Algorithm) -> list[Contract]:
+    """Use a level's phases, unless its own all_reduce has a block per rank and an all-gather."""
+    fits = not level.reduce_scatter or (level.blocks is None and level.gathers)
+    return [ALL_REDUCE] if fits else [REDUCE_SCATTER, ALL_GATHER]
 
 
 def _check_owner_adds_last(level: Algorithm, role: str, contract: Contract, size: int) -> None:

@@ -50,6 +50,6 @@ NHR = Algorithm(
     "nhr",
     reduce_scatter=symmetric(_reduce_scatter),
     all_gather=symmetric(_all_gather),
-    slices=Slicing("nhr"),
+    slices=Slicing("permuted"),
 )
-NHR_ONESHOT = Algorithm("nhr_oneshot", all_reduce=_one_tree, blocks=1, slices=Slicing("ring"))
+NHR_ONESHOT = Algorithm("nhr_oneshot", all_reduce=_one_tree, blocks=1, slices=Slicing("rounded"))

@@ -33,7 +33,7 @@ RING = Algorithm(
     "ring",
     reduce_scatter=symmetric(partial(_reduce_scatter, [+1])),
     all_gather=symmetric(partial(_all_gather, [+1])),
-    slices=Slicing("ring"),
+    slices=Slicing("rounded"),
 )
 # The front half of each block goes clockwise, and the back half counterclockwise.
 DOUBLERING = Algorithm(

@@ -130,7 +130,7 @@ class LevelCut(RingCut):
         for count in *lower[1:], top:
             cuts = [self.slices(block, elements, count) for block in blocks]
             blocks = [own[index] for index in range(count) for own in cuts]
-        if self.slicing.rule == "nhr":
+        if self.slicing.rule == "permuted":
             each = len(blocks) // top
             places = sorted(range(top), key=_nhr_owners(range(top)).__getitem__)
             blocks = [block for at in places for block in blocks[at * each : (at + 1) * each]]
@@ -149,7 +149,7 @@ class LevelCut(RingCut):
 
 def own_cut(slicing: Slicing, blocks: int, window: int, itemsize: int) -> ByteCut | None:
     """Return the cut of one of HCCL's algorithms. With levels, it needs equal servers."""
-    if slicing.rule == "pipeline":
+    if slicing.rule == "floor":
         return PipelineCut(window, itemsize)
     fills = math.prod(_level_sizes(slicing, blocks)) == blocks
     return LevelCut(window, itemsize, slicing) if fills else None

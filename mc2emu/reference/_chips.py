@@ -135,7 +135,7 @@ def level_owners(
 ) -> tuple[Array, Array] | None:
     """Return each element's block and lane in HCCL's own all-reduces. Unequal servers have none."""
     rule, widths, server_lanes = slices
-    if rule == "pipeline":
+    if rule == "floor":
         place, length = _in_loops(count, blocks * max((window - 16384) // itemsize, 1))
         each = length // blocks
         owner = np.where(each > 0, np.minimum(place // np.maximum(each, 1), blocks - 1), blocks - 1)
@@ -150,7 +150,7 @@ def level_owners(
             each = _up_to_128(length / parts)
             index, place = np.divmod(place, each)
             length = np.minimum(each, length - index * each)
-            permutes = rule == "nhr" and level == len(widths)
+            permutes = rule == "permuted" and level == len(widths)
             block = block + stride * (_nhr_order(parts)[index] if permutes else index)
         if level == 0 and server_lanes == 2:
             lane = _ring(place, length, parts)

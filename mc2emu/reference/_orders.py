@@ -185,11 +185,12 @@ class _BuiltinOrders(NamedTuple):
     def slices(self) -> tuple[str, tuple[int, ...], int] | None:
         *lower, top = self.levels
         if top == "pipeline":
-            return top, (), 1
+            return "floor", (), 1
         is_hccls = top in ("ring", "nhr", "doubling", "nhr_oneshot")
         if not is_hccls or self.between_first or "doublering" in lower[1:]:
             return None
-        return top, self.widths, 0 if lower[:1] == ["doubling"] else self.lanes
+        rule = "permuted" if top == "nhr" else "rounded"
+        return rule, self.widths, 0 if lower[:1] == ["doubling"] else self.lanes
 
     def check(self, op: str, size: int) -> Orders:
         if op not in self.ops:

@@ -153,7 +153,7 @@ def test_the_programs_of_2_to_33_ranks_have_the_references_bits(algorithm):
         (f"{OF_4}:within=doublering:between=nhr", 16),
         (f"{OF_4}:within=doublering:between=nhr", 10),
         (f"{OF_4}:within=doubling:between=nhr", 12),
-        (f"{OF_4}:within=halvingdoubling:between=nhr:first=between", 12),
+        ("hierarchical:ranks_per_server=3:within=halvingdoubling:between=nhr:first=between", 9),
         (f"{OF_2}:between=doubling", 7),
         (f"{OF_2}:between=ring:servers_per_supernode=2:across=nhr", 16),
         (f"{OF_2}:between=nhr:servers_per_supernode=3:across=nhr_oneshot", 9),
