@@ -91,6 +91,7 @@ def _formats(report: Report) -> str:
     partial = report["partial_format"] if report["rounds_partial_sums"] else None
     roles = {
         "payload": report["format"],
+        "wire": report.get("wire_format"),
         "partial sums": partial,
         "gather": report["gather_format"],
     }

@@ -18,6 +18,7 @@ from mc2emu._extras import require_extra
 from mc2emu._limits import rank_count, read_small
 from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
+from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.cli import _job_output, _output
 from mc2emu.cli._flags import writable
 from mc2emu.cli.commands._options import MACHINES, flag, panels
@@ -227,6 +228,8 @@ def format_spec(spec: str, flag: str) -> str:
 
 
 def _with_absolute_path(spec: str) -> str:
+    if is_msccl(spec):
+        return str(path_of(spec, 0).absolute())
     file, found, rest = spec.rpartition(".py:")
     return f"{path_of(f'{file}.py', 0).absolute()}:{rest}" if found else spec
 

@@ -6,6 +6,7 @@ import typer
 
 from mc2emu._operators import OPERATORS
 from mc2emu.cli.commands._options import (
+    ALGORITHM_HELP,
     COMM_MODE_HELP,
     EXPERT_IDS_HELP,
     JSON,
@@ -13,6 +14,7 @@ from mc2emu.cli.commands._options import (
     SKEW_HELP,
     TIMEOUT_HELP,
     TRANSPORT_HELP,
+    WIRE_FORMAT_HELP,
     panels,
 )
 from mc2emu.cli.on_ranks import _run
@@ -24,11 +26,7 @@ _fused, _moe, _goldens = panels("Fused operators", "Expert parallelism", "Checki
 def run(
     context: typer.Context,
     op: Annotated[str, typer.Argument(metavar="OP", help=", ".join(OPERATORS))],
-    algorithm: str | None = _numerics(
-        None,
-        "fullmesh, doublering, switchwing, oneshot, halvingdoubling, hierarchical, "
-        "hierarchical:ranks_per_server=N or file.py:name. By default the machine's, or fullmesh.",
-    ),
+    algorithm: str | None = _numerics(None, ALGORITHM_HELP),
     format: str | None = _numerics(
         None,
         "Format to send, such as mxfp8 or file.py:name. By default the data is not quantized, "
@@ -37,6 +35,7 @@ def run(
     scale_rule: str | None = _numerics(
         None, "Rounding of scales other than float32: floor (the default) or ceil."
     ),
+    wire_format: str | None = _numerics(None, WIRE_FORMAT_HELP),
     partial_format: str | None = _numerics(
         None,
         "Format of partial sums, or one for each level, as in int8,int4. By default --format.",

@@ -8,7 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,8 +106,9 @@ def colour_of(format: str) -> str:
 def markers_of(algorithms: Iterable[str]) -> dict[str, str]:
     """Give each algorithm a marker. A built-in one has the same in every figure."""
     used = sorted(set(algorithms))
-    known = [*BUILTIN, *(name for name in used if name not in BUILTIN)]
-    return {name: _MARKERS[i % len(_MARKERS)] for i, name in enumerate(known) if name in used}
+    fixed = {name: x for name, x in zip(BUILTIN, _MARKERS, strict=False) if name in used}
+    free = cycle(marker for marker in _MARKERS if marker not in fixed.values())
+    return fixed | {name: next(free) for name in used if name not in fixed}
 
 
 def key(label: str, **style: Any) -> Line2D:

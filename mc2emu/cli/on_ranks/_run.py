@@ -97,7 +97,7 @@ def _check_flags(operator: Operator, flags: Set[str]) -> None:
 
 def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None:
     """Refuse a --seed or a --scale-rule that would change nothing."""
-    names = options.keys() & {"comm_format", "partial_format", "gather_format"}
+    names = options.keys() & {"comm_format", "wire_format", "partial_format", "gather_format"}
     formats = {
         name: parse_levels(options[name], flag_name(name.removeprefix("comm_"))) for name in names
     }
@@ -108,7 +108,7 @@ def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None
             "format such as int4_sr"
         )
     may_have_scales = operator.machine or flags.keys() & {"input", "case"}
-    [format, *_] = formats.get("comm_format", [None])
+    [format, *_] = formats.get("wire_format" if "wire_format" in formats else "comm_format", [None])
     quantizes = isinstance(format, Format) or (format is None and may_have_scales)
     if parse_scale_rule(flags.get("scale_rule")) != "floor" and not quantizes:
         raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")

@@ -48,6 +48,7 @@ _OPTIONAL = "scale_rule", "options", "tensors", "machine"
 _OPTIONS: dict[str, Callable[[Any, str], object]] = {
     "algorithm": lambda name, _: str(name),
     "out_dtype": plain_dtype,
+    "wire_format": parse_encoding,
     "partial_format": parse_levels,
     "gather_format": parse_encoding,
     "deterministic": parse_deterministic,
@@ -140,7 +141,7 @@ def case_files(folder: str, ranks: int) -> list[Path]:
 
 def check_formats(call: Collective) -> None:
     """Raise unless a device's kernel could read a call's formats."""
-    for x in call.payload, *call.partials, call.gather:
+    for x in call.formats:
         if isinstance(x, Format) and not (
             x.element in FORMAT_NAMES and x.scale in ("float32", "e8m0") and not is_stochastic(x)
         ):
@@ -179,6 +180,7 @@ def case_writers(
 
     text_of = call.describe()
     usual = {"partial_format": text_of["format"], "gather_format": text_of["out_dtype"]}
+    usual = {} if text_of["wire_format"] else usual
     options = {n: text_of[n] for n in _OPTIONS if text_of[n] not in (None, False, usual.get(n))}
     tensors = {
         name: {"file": file_of("", name), "dtype": dtype, "shape": shape}
