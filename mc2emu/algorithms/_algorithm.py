@@ -186,10 +186,11 @@ def _trace(
             f"ranks the limit is {most:,} pieces; use fewer blocks or lanes"
         )
     schedules = [algorithm._steps(contract, each, size) for each in range(1 if rotation else size)]
-    if order:
-        terms = order.terms(size)
-        terms = rotation.terms(terms, rotation.back(rank)) if rotation else terms
-        schedules = [reordered(schedule, terms) for schedule in schedules]
+    if order and rotation:
+        terms = rotation.terms(order.terms(size, rank), rotation.back(rank))
+        schedules = [reordered(schedules[0], terms)]
+    elif order:
+        schedules = [reordered(x, order.terms(size, owner)) for owner, x in enumerate(schedules)]
     try:
         return trace(contract, schedules, blocks, algorithm.lanes, rotation)
     except ScheduleError as error:

@@ -18,11 +18,11 @@ from mc2emu.calls._row_exchange import RowExchange
 from mc2emu.collectives._collective import Collective
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import BFLOAT16, Array
-from mc2emu.formats._layout import bits_per_element, ceil_div
+from mc2emu.formats._layout import bits_per_element
 from mc2emu.formats._tensor import Spec, Tensor, spec_of
 from mc2emu.machines._machine import AutoRule, Machine, accepted, matching_rules
 from mc2emu.machines._scope import CallFacts, Refusal, Scope
-from mc2emu.machines._target import Target, placement_facts, ranks_in_a_server
+from mc2emu.machines._target import Target, call_facts, placement_facts, ranks_in_a_server
 
 if TYPE_CHECKING:
     from mc2emu.calls._workload import Workload
@@ -217,10 +217,7 @@ class Call(ABC):
     @cached_property
     def facts(self) -> CallFacts:
         """The vendor's name for the call, and its values for the keys of a machine's tables."""
-        facts = placement_facts(self.machine, self.ranks) | self._facts()
-        return CallFacts(
-            self._vendor_op(), facts | {"bytes_per_rank": ceil_div(int(facts["bytes"]), self.ranks)}
-        )
+        return CallFacts(self._vendor_op(), call_facts(self.machine, self.ranks, self._facts()))
 
     @cached_property
     def auto_rules(self) -> list[AutoRule]:

@@ -85,8 +85,8 @@ class CollectiveCall(Call):
                 algorithm = parse_algorithm(QUANT_ALGORITHMS[turn.contract])
             algorithm = _hccl.across_servers(turn, algorithm, self.machine)
         turn = replace(turn, algorithm=algorithm if free else turn.algorithm, chip_sum=ChipSum())
-        if rule and rule.slices and turn.algorithm == algorithm:
-            turn = _hccl.cut_by(turn, rule.slices, self.machine)
+        if rule and (rule.slices or rule.order) and turn.algorithm == algorithm:
+            turn = _hccl.as_ruled(turn, rule, self.machine)
         else:
             in_float32 = chip is not None and self.ranks <= chip.ccu_ranks
             turn = _hccl.with_chip_sum(turn, self.request, in_float32)

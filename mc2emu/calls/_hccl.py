@@ -36,7 +36,7 @@ def ruling(call: Call) -> AutoRule | None:
     turn = call.turn
     for rule in () if is_by_server(turn, chip_of(call.machine)) else call.auto_rules:
         algorithm = parse_algorithm(rule.algorithm)
-        ordered = algorithm.reorderable or not turn.deterministic
+        ordered = algorithm.reorderable or not turn.deterministic or rule.is_deterministic
         gathers = algorithm.gathers or not needs_gather(call)
         if rule.algorithm and offers(algorithm, turn.contract) and ordered and gathers:
             return rule
@@ -90,6 +90,15 @@ def with_chip_sum(
     return cut_by(turn, chip.byte_cut, machine)
 
 
+def as_ruled(turn: Collective, rule: AutoRule, machine: Machine) -> Collective:
+    """Give a sum the slices and the order of a rule."""
+    if not (rule.order and turn.contract.reduces):
+        return cut_by(turn, rule.slices, machine)
+    order = FixedOrder(rule.order, ranks_in_a_server(machine, turn.ranks))
+    turn = replace(turn, chip_sum=ChipSum(order))
+    return turn.cut_by(rule.slices, _window(machine)) if rule.slices else turn
+
+
 def cut_by(turn: Collective, rule: str | None, machine: Machine) -> Collective:
     """Apply a rule of BYTE_CUTS with the machine's window. A fixed order needs none."""
     return turn.cut_by(rule, _window(machine)) if rule and not turn.deterministic else turn
@@ -114,6 +123,7 @@ def has_native_partials(turn: Collective, machine: Machine) -> bool:
 def turn_facts(turn: Collective) -> dict[str, str | int]:
     """Describe a collective's algorithm and the formats of its sums, as a machine's tables do."""
     facts: dict[str, str | int] = {"algorithm": turn.algorithm.name}
+    facts["deterministic"] = str(turn.deterministic).lower()
     if turn.contract.reduces:
         partials = ",".join(map(wire_name, turn.partials))
         facts["partial_format"] = SAME if turn.partials == (turn.sent,) else partials

@@ -45,7 +45,7 @@ class ByteCut(ABC):
 
 
 class MeshCut(ByteCut):
-    """Atlas A2's rule: rank 0 sums all of a small all-reduce; a larger one splits at 16 KiB."""
+    """Atlas A2's rule in a fused operator: rank 0 sums a small turn; others split at 16 KiB."""
 
     def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
         whole = scatters or self._one_pass(elements, ranks)
@@ -96,6 +96,26 @@ class AlignedCut(ByteCut):
     def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
         length = round_up(ceil_div(len(loop), ranks) * self.itemsize, 32) // self.itemsize
         return [loop[rank * length : (rank + 1) * length] for rank in range(ranks)]
+
+
+class RootCut(ByteCut):
+    """HCCL's rule for a small sum on a mesh: rank 0 adds all of it."""
+
+    def slices(self, loop: range, elements: int, ranks: int) -> Sequence[range]:
+        return [loop, *[loop[len(loop) :]] * (ranks - 1)]
+
+
+class PagedCut(RingCut):
+    """Its rule for a larger one: a window at a time, in slices rounded up to 16 KiB."""
+
+    def loop_length(self, elements: int, ranks: int, scatters: bool) -> int:
+        return elements if scatters else super().loop_length(elements, ranks, scatters)
+
+    def lanes(self, block: range, ranks: int) -> Sequence[range]:
+        return [block]
+
+    def _part(self, elements: range, parts: int) -> int:
+        return round_up(ceil_div(len(elements) * self.itemsize, parts), _MESH_STEP) // self.itemsize
 
 
 class FloorCut(ByteCut):
@@ -176,4 +196,6 @@ BYTE_CUTS: dict[str, Callable[[int, int], ByteCut]] = {
     "ring": RingCut,
     "aligned": AlignedCut,
     "floor": FloorCut,
+    "root": RootCut,
+    "paged": PagedCut,
 }

@@ -118,7 +118,7 @@ class Collective:
     @property
     def order(self) -> FixedOrder | None:
         """The fixed order of addition, if one was asked for."""
-        if self.chip_sum.order or not self.deterministic:
+        if self.chip_sum.order or not (self.deterministic and self.algorithm.reorderable):
             return self.chip_sum.order
         return FixedOrder("ascending" if isinstance(self.payload, Format) else "halving")
 

@@ -39,6 +39,12 @@ class AutoRule(NamedTuple):
     algorithm: str | None = None
     slices: str | None = None  # how that algorithm divides a sum among the ranks: see BYTE_CUTS
     mode: str | None = None  # the rule applies only in this mode
+    order: str | None = None  # of that algorithm's additions: see ORDERS
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether it names `deterministic` "true". Its algorithm then has that order as it is."""
+        return "true" in dict(self.scopes[0].limits).get("deterministic", ())
 
 
 def _rate(default: float, fitted_by: str = "", cause: str = "", most: float = _MOST) -> Any:

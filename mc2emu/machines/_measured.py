@@ -12,7 +12,8 @@ from mc2emu.machines._scope import NAMES, Allowed, CallFacts, FitError, Range, R
 # These facts do not limit what a measurement covers. A table gives a collective's size but not its
 # row length (h), the engine implies comm_mode, and time depends on how many rows are sent, not on
 # the number of experts.
-_IGNORED = "h", "comm_mode", "experts"
+_IGNORED: tuple[str, ...] = "h", "comm_mode", "experts"
+_IGNORED += "deterministic", "ranks_per_server", "bytes_per_rail", "supernodes"  # for rules alone
 # Measurements that differ in these names still form one group, which lists their values.
 _POOLED = "dtype", "kernel"
 

@@ -22,10 +22,11 @@ NAMES: tuple[str, ...] = (
     "engine",
     "router",
 )
-NAMES += ("kernel", "phase")
+NAMES += ("kernel", "phase", "deterministic")
 # h is the length of a row that travels, and bytes the size of the whole tensor.
 NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
 NUMBERS += ("tokens", "top_k", "experts", "local_experts", "groups", "heads", "head_dim", "kv_len")
+NUMBERS += ("ranks_per_server", "bytes_per_rail", "supernodes")
 WINDOW = "HCCL_BUFFSIZE"  # the argument of a refusal for lack of room
 ROOTED_OPS = "broadcast", "reduce", "gather", "scatter", "send"
 # The operators that a machine file may name.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -67,6 +67,18 @@ def placement_facts(machine: Machine, ranks: int) -> dict[str, str | int]:
     )
     servers = len({place // machine.ranks_per_server for place in places})
     return {"ranks": ranks, "servers": servers, "placement": ADJACENT if adjacent else "scattered"}
+
+
+def call_facts(machine: Machine, ranks: int, own: Mapping[str, str | int]) -> dict[str, str | int]:
+    """Add where a call's ranks are to its own facts, and the shares of its bytes."""
+    facts, size = placement_facts(machine, ranks) | dict(own), int(own["bytes"])
+    width = ranks if facts["servers"] == 1 else ranks_in_a_server(machine, ranks) or 1
+    return facts | {
+        "ranks_per_server": 0 if ranks % width else width,
+        "supernodes": len({die // machine.supernode_ranks for die in places_of(machine, ranks)}),
+        "bytes_per_rank": -(-size // ranks),
+        "bytes_per_rail": -(-size // width),
+    }
 
 
 def ranks_in_a_server(machine: Machine, ranks: int) -> int | None:

@@ -25,6 +25,11 @@ from mc2emu.machines._scope import (
 )
 
 _NO_LIMIT = 2**63 - 1
+_RULE_CHOICES = {
+    "slices": ("aligned", "floor", "root", "paged"),
+    "mode": CHOICES["mode"],
+    "order": ("neighbours", "descending", "slots"),
+}
 
 
 def check_keys(table: object, known: Collection[str], place: str) -> None:
@@ -74,12 +79,14 @@ def read_auto(tables: Any) -> tuple[AutoRule, ...]:
         check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")
         algorithm = parse_algorithm(own["algorithm"]).name if "algorithm" in own else None
         engine = str(own["engine"]).lower() if "engine" in own else None
-        slices, mode = (
+        slices, mode, order = (
             one_of(own[key], f"auto.{key}", names) if key in own else None
-            for key, names in (("slices", ("aligned", "floor")), ("mode", CHOICES["mode"]))
+            for key, names in _RULE_CHOICES.items()
         )
+        if order and not (algorithm and parse_algorithm(algorithm).reorderable):
+            raise ValueError(f"auto.order needs an algorithm that can take one, got {algorithm}")
         scopes = tuple(Scope(op, limits) for op in ops)
-        rules.append(AutoRule(scopes, engine, algorithm, slices, mode))
+        rules.append(AutoRule(scopes, engine, algorithm, slices, mode, order))
     return tuple(rules)
 
 

@@ -12,7 +12,13 @@ from mc2emu.machines._chips import A2, A3, A950, chip_of
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._machine import AutoRule, Machine, matching_rules
 from mc2emu.machines._scope import CallFacts
-from mc2emu.machines._target import Places, placement_facts, ranks_in_a_server, target_of
+from mc2emu.machines._target import (
+    Places,
+    call_facts,
+    placement_facts,
+    ranks_in_a_server,
+    target_of,
+)
 from mc2emu.reference._orders import AlgorithmSpec, OwnAlgorithm, reference_algorithm
 
 
@@ -24,7 +30,8 @@ class ChipSumRules(NamedTuple):
     from_zero: bool = False
     mesh_window: int | None = None  # in bytes, if the sum is cut as on Atlas A2
     ring_window: int | None = None  # likewise for Atlas A3
-    slices: str | None = None  # "aligned" or "floor", if it is cut as the vector cores do
+    slices: str | None = None  # those that a machine's rule names
+    order: str | None = None  # likewise
     server_ranks: int | None = None  # if a strict sum adds each server's ranks first
     window: int = 200 << 20  # for an algorithm that has slices of its own
 
@@ -46,12 +53,11 @@ def ruling(
     """Find the first of a machine's rules whose algorithm can make the sum `phase` as asked."""
     if ordered == "strict" and chip_of(machine) is A2:
         return None
-    facts = {**placement_facts(machine, size), **call.facts}
-    facts["bytes_per_rank"] = -(-int(facts["bytes"]) // size)
+    facts = call_facts(machine, size, {**call.facts, "deterministic": str(ordered).lower()})
     for rule in matching_rules(machine, CallFacts(call.op, facts), op):
         own = reference_algorithm(rule.algorithm)
-        fits = (own.reorderable or not ordered) and (own.gathers or not gathers)
-        if rule.algorithm and phase in own.ops and fits:
+        fits = own.reorderable or not ordered or rule.is_deterministic
+        if rule.algorithm and phase in own.ops and fits and (own.gathers or not gathers):
             return rule
     return None
 
@@ -112,9 +118,14 @@ def mesh_owners(count: int, itemsize: int, size: int, window: int) -> Array:
     return np.where(each > 0, np.minimum(place // np.maximum(each, 1), size - 1), size - 1)
 
 
-def vector_owners(count: int, itemsize: int, size: int, slices: str) -> Array:
-    """Return the rank that sums each element of an all-reduce in AIV mode."""
+def ruled_owners(count: int, itemsize: int, size: int, slices: str, window: int) -> Array:
+    """Return the rank that sums each element of an all-reduce, under a rule's slices."""
     at = np.arange(count)
+    if slices == "root":
+        return 0 * at
+    if slices == "paged":
+        place, length = (x * itemsize for x in _in_loops(count, max(window, 128) // itemsize))
+        return np.asarray(place // (16384 * np.ceil(length / size / 16384).astype(int)))
     if slices == "aligned":
         return at * itemsize // max(32 * math.ceil(math.ceil(count / size) * itemsize / 32), 1)
     return (

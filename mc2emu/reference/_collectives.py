@@ -16,7 +16,7 @@ from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, as_tensor, spe
 from mc2emu.machines._chips import A950, chip_of
 from mc2emu.machines._files import MachineLike
 from mc2emu.machines._scope import CallFacts
-from mc2emu.machines._target import Places
+from mc2emu.machines._target import Places, ranks_in_a_server
 from mc2emu.reference._chips import (
     ChipSumRules,
     default_algorithm,
@@ -102,10 +102,14 @@ def reduction(
             is_vendors = chip_of(device) is A950 and quantized and to_all and not gathers
             chosen = default_algorithm(device, quantizes(x, wire_format, *formats), deterministic)
             chosen = in_levels("oneshot" if is_vendors else chosen, device, size, deterministic)
-        algorithm = chosen if algorithm in (None, "auto") else algorithm
+        algorithm = chosen if (is_free := algorithm in (None, "auto")) else algorithm
         own, usual = (placed_algorithm(spec, device, size) for spec in (algorithm, chosen))
-        if rule and rule.slices and own == usual:
-            chip_sum = ChipSumRules(slices=rule.slices)
+        if is_free and not own.reorderable:  # a rule's algorithm that has one order as it is
+            deterministic = False
+        if rule and (rule.slices or rule.order) and own == usual:
+            width, window = ranks_in_a_server(device, size), int(device.window_mib * 2**20)
+            chip_sum = ChipSumRules(slices=rule.slices, order=rule.order, window=window)
+            chip_sum = chip_sum._replace(server_ranks=width if rule.order else None)
     own = placed_algorithm(algorithm, device, size)
     chip_sum = chip_sum or hccl_chip_sum(device if wire_format is None else None, own, size)
     return Reduction(inputs, own, chip_sum, out_dtype, *formats, deterministic, seed, wire_format)

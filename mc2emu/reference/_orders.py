@@ -303,6 +303,28 @@ def deterministic_order(size: int, ascending: bool, server_ranks: int | None = N
     return cast(Tree, _halving([_halving(ranks[i : i + width]) for i in range(0, size, width)]))
 
 
+def ruled_order(name: str, size: int, owner: int, server_ranks: int | None) -> Tree:
+    """Return the order that a machine's rule names, for the block of `owner`."""
+
+    def tree(terms: list[int | Tree], own: int) -> int | Tree:
+        count = len(terms)
+        if name == "neighbours":
+            first = 2 ** math.ceil(math.log2(count) - 1) if count > 1 else 0
+            return _SumNode([tree(terms[:first], 0), tree(terms[first:], 0)]) if first else terms[0]
+        if name == "descending":
+            return _halving([terms[(own - k) % count] for k in range(count)])
+        if count < 3:
+            return _halving(terms)
+        home = min(own, count - 2)
+        slots = {(home + k) % (count - 1): terms[(own - k) % count] for k in range(1, count - 1)}
+        slots[home] = _SumNode([terms[own], terms[(own + 1) % count]])
+        return _halving([slots[at] for at in sorted(slots)])
+
+    if server_ranks is None:
+        return _SumNode([tree([*range(size)], owner)])
+    return _SumNode([tree([tree([*x], 0) for x in _groups(range(size), server_ranks)], 0)])
+
+
 def _halving(slots: list[int | Tree]) -> int | Tree:
     size = len(slots)
     half = 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +21,10 @@ from mc2emu.reference._chips import (
     mesh_owners,
     ring_lanes,
     ring_owners,
-    vector_owners,
+    ruled_owners,
 )
 from mc2emu.reference._elements import key_of
-from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order
+from mc2emu.reference._orders import OwnAlgorithm, Tree, deterministic_order, ruled_order
 from mc2emu.reference._quantize import dequantize, group_within, in_groups, in_rows, quantize_rows
 from mc2emu.reference._scales import finite_amax, largest_held
 
@@ -123,7 +124,7 @@ class Reduction:
             owners = mesh_owners(count, self._itemsize, size, chip_sum.mesh_window)
             pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
         elif chip_sum.slices and self._itemsize:
-            owners = vector_owners(count, self._itemsize, size, chip_sum.slices)
+            owners = ruled_owners(count, self._itemsize, size, chip_sum.slices, chip_sum.window)
             pieces = [[np.flatnonzero(owners == rank)] for rank in range(size)]
         elif chip_sum.ring_window is not None and self._itemsize:
             pieces = self._by_owner(
@@ -172,6 +173,11 @@ class Reduction:
         # Ranks that receive the same sum share a tree object, so each is computed only once.
         known: dict[tuple[int, int, int], Array] = {}
 
+        @cache
+        def ruled(block: int) -> Tree | None:
+            order, width = self._chip_sum.order, self._chip_sum.server_ranks
+            return ruled_order(order, size, block, width) if order else None
+
         def piece(block: int, lane: int, tree: int | Tree) -> Array:
             if not len(pieces[block][lane]):
                 return np.empty((0, self.unit), self._out)
@@ -183,7 +189,8 @@ class Reduction:
         results = []
         for trees in self._algorithm.check(op, size):
             numbers = np.concatenate([pieces[block][lane] for block, lane in trees])
-            totals = np.concatenate([piece(*name, fixed or tree) for name, tree in trees.items()])
+            chosen = ((name, ruled(name[0]) or fixed or tree) for name, tree in trees.items())
+            totals = np.concatenate([piece(*name, tree) for name, tree in chosen])
             results.append(totals[np.argsort(numbers, kind="stable")])
         return results
 

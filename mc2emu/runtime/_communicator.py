@@ -103,7 +103,12 @@ class Communicator(ExpertMethods):
         self._subgroup, self._settings = transport.subgroup, (timeout, link_gb_per_s, machine)
         self._links = links = Links(transport, timeout, link_gb_per_s)
         chip = machine and (machine.soc, machine.cube_cores, machine.l2_mib, machine.window_mib)
-        rules = machine and (machine.mode, machine.ranks_per_server, machine.auto)
+        rules = machine and (
+            machine.mode,
+            machine.ranks_per_server,
+            machine.supernode_ranks,
+            machine.auto,
+        )
         fields = {"machine": chip, "machine's rules": f"#{crc32(repr(rules).encode()):08x}"}
         signature = Signature({"collective": "Communicator", **fields})
         self._name: str = "mc2emu_" + agree(links, signature, os.urandom(8))[0].hex()

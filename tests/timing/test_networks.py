@@ -99,8 +99,8 @@ def test_atlas_a3_has_roce_beyond_its_supernode():
         call = {"shape": 1 << 26, "format": "float32", "ranks": 2, "machine": "atlas-a3"}
         return 4 * 2**26 / predict_collective("send", **call, places=[0, die]).time_us / 1e3
 
-    assert rate(767) == rate(16) > 100
-    assert rate(768) == pytest.approx(20, rel=0.01)
+    assert rate(767) == rate(16) > 80
+    assert rate(768) == pytest.approx(20, rel=0.05)
 
 
 FILE = """

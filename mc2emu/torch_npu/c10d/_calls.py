@@ -236,8 +236,9 @@ class Calls:
                 arguments.pop("gather_format", None)
         call = bind(operator, self._comm.size, arguments, target)
         order = operator.contract.reduces and fixed_order(machine, machine.mode == AIV)
-        # Any other algorithm adds in one order on every run as it is. "strict" replaces the chip's.
-        if order and (call.turn.algorithm.reorderable or (order == "strict" and not algorithm)):
+        # Any other algorithm adds in one order on every run as it is, unless the chip has another.
+        is_ruled = order == "strict" or any(rule.is_deterministic for rule in machine.auto)
+        if order and (call.turn.algorithm.reorderable or (is_ruled and not algorithm)):
             return bind(operator, self._comm.size, arguments | {"deterministic": order}, target)
         return call
 
