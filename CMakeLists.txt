@@ -28,3 +28,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION mc2emu/_core)
+
+# pytest rewrites the modules of a distribution that has a plugin, and warns in every suite of one
+# that is loaded already, as an editable install's finder is. This docstring makes it pass that by.
+if(SKBUILD_STATE STREQUAL "editable")
+  file(WRITE ${CMAKE_BINARY_DIR}/_mc2emu_editable.pth
+    "import sys; getattr(sys.modules.get('_editable_skbc_mc2emu'), '__dict__', {})"
+    ".update(__doc__='PYTEST_DONT_REWRITE')\n")
+  install(FILES ${CMAKE_BINARY_DIR}/_mc2emu_editable.pth DESTINATION .)
+endif()

@@ -16,7 +16,7 @@ RUN apt-get update \
 RUN python3 -m venv /opt/mc2emu
 # Behind a proxy with its own certificate authority, pass its bundle as the secret pip_cert.
 ARG PIP_CERT
-COPY pyproject.toml CMakeLists.txt README.md _mc2emu_torch.py /source/
+COPY pyproject.toml CMakeLists.txt README.md _mc2emu_*.py /source/
 COPY mc2emu /source/mc2emu
 RUN --mount=type=secret,id=pip_cert pip wheel --no-deps --wheel-dir /wheel /source
 # mpich or openmpi
@@ -41,7 +41,7 @@ COPY --chown=mc2emu . /home/mc2emu/checkout
 USER 1000
 WORKDIR /home/mc2emu/checkout
 # Python would find the source in place of the installed package.
-RUN rm -r mc2emu _mc2emu_torch.py
+RUN rm -r mc2emu _mc2emu_*.py
 ENTRYPOINT ["python", "-m", "pytest"]
 
 FROM python AS runtime

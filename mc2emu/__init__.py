@@ -2,6 +2,8 @@
 
 The names in __init__.pyi, those in the modules among them, and those in `mc2emu.torch_npu` are the
 public API. They load on first use, so importing the package is quick and starts no MPI.
+
+PYTEST_DONT_REWRITE, or pytest would warn if a program imports this and then starts it.
 """
 
 import lazy_loader as _lazy_loader

@@ -9,7 +9,6 @@ from mc2emu._core import _native
 from mc2emu.cli.commands._app import run_command
 from mc2emu.machines._setting import RULED_OUT
 from mc2emu.runtime._communicator import from_transport
-from mc2emu.runtime.transports import _mpi
 from mc2emu.runtime.transports._socket_transport import SocketTransport
 
 settings.register_profile(
@@ -147,9 +146,3 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--with-mpi"):
         wanted = config.getoption("--only-mpi")
         items[:] = [item for item in items if bool(item.get_closest_marker("mpi")) == wanted]
-
-
-def pytest_runtest_logreport(report):
-    """End the job when a test fails on any rank, as the other ranks may be waiting for it."""
-    if report.failed and (comm := _mpi.running_job()):
-        _mpi.abort(comm, f"\nFAILED on rank {comm.rank}: {report.nodeid}\n{report.longreprtext}\n")
