@@ -23,6 +23,8 @@ from mc2emu.npu._rms_norm import EPSILON, AddRmsNorm, parse_epsilon
 class MatmulReduceNorm(MatmulReduce):
     """The vector cores normalize each turn as soon as its all-reduce has finished."""
 
+    result_names = "y", "norm"
+
     @classmethod
     def bind(cls, request: Request) -> Self:
         parse_epsilon(request.arguments.get("epsilon", EPSILON))

@@ -19,7 +19,7 @@ from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, contiguous
 from mc2emu.formats._format import Format
 from mc2emu.formats._rows import take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._matmul_reduce import PRODUCTS_IN_FLIGHT
 from mc2emu.fused._work import FusedWork
 from mc2emu.machines._chips import Chip, chip_of
@@ -55,7 +55,7 @@ class _FusedAllToAll(Fused):
         return self._transfer("exchange", turn, rows, after, replace(self.turn, lengths=lengths))
 
     def _msg_fields(self) -> dict[str, int]:
-        return {}
+        return {"prepare_position": 1}  # the server takes an all-to-all only from the kernel
 
     @classmethod
     def _turn(cls, problem: Problem, options: Arguments) -> Collective:
@@ -71,6 +71,11 @@ class MatmulAllToAll(_FusedAllToAll):
 
     def start(self, arguments: Arguments, device: Device) -> Work:
         return _MatmulAllToAllWork(self, arguments, device)
+
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        (block, row), first_n = np.divmod(rows, self.problem.m), rank * self.turn.shape[0]
+        sources = np.unique(block).tolist()
+        return [Factors(s, np.where(block == s, row, -1), s, 0, first_n) for s in sources]
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         jobs: list[Job] = []
@@ -108,6 +113,10 @@ class AllToAllMatmul(_FusedAllToAll):
     def start(self, arguments: Arguments, device: Device) -> Work:
         a = contiguous(arguments["a"]).reshape(self.matmul[:2])
         return _AllToAllMatmulWork(self, {**arguments, "a": a}, device)
+
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        own, [width] = rank * self.problem.m + rows, self.turn.shape
+        return [Factors(source, own, rank, source * width) for source in range(self.ranks)]
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         jobs: list[Job] = []

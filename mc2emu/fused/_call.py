@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from mc2emu._arguments import check_bool, one_of, whole_number
 from mc2emu.algorithms._algorithm import Algorithm
@@ -31,12 +34,12 @@ from mc2emu.calls._matmul import MatmulCall
 from mc2emu.calls._workload import VENDOR, is_vendor
 from mc2emu.collectives._byte_cuts import DEFAULT_WINDOW
 from mc2emu.collectives._collective import Collective, collective
-from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES
+from mc2emu.formats._dtypes import FLOAT32, PLAIN_DTYPES, Array
 from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
 from mc2emu.formats._layout import byte_count, element_size, whole
-from mc2emu.formats._tensor import Spec
+from mc2emu.formats._tensor import Spec, Tensor
 from mc2emu.fused import _vendor
-from mc2emu.machines._chips import Chip, chip_of
+from mc2emu.machines._chips import A3, Chip, chip_of
 from mc2emu.machines._scope import PLAIN, Refusal, Scope
 from mc2emu.machines._target import Target
 from mc2emu.machines.cutter._cut import UnknownCutError
@@ -48,6 +51,7 @@ from mc2emu.tiling._turns import (
     Cut,
     MessageError,
     Problem,
+    differences,
     even_cut,
     read_msg,
     turn_rows,
@@ -60,14 +64,27 @@ _IDLE_ENGINE = {CUBE_ONLY: COMM, COMMUNICATION_ONLY: CUBE}
 _SCALES = "dequant_scale", "pertoken_scale", "antiquant_offset"
 
 
+class Factors(NamedTuple):
+    """A term of some rows of a result: rows of one rank's a, times a part of one rank's b."""
+
+    source: int  # whose a
+    rows: Array  # for each row of the result, that of a; negative if it has no such term
+    owner: int  # whose b
+    first_k: int = 0
+    first_n: int = 0
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fused(MatmulCall):
     """A matmul and a collective, in turns. Each family of operators is a subclass."""
+
+    result_names: ClassVar[tuple[str, ...]] = "y", "gathered"
 
     problem: Problem
     cut: Cut
     comm_alg: int  # Mc2Msg.comm_alg; 0 leaves the choice to the communication server
     debug_mode: int = 0  # Mc2Msg.debug_mode if that is 1 or 4, else 0
+    followed: Mc2Msg | None = None  # the message that gave the cut, if one did
     converts: bool  # whether comm_format was given
     static_int8: bool  # whether comm_quant_scale_1 and _2 were given
     keeps_gathered: bool
@@ -143,7 +160,7 @@ class Fused(MatmulCall):
     def following(self, msg: Mc2Msg) -> Self:
         """Return this call with a message's turns and debug mode."""
         mode = msg.debug_mode if msg.debug_mode in _IDLE_ENGINE else 0
-        return replace(self.with_cut(*read_msg(self.problem, msg)), debug_mode=mode)
+        return replace(self.with_cut(*read_msg(self.problem, msg)), debug_mode=mode, followed=msg)
 
     def with_cut(self, cut: Cut, whole_rings: bool) -> Self:
         """Return this call with another cut.
@@ -154,7 +171,7 @@ class Fused(MatmulCall):
         turn = replace(self.turn, lanes_by_rows=problem.two_way)
         if problem.whole_rings and turn.byte_cut is None:
             turn = turn.cut_by("ring", DEFAULT_WINDOW)
-        return replace(self, problem=problem, turn=turn, cut=cut)
+        return replace(self, problem=problem, turn=turn, cut=cut, followed=None)
 
     def on(self, target: Target) -> Call:
         operator, ranks, arguments, _ = self.request
@@ -165,6 +182,36 @@ class Fused(MatmulCall):
     def msg(self) -> Mc2Msg:
         """Return the Mc2Msg that describes this call's cut."""
         return write_msg(self.problem, self.cut, {"comm_alg": self.comm_alg, **self._msg_fields()})
+
+    def msg_differences(self) -> dict[str, tuple[Any, Any]]:
+        """Give the followed message's value and the vendor's host's, wherever they differ."""
+        if self.followed is None:
+            return {}
+        found: dict[str, tuple[Any, Any]] = {}
+        with suppress(UnknownCutError):
+            if (theirs := _vendor.cut_of(self)) != self.cut:
+                found["turns"] = str(self.cut), str(theirs)
+        return found | differences(self.problem, self.followed, self.msg())
+
+    def row_origins(self, rank: int, result: Any) -> tuple[Array | None, Array | None]:
+        """Return the turn of each row of a rank's result, and the rank that it comes from."""
+        height, turns = self.problem.slice_rows, np.zeros(self.problem.slice_rows, np.intp)
+        for turn, ranges in enumerate(turn_rows(self.problem, self.cut)):
+            for rows in ranges:
+                turns[rows.start : rows.stop] = turn
+        blocks = math.prod(self.outputs(rank)[0].shape[:-1]) // max(height, 1)
+        return np.tile(turns, blocks), np.arange(blocks).repeat(height) if blocks > 1 else None
+
+    def unwritten(self, rank: int) -> slice | None:
+        """Return the rows of the gathered result that the device leaves as they were."""
+        return None
+
+    @abstractmethod
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        """List the terms of some rows of a rank's first result."""
+
+    def main_result(self, result: Any) -> Tensor:
+        return super().main_result(result[0] if self.keeps_gathered else result)
 
     def agreed(self) -> dict[str, Any]:
         matmul, arguments = self.matmul, self.request.arguments
@@ -195,6 +242,8 @@ class Fused(MatmulCall):
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         summary["matmul"] |= {"turns": self.cut, "debug_mode": self.debug_mode}
+        if self.followed:
+            summary["matmul"]["msg_differences"] = self.msg_differences()
         return summary
 
     def jobs(self, cut: Cut, rank: int = 0) -> list[Job]:
@@ -280,6 +329,10 @@ class Fused(MatmulCall):
     def _rules(self) -> Iterator[Rule]:
         yield from _vendor.rules_of(self, chip := chip_of(self.machine))
         if chip:
+            # Atlas A2's server takes any comm_alg as fullmesh.
+            undecided = self.followed and not (self.comm_alg or self.problem.contract.regathers)
+            if undecided and chip is A3 and self.problem.contract.block_axes == 1:
+                yield "msg", "needs a comm_alg from 1 in its Mc2Msg"
             mode, in_aiv = self.comm_mode, self.runs_in_aiv(chip)
             if mode and (mode not in chip.comm_modes or (mode == "aiv") != in_aiv):
                 yield "comm_mode", f"has no comm_mode {mode!r}" + " here, only 'aiv'" * in_aiv

@@ -14,7 +14,7 @@ from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._rows import put_rows, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, zeros
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._work import FusedWork
 from mc2emu.machines._chips import chip_of
 from mc2emu.machines._scope import Refusal, Scope
@@ -40,6 +40,14 @@ class GatherMatmul(Fused):
 
     def start(self, arguments: Arguments, device: Device) -> Work:
         return _GatherWork(self, arguments, device)
+
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        block, row = np.divmod(rows, self.problem.m)
+        return [Factors(s, np.where(block == s, row, -1), rank) for s in np.unique(block).tolist()]
+
+    def unwritten(self, rank: int) -> slice | None:
+        skips_own = self.followed is not None and self.followed.has_comm_out == 0
+        return slice(rank * self.problem.m, (rank + 1) * self.problem.m) if skips_own else None
 
     def _rules(self) -> Iterator[Rule]:
         yield from super()._rules()
@@ -88,7 +96,8 @@ class _GatherWork(FusedWork):
         if call.keeps_gathered:
             rule = self._own.scale_rule if isinstance(self._own, QuantizedTensor) else "floor"
             self._gathered = zeros((len(self._result), problem.k), call.turn.payload, rule)
-            put_rows(self._gathered, self._own_rows, self._own)
+            if call.unwritten(device.rank) is None:
+                put_rows(self._gathered, self._own_rows, self._own)
         if (own_scales := matmul.per_token) is not None:
             matmul.per_token = np.zeros(len(self._result), FLOAT32)
             matmul.per_token[self._own_rows] = own_scales
@@ -122,10 +131,11 @@ class _GatherWork(FusedWork):
 
     def _gather(self, job: Job, got: Tensor) -> None:
         problem, height = self._call.problem, sum(map(len, job.rows))
+        own = self._device.rank
+        if not (others := [other for other in range(problem.ranks) if other != own]):
+            return
+        theirs = take_rows(got, index_of(in_slices((range(height),), others, height)))
         if self._gathered is not None:
-            rows = in_slices(job.rows, range(problem.ranks), problem.m)
-            put_rows(self._gathered, index_of(rows), got)
-        if self._call.debug_mode != COMMUNICATION_ONLY and problem.ranks > 1:
-            own = self._device.rank * height
-            others = range(own), range(own + height, got.shape[0])
-            self._in_flight[job.turn] = take_rows(got, index_of(others))
+            put_rows(self._gathered, index_of(in_slices(job.rows, others, problem.m)), theirs)
+        if self._call.debug_mode != COMMUNICATION_ONLY:
+            self._in_flight[job.turn] = theirs

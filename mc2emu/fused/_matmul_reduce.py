@@ -15,7 +15,7 @@ from mc2emu.formats._dtypes import FLOAT32, Array
 from mc2emu.formats._layout import ceil_div
 from mc2emu.formats._rows import take_rows
 from mc2emu.formats._tensor import Spec, zeros
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._work import FusedWork
 from mc2emu.npu._static_int8 import StaticInt8
 from mc2emu.tiling._turns import CUBE_ONLY, Problem, element_bytes
@@ -45,6 +45,10 @@ class MatmulReduce(Fused):
 
     def start(self, arguments: Arguments, device: Device) -> Work:
         return ReduceWork(self, arguments, device)
+
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        first = rank % self.problem.slices * self.problem.slice_rows
+        return [Factors(source, first + rows, source) for source in range(self.ranks)]
 
     def _jobs(self, turns: list[Rows], rank: int) -> list[Job]:
         problem, jobs, slices = self.problem, [], range(self.problem.slices)

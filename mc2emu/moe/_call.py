@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ _UNBALANCED = 1.5
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Routed(Call):
     """Its jobs depend on the data, so it has them only once the ranks have shared their tables."""
+
+    result_names: ClassVar[tuple[str, ...]] = "y", "norm", "r"  # unless its result names them
 
     dtype: str
     hidden: int  # the elements in a row that travels
@@ -64,6 +66,10 @@ class Routed(Call):
 
     def main_result(self, result: Any) -> Tensor:
         return super().main_result(result[0] if isinstance(result, tuple) else result)
+
+    def row_origins(self, rank: int, result: Any) -> tuple[Array | None, Array | None]:
+        """Return the turn of each row of a rank's result, and the rank that it comes from."""
+        return None, None
 
     def unquantized(self, collective: Collective) -> Collective:
         return replace(super().unquantized(collective), shape=(self.hidden,))

@@ -74,6 +74,9 @@ class Dispatch(TokenCall):
     def outputs(self, rank: int) -> tuple[Spec, ...]:
         return (spec_of(self.wire.like.x)._replace(shape=(self.result_rows[rank], self.hidden)),)
 
+    def row_origins(self, rank: int, result: Any) -> tuple[Array | None, Array | None]:
+        return None, result.sources[:, 0]
+
     def main_result(self, result: Any) -> Tensor:
         """Rows with a scale each are decoded."""
         payload = Payload(*result[:2])

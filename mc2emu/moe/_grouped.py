@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -68,6 +68,7 @@ class GroupedCall(Routed):
     experts_per_turn: int | None
     keeps_permuted: bool
     mm: MatmulSpec | None  # of mm_a @ mm_b
+    turn_experts: int = 1  # experts_per_turn or its default, once the call is settled
 
     @classmethod
     def bind(cls, request: Request) -> Self:
@@ -119,6 +120,13 @@ class GroupedCall(Routed):
         rows, mm = self.result_rows[rank], [(self.mm.m, self.mm.n)] if self.mm else []
         shapes = (rows, self.n), *mm, *[(rows, self.k)] * self.keeps_permuted
         return tuple(Spec(shape, self.out) for shape in shapes)
+
+    def row_origins(self, rank: int, result: Any) -> tuple[Array | None, Array | None]:
+        order = np.transpose if self.sends_first else np.asarray
+        peer, expert = (
+            order(x).repeat(order(result.counts).ravel()) for x in np.indices(result.counts.shape)
+        )
+        return expert // self.turn_experts, peer
 
     def agreed(self) -> dict[str, Any]:
         sizes = {"k": self.k, "n": self.n, "experts_per_turn": self.experts_per_turn}
@@ -227,6 +235,7 @@ class _GroupedWork(Work):
         # mm_a @ mm_b overlaps the first transfer, or the last.
         side = [call.multiply_job("mm", None, call.mm[:1], call.mm.k, call.mm.n)] if call.mm else []
         jobs = side + jobs if call.sends_first else jobs + side
+        call = replace(call, turn_experts=step)
         return call.settled(jobs, tokens, held.sum(1), sent.sum((0, 2)))
 
     def prepare(self) -> None:

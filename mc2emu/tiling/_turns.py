@@ -18,6 +18,13 @@ CUBE_ONLY, COMMUNICATION_ONLY = 1, 4  # the values of debug_mode that have an ef
 _DATA_TYPES = {"int8": 0, "float16": 3, "float32": 4, "bfloat16": 11, "hifloat8": 14}
 _DATA_TYPES |= {"float8_e4m3fn": 15, "float8_e5m2": 16}
 _UINT8 = 7
+# The largest code that the vendor's server defines, and what the codes mean.
+_CODES = {
+    "prepare_position": (1, "0 if the host prepares the turns, or 1 if the kernel does"),
+    "use_buffer_type": (6, "a buffer type from 0 to 6"),
+    "task_type": (6, "a task type from 0 to 6, usually 4"),
+    "comm_order": (1, "0 if the communication comes first, or 1 if the matmul does"),
+}
 
 
 def data_type_of(encoding: Encoding) -> int:
@@ -177,8 +184,7 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
     Raises MessageError if the message does not match the problem.
     """
     _expect(msg, "comm_type", problem.contract.hccl_code, f"for {problem.contract.name}")
-    if problem.contract.reduces:
-        _expect(msg, "reduce_op", 0, "as the fused operators only sum")
+    _check_codes(problem, msg)
     _expect(msg, "data_type", data_type_of(problem.elements), f"for {problem.elements}")
     _expect(msg, "total_cnt", problem.m * problem.width, f"for {problem.m} x {problem.width}")
     if not 0 <= msg.tail_num <= msg.turn_num:
@@ -209,6 +215,47 @@ def read_msg(problem: Problem, msg: Mc2Msg) -> tuple[Cut, bool]:
     if msg.turn_num > TURNS:
         raise MessageError(f"msg.turn_num is {msg.turn_num}, and the limit is {TURNS:,}")
     return cut, problem.whole_rings
+
+
+def differences(problem: Problem, msg: Mc2Msg, ours: Mc2Msg) -> dict[str, tuple[int, int]]:
+    """Give a message's value and the vendor's host's for each field in which they differ.
+
+    `ours` is what write_msg makes of the same cut. Where the host miscomputes a field, or its
+    versions disagree, either value passes.
+    """
+    host = replace(ours, comm_alg=0 if problem.contract.regathers else 1)
+    also = {"prepare_position": 1, "has_comm_out": msg.prepare_position or host.has_comm_out}
+    for prefix in "", "tail_":
+        rows = getattr(ours, prefix + "recv_cnt") // max(problem.per_row()["recv_cnt"], 1)
+        for name in _miscomputed_fields(problem, msg):
+            width = problem.n if problem.sends_a else problem.k
+            count = rows * width * (problem.ranks if problem.contract.scatters else 1)
+            size = element_bytes(problem.elements) if name.endswith("off") else 1
+            also[prefix + name] = count * size
+    if problem.contract.scatters:
+        also["stride"] = 0
+    elif problem.two_way:
+        also["comm_alg"] = 2
+    return {
+        name: (value, getattr(host, name))
+        for name, value in vars(msg).items()
+        if value not in (getattr(host, name), also.get(name))
+    }
+
+
+def _check_codes(problem: Problem, msg: Mc2Msg) -> None:
+    """Refuse what the server does not define. A field that it ignores may hold anything."""
+    try:
+        replace(msg, stride=0).to_bytes()  # a plan may have a stride that the device cannot
+    except ValueError as error:
+        raise MessageError(str(error)) from None
+    for name, (most, meaning) in _CODES.items():
+        if getattr(msg, name) > most and (name != "comm_order" or problem.contract.reduces):
+            raise MessageError(f"msg.{name} is {getattr(msg, name)}, expected {meaning}")
+    reason = "as the fused operators only sum"
+    if not problem.contract.reduces:
+        reason = "as nothing is reduced; has_comm_out 0 is what skips a rank's own block"
+    _expect(msg, "reduce_op", 0, reason)
 
 
 def _turn_height(problem: Problem, msg: Mc2Msg, prefix: str) -> int:

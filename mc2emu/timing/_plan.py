@@ -52,7 +52,22 @@ class Plan:
     tail_l2_tiling: TileL2Tiling | None
     tile_info: TileInfo
     matmul_tiling: MC2MatmulV3TilingData
-    _call: Fused | None = field(default=None, repr=False, compare=False)
+    _call: Fused | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        msg, tiling, call = self.msg, self.tiling, self._call
+        counts = "turn_num", "tail_num", "send_cnt", "recv_cnt", "comm_alg"
+        lines = [
+            f"Plan: {self.op} on {tiling.rank_dim} ranks of {self.machine.name}, "
+            f"m {tiling.rank_m}, k {tiling.rank_k}, n {tiling.rank_n}",
+            "msg: " + ", ".join(f"{name} {getattr(msg, name)}" for name in counts),
+        ]
+        if call:
+            how = f"{call.matmul}, {call.turn.algorithm.name}, sent as {call.turn.payload}"
+            lines.insert(
+                1, f"{how}; planned as {call.cut}" + " on each ring" * call.problem.two_way
+            )
+        return "\n  ".join(lines)
 
 
 def plan(

@@ -41,7 +41,7 @@ class Prediction:
     unfused_us: float
     bound: str
     bytes_sent: tuple[int, ...]
-    timeline: tuple[Slice, ...] = field(repr=False)
+    timeline: tuple[Slice, ...]
     refusals: tuple[Refusal, ...]
     uncalibrated: tuple[Refusal, ...]
     typical_error: float | None = None
@@ -50,6 +50,21 @@ class Prediction:
     algorithm: str | None = None
     engine: str | None = None
     bytes_by_level: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    def __repr__(self) -> str:
+        how = ", ".join(filter(None, [self.algorithm, self.engine and f"engine {self.engine}"]))
+        lines = [
+            f"Prediction: {self.time_us:,.1f} us on {len(self.bytes_sent)} ranks of "
+            f"{self.machine}, bound by {self.bound}" + f" ({how})" * bool(how),
+            f"cube {self.compute_us:,.1f} us; communication {self.comm_us:,.1f} us, of which "
+            f"{self.exposed_comm_us:,.1f} exposed; unfused {self.unfused_us:,.1f} us",
+            f"{self.wire_bytes:,} wire bytes"
+            + (f"; typical error {self.typical_error:.0%}" if self.typical_error else ""),
+        ]
+        for label, reasons in ("uncalibrated", self.uncalibrated), ("refused", self.refusals):
+            more = f", and {len(reasons) - 1} more" * (len(reasons) > 1)
+            lines += (f"{label}: {first}{more}" for first in reasons[:1])
+        return "\n  ".join(lines)
 
     @property
     def wire_bytes(self) -> int:
