@@ -25,7 +25,7 @@ PUBLIC = {
     "predict_moe Dispatched GroupedResult "
     "fixpipe FixpipeParamsV220 FixpipeParamsArch3510 scale_word to_nz "
     "MC2ServerCfg MC2HcommCfg TileL2Tiling MC2MatmulV3TilingData",
-    "mc2emu.testing": "assert_matches",
+    "mc2emu.testing": "Errors assert_matches builtin_machines gpt2_sample measure_error",
     "mc2emu.algorithms": "BUILTIN Algorithm Receive ScheduleError Send Step Sum SumTree "
     "hierarchical symmetric",
     "mc2emu.reference": "all_gather all_reduce all_to_all dequant_sum dequantize quantize "

@@ -23,10 +23,7 @@ def as_fields(report: Report, transport: str) -> dict[str, Any]:
     if (matmul := report["matmul"]) and "turns" in matmul:
         fields["matmul"] = matmul | {"turns": matmul["turns"]._asdict()}
     if comparison := report["expect"]:
-        fields["expect"] = vars(comparison) | {
-            "first": comparison.first and comparison.first._asdict(),
-            "causes": [cause._asdict() for cause in comparison.causes],
-        }
+        fields["expect"] = comparison.fields()
     return fields | {"transport": transport, "kernel_path": kernel_path()}
 
 
@@ -78,6 +75,13 @@ def size_lines(summary: Report) -> dict[str, str]:
         lines["matmul"] = "{operands}, m {m}, k {k}, n {n}".format(**matmul)
         if "turns" in matmul:
             lines["turns"] = f"{matmul['turns']}{_DEBUG_MODES.get(matmul['debug_mode'], '')}"
+        if (differences := matmul.get("msg_differences")) is not None:
+            each = (f"{name} {own} (host: {host})" for name, (own, host) in differences.items())
+            lines["message"] = (
+                f"differs from what the vendor's host code writes in {', '.join(each)}"
+                if differences
+                else "as the vendor's host code writes it"
+            )
     if routing := summary.get("routing"):
         rows = routing["rows_by_rank"]
         lines["routing"] = (

@@ -34,7 +34,7 @@ def flatten(tensors: Tensor | Mapping[str, Tensor]) -> tuple[dict[str, Array], s
             if x.tensor_scale is not None:
                 parts[f"{name}.tensor_scale"] = np.atleast_1d(x.tensor_scale)
             quantized[name] = {
-                "format": _format_to_json(x.format),
+                "format": format_to_json(x.format),
                 "shape": x.shape,
                 "scale_rule": x.scale_rule,
                 "seed": x.seed,
@@ -60,7 +60,7 @@ def restore(
         raise ValueError(f"its layout has version {notes['version']!r}; a later mc2emu may read it")
     for name, entry in notes["quantized"].items():
         if isinstance(entry["format"], dict):
-            entry["format"] = _find_codec(entry["format"], codecs)
+            entry["format"] = find_codec(entry["format"], codecs)
         elif notes["version"] < 3:
             entry["format"] = _as_in_version_2(parse_format(entry["format"]))
         elif has_tensor_scale(parse_format(entry["format"])):
@@ -79,15 +79,17 @@ def _as_in_version_2(format: Format) -> Format:
     return replace(format, element=element, tensor_scale=format.tensor_scale or 1)
 
 
-def _format_to_json(format: Format) -> str | dict[str, object]:
+def format_to_json(format: Format) -> str | dict[str, object]:
+    """Return a format's name, or a codec's name and sizes."""
     if isinstance(format, Codec):
         return {"codec": format.name, "group": format.group, "nbytes": format.nbytes}
     return format.name
 
 
-def _find_codec(entry: dict[str, object], codecs: Sequence[Codec]) -> Codec:
+def find_codec(entry: dict[str, object], codecs: Sequence[Codec]) -> Codec:
+    """Return the codec that `format_to_json` describes as `entry`."""
     for codec in codecs:
-        if _format_to_json(codec) == entry:
+        if format_to_json(codec) == entry:
             return codec
     raise MissingCodecError(
         f"holds a tensor in the codec {entry['codec']!r} ({entry['group']} elements in "

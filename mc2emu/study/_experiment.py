@@ -37,6 +37,8 @@ from mc2emu.study._measures import (
     share_differing,
 )
 from mc2emu.study._text import counted
+from mc2emu.study.goldens._case_folder import CaseWorkload
+from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._run import Goldens
 from mc2emu.tiling._turns import MessageError
 from mc2emu.timing._predict import bfloat16_bytes, predict
@@ -56,9 +58,9 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """`sources` give some of an operator's tensors, its `msg` or its `expert_ids`.
+    """`sources` give some of an operator's tensors, its `msg`, its `expert_ids`, or a whole `case`.
 
-    Its other tensors are generated, from `sizes` and `seed`.
+    Without a case, its other tensors are generated, from `sizes` and `seed`.
     """
 
     operator: Operator
@@ -96,11 +98,11 @@ class Experiment:
         [workload] = exchange_objects(
             links, dict.fromkeys(range(comm.size), made) if made else {}, common
         ).values()
-        call, arguments = on_all_ranks(comm, partial(self._bound, workload, inputs, comm.rank))
+        asked, arguments = on_all_ranks(comm, partial(self._bound, workload, inputs, comm.rank))
         links.timeline = timeline = HostTimeline(True, keeps_links=self.trace is not None)
         start = time.perf_counter()
         try:
-            call, result = perform(comm, call, {**self._options(inputs), **arguments})
+            call, result = perform(comm, asked, {**self._options(inputs), **arguments})
         except (ValueError, TypeError) as error:
             if links.closed:
                 raise
@@ -109,50 +111,69 @@ class Experiment:
             arguments, result, comm.stats.bytes_sent, time.perf_counter() - start, timeline
         )
         outcomes = list(exchange_objects(links, {0: own}, common).values())
+        golden = Golden(
+            call,
+            [{**self._explicit(workload, inputs), **x.arguments} for x in outcomes],
+            [x.result for x in outcomes],
+        )
         with links.longer_timeout() if comm.rank else within_free_memory():
-            report = on_rank_0(comm, partial(self._report, workload, call, inputs, outcomes))
+            report = on_rank_0(
+                comm, partial(self._report, workload, golden, asked, inputs, outcomes)
+            )
+            case, obsolete = on_rank_0(comm, partial(self.goldens.writers, golden, asked)) or (
+                {},
+                (),
+            )
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
-            files = self._writers(call, comm.rank, result, outcomes)
+            files = [*self._writers(call, comm.rank, result, outcomes), *case.items()]
+            on_rank_0(comm, partial(check_no_overwrite, [path for path, _ in files], ()))
             on_all_ranks(
                 comm, lambda: [drafts.enter_context(staged_write(*file)) for file in files]
             )
             on_all_ranks(comm, drafts.close)
-        on_rank_0(comm, self.goldens.remove_obsolete)
+        on_rank_0(comm, lambda: list(map(Path.unlink, obsolete)))
         return [report] if report else []
 
     def _options(self, inputs: Arguments) -> Arguments:
         return {**self.options, "msg": inputs["msg"]} if "msg" in inputs else self.options
 
+    def _explicit(self, workload: Workload, inputs: Arguments) -> Arguments:
+        return workload.explicit(self._options(inputs), workload.target(self.machine))
+
     def _data(self, inputs: Arguments) -> Arguments:
-        return {name: x for name, x in inputs.items() if hasattr(x, "shape")}
+        return inputs.get("case") or {name: x for name, x in inputs.items() if hasattr(x, "shape")}
 
     def _workload(self, inputs: Arguments, ranks: int) -> Workload:
         """Make the workload, and check the call, its memory and its files before any data."""
         sizes = {**self.sizes, "seed": self.seed, "expert_ids": inputs.get("expert_ids")}
         specs = {name: spec_of(as_operand(x)) for name, x in self._data(inputs).items()}
-        workload = self.operator.workload.of(self.operator, ranks, sizes, specs)
+        if case := self.goldens.case:
+            workload: Workload = CaseWorkload.of(self.operator, ranks, self.sizes, case.specs[0])
+        else:
+            workload = self.operator.workload.of(self.operator, ranks, sizes, specs)
         try:
             call = workload.bound(self._options(inputs), self.machine)
         except MessageError as error:
-            raise ValueError(f"{self.sources['msg']}: {error}") from None
+            raise ValueError(f"{self.sources.get('msg', case)}: {error}") from None
         call.agreed()
         if self.operator.machine and call.refusals:
             reasons = "; ".join(call.refusals)
             raise ValueError(f"{reasons} (the operator {call.op} has no such limit)")
         operands = [call.request.arguments[name] for name in call.operands]
-        results = [call.outputs(rank) for rank in range(ranks)]
+        # Only the ranks can settle an uneven call on a case's data.
+        results = [] if case and call.uneven else [call.outputs(rank) for rank in range(ranks)]
         tensors = [*operands * ranks, *(x for own in results for x in own)]
         purpose = f"checking {self.operator.name} of {' and '.join(str(x.shape) for x in operands)}"
         size = CHECKED_BYTES * sum(math.prod(x.shape) for x in tensors)
         require_memory(size, f"{purpose} on {counted(ranks, 'rank')}")
-        if self.output is not None:
+        if self.output is not None and results:
             uneven = len({own[0].shape for own in results}) > 1
             check_holds(self.output, isinstance(results[0][0].encoding, Format), uneven)
         traces = [] if self.trace is None else [path_of(self.trace, 0)]
         for path in traces:
             check_writable(path)
-        written, read = self.goldens.files(call)
+        written, read = self.goldens.files(ranks)
         written += {path_of(self.output, rank) for rank in range(ranks) if self.output}
         read += (path for source in self.sources.values() for path in source.files(ranks))
         check_no_overwrite([*written, *traces], [*read, *machine_files(self.machine)])
@@ -163,16 +184,20 @@ class Experiment:
         if self.output is not None and (rank == 0 or _rankfiles.per_rank(self.output)):
             suffix_of(path_of(self.output, rank))
             check_writable(path_of(self.output, rank))
-        options = workload.explicit(self._options(inputs), target := workload.target(self.machine))
+        options, target = self._explicit(workload, inputs), workload.target(self.machine)
         arguments = workload.arguments(rank, self.seed, self._data(inputs), options)
         return bind(self.operator, workload.ranks, {**options, **arguments}, target), arguments
 
     def _report(
-        self, workload: Workload, call: Call, inputs: Arguments, outcomes: Sequence[Outcome]
+        self,
+        workload: Workload,
+        golden: Golden,
+        asked: Call,
+        inputs: Arguments,
+        outcomes: Sequence[Outcome],
     ) -> Report:
-        target, results = call.request.target, [outcome.result for outcome in outcomes]
-        options = workload.explicit(self._options(inputs), target)
-        options = {**options, "machine": target.named_machine}
+        (call, _, results), target = golden, asked.request.target
+        options = {**self._explicit(workload, inputs), "machine": target.named_machine}
         reference = reference_for(self.operator.name, [x.arguments for x in outcomes], options)
         near = reference.adopt([outcome.timeline.products for outcome in outcomes])
         mismatches = sum(map(count_mismatches, results, reference.results()))
@@ -204,7 +229,7 @@ class Experiment:
             "predicted": predict(call),
             "alternative": _alternative_to(call),
         }
-        return report | self.goldens.fields(call, report["input"], *_tensors(outcomes))
+        return report | self.goldens.fields(golden, asked, report["input"])
 
     def _writers(
         self, call: Call, rank: int, result: Any, outcomes: Sequence[Outcome]
@@ -219,12 +244,6 @@ class Experiment:
         if trace is not None and outcomes:
             slices = [outcome.timeline.slices for outcome in outcomes]
             yield path_of(trace, 0), partial(write_trace, slices, "host time")
-        if outcomes:
-            yield from self.goldens.writers(call, *_tensors(outcomes))
-
-
-def _tensors(outcomes: Sequence[Outcome]) -> tuple[list[Arguments], list[Any]]:
-    return [x.arguments for x in outcomes], [x.result for x in outcomes]
 
 
 def _alternative_to(call: Call) -> dict[str, Any] | None:

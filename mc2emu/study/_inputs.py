@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._limits import read_small
+from mc2emu._limits import rank_count, read_small
 from mc2emu.files import _rankfiles
 from mc2emu.files._rankfiles import Shape
 from mc2emu.files._tensors import load
 from mc2emu.formats._codec import Codec
+from mc2emu.formats._dtypes import Array
 from mc2emu.formats._tensor import Tensor
 from mc2emu.tiling._structs import Mc2Msg
 
@@ -86,7 +87,7 @@ class Gpt2Sample(Source):
     """Partial sums from a tensor-parallel GPT-2; see sample/README.md."""
 
     def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        tensors = _rankfiles.read_all(str(_SAMPLE), None, None, None)
+        tensors = gpt2_sample()
         return {rank: tensors[rank % len(tensors)]}
 
     def files(self, ranks: int) -> set[Path]:
@@ -113,6 +114,15 @@ class MessageFile(_Named):
                 f"JSON: {error}"
             ) from None
         return dict.fromkeys(range(size), msg)
+
+
+def gpt2_sample(ranks: int = 8) -> list[Array]:
+    """Return real partial sums of a tensor-parallel GPT-2: bfloat16 (48, 768) for each rank.
+
+    They are what 8 ranks feed into the all-reduce after the third MLP. More ranks repeat them.
+    """
+    tensors = _rankfiles.read_all(str(_SAMPLE), None, None, None)
+    return [np.array(tensors[rank % len(tensors)]) for rank in range(rank_count(ranks))]
 
 
 def read_ranks(name: str, shape: Shape | None = None, dtype: str | None = None) -> list[Tensor]:

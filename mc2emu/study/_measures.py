@@ -90,7 +90,9 @@ def count_mismatches(result: Any, wanted: Any) -> int:
 def mismatched(a: Array, b: Array) -> Array:
     """Mark the elements whose bits differ, in contiguous arrays of one type and shape."""
     bits = f"V{a.itemsize}" if a.itemsize > 8 else f"u{a.itemsize}"
-    marks: Array = (a.view(bits) != b.view(bits)) & ~(np.isnan(a) & np.isnan(b))
+    marks: Array = a.view(bits) != b.view(bits)
+    if marks.any() and (nan := np.isnan(b)).any():
+        marks = marks & ~(nan & np.isnan(a))
     return marks
 
 

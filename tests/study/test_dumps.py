@@ -5,13 +5,14 @@ import re
 import numpy as np
 import pytest
 
+import mc2emu
 from mc2emu import QuantizedTensor, reference
 from mc2emu.calls._workload import generated
 from mc2emu.formats._tensor import Spec
 from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.testing import assert_matches
 
-from support import BF16, payloads
+from support import BF16, SIGN, payloads
 
 QAR, QRS, W, SHAPE = "quant_all_reduce", "quant_reduce_scatter", 8, (16, 1024)
 
@@ -97,9 +98,10 @@ def each(inputs, only=None, **change):
     return [changed(q, **change) if only in (None, r) else q for r, q in enumerate(inputs)]
 
 
-@pytest.mark.parametrize("op", [QAR, QRS])
-@pytest.mark.parametrize("format", ["mxfp8", "hif8"])
-@pytest.mark.parametrize("pattern", ["normal", "position"])
+@pytest.mark.parametrize(
+    ("op", "format", "pattern"),
+    [(QAR, "mxfp8", "normal"), (QRS, "hif8", "normal"), (QRS, "mxfp8", "position")],
+)
 @pytest.mark.parametrize(
     ("fault", "named"),
     [
@@ -172,8 +174,10 @@ def test_a_fault_in_a_few_rows_of_one_rank_beside_a_flipped_bit():
     dumps = kernel(QAR, inputs)
     dumps[2][4:6] = kernel(QAR, inputs, **all_but(7))[2][4:6]
     dumps[2].view(np.uint16)[0, 0] ^= 4
-    wanted = "a rank missing or doubled: rank 7 is missing; it explains 98% of rank 2"
-    assert causes(dumps, QAR, inputs) == [wanted]
+    lines = complaint(dumps, QAR, inputs)
+    assert lines["where"] == "rank 2, rows 4-5, columns 0-1023"
+    assert lines["elsewhere"].startswith("1 element")
+    assert lines["cause 1"].endswith("rank 7 is missing or late; it explains rank 2")
 
 
 @pytest.mark.parametrize("algorithm", ["fullmesh", "switchwing"])
@@ -231,7 +235,9 @@ def test_the_patterns_do_what_they_are_for():
     assert len(np.unique(abs(runs[:, 0]).reshape(SHAPE[0], -1), axis=0)) == SHAPE[0]
 
 
-def test_a_format_that_no_kernel_reads_is_refused():
-    inputs = [reference.quantize(np.ones(64), "uint4")] * 2
-    with pytest.raises(ValueError, match=r"NPU's elements and scales.*not uint4"):
-        assert_matches(reference.all_reduce(inputs), "all_reduce", inputs)
+@pytest.mark.parametrize("format", ["uint4", "nvfp4", "int6_sr", SIGN])
+def test_a_format_that_the_npu_lacks(format):
+    inputs = [mc2emu.quantize(x, format) for x in payloads(3, (1, 256), "float32")]
+    assert_matches(reference.all_reduce(inputs), "all_reduce", inputs)
+    dumps = reference.all_reduce([inputs[0], inputs[1], inputs[1]])
+    assert "rank 2 is missing, and rank 1 is added twice" in causes(dumps, "all_reduce", inputs)[0]

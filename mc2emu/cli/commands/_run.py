@@ -72,13 +72,17 @@ def run(
         None, "Write the run's timeline, in host time, as JSON for Perfetto."
     ),
     save_case: str | None = _goldens(
-        None, "Write payloads, scales and goldens to this folder, as .bin."
+        None, "Write the inputs, the goldens and any Mc2Msg to this folder, as .bin."
     ),
     case: str | None = _goldens(None, "Run the case in this folder."),
     expect: str | None = _goldens(
         None, "Check a device's results in this file, laid out as for --output."
     ),
     expect_rank: int | None = _goldens(None, "--expect holds only this rank's result.", min=0),
+    expect_result: str | None = _goldens(
+        None, "--expect holds this result, such as norm or scales. By default the first."
+    ),
+    plot: str | None = _goldens(None, "Draw where the dump is wrong, to a .png, .svg or .pdf."),
     m: int | None = _fused(None, "Rows of one rank's a (1024).", min=0),
     k: int | None = _fused(None, "Columns of a (256).", min=0),
     n: int | None = _fused(None, "Columns of b (512), or an expert's width (64).", min=0),
@@ -87,6 +91,9 @@ def run(
     tile_m: str | None = _fused(None, "Rows in a turn, or `vendor` for the cut of --machine."),
     comm_mode: str | None = _fused(None, COMM_MODE_HELP),
     msg: str | None = _fused(None, "An Mc2Msg that gives the turns: its 128 bytes, or JSON."),
+    return_gathered: bool | None = _fused(
+        None, "Also return the rows that were gathered.", "--return-gathered"
+    ),
     accumulate: str | None = _fused(
         None,
         "How products are summed: cube (the default), or by BLAS in float32 or float64.",

@@ -6,7 +6,7 @@ from collections.abc import Set
 from functools import partial
 from typing import Any
 
-from mc2emu._operators import OPERATORS, SUMS
+from mc2emu._operators import OPERATORS
 from mc2emu._plugins import Reader
 from mc2emu.algorithms._builtin import is_builtin
 from mc2emu.calls._call import Arguments, Operator
@@ -14,21 +14,25 @@ from mc2emu.calls._collective import QUANT_FORMAT
 from mc2emu.cli._flags import check_applicable, flag_name, parse_op, parse_options, parse_shape
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli._report import as_fields, as_lines
+from mc2emu.cli.figures._dump import draw_dump
+from mc2emu.cli.figures._style import drawing, target
 from mc2emu.cli.launch._placement import PLACEMENT, Flags, run_on_ranks
+from mc2emu.files._rankfiles import path_of
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import plain_dtype
 from mc2emu.formats._format import Format, is_stochastic, parse_encoding, parse_scale_rule
 from mc2emu.formats._levels import parse_levels
 from mc2emu.study._experiment import Experiment, Report
+from mc2emu.study._input_errors import as_input_error
 from mc2emu.study._inputs import ExpertIds, Files, Gpt2Sample, MessageFile, Source
-from mc2emu.study.goldens._case_folder import CaseFolder, open_case
+from mc2emu.study.goldens._case_folder import FORMAT_OPTIONS, CaseFolder, open_case
 from mc2emu.study.goldens._patterns import PATTERNS
 from mc2emu.study.goldens._run import Goldens
 
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
 _FILES = {"input": "x", "a": "a", "b": "b"}  # the flag for each operand's file
-_GOLDENS = "save_case", "expect", "expect_rank", "case"
-_COMMON = {"op", "dtype", "seed", "machine", "as_json", "output", "trace"} | PLACEMENT
+_GOLDENS = "save_case", "expect", "expect_rank", "expect_result", "plot", "case"
+_COMMON = {"op", "dtype", "seed", "machine", "as_json", "output", "trace", *_GOLDENS} | PLACEMENT
 
 
 def main(flags: Flags) -> int:
@@ -41,6 +45,9 @@ def main(flags: Flags) -> int:
         else:
             print_fields(as_lines(report, flags["transport"]))
         dumps = report["expect"]
+        if flags.get("plot") and dumps:
+            with as_input_error(), drawing(path_of(flags["plot"], 0)) as figure:
+                draw_dump(figure, report["op"], dumps)
         return int(not report["matches_reference"] or bool(dumps and dumps.mismatches))
 
     return run_on_ranks(partial(_experiment, flags), conclude, flags, __name__)
@@ -56,9 +63,16 @@ def _experiment(all_flags: Flags, read: Reader) -> Experiment:
     if "shape" in sizes:
         sizes["shape"] = parse_shape(sizes["shape"])
     if "case" in flags:
-        case = _case(operator, flags, read)
-        options, machine = {**case.options, **options}, machine or case.machine
-    sources = {"x": case} if case else _sources(operator, flags, sizes, options.get("comm_format"))
+        case = _case(operator, flags, options, read)
+        # A flag that gives the turns replaces the case's message.
+        stored = {n: x for n, x in case.options.items() if n != "msg" or "tile_m" not in flags}
+        options = {n: x for n, x in stored.items() if n in operator.options} | options
+        sizes = {n: x for n, x in stored.items() if n not in {*operator.options, "algorithm"}}
+        machine, sources = machine or case.machine, dict[str, Source](case=case)
+        sources |= {"msg": MessageFile(flags["msg"])} if "msg" in flags else {}
+    else:
+        sources = _sources(operator, flags, sizes, options.get("comm_format"))
+    target(flags.get("plot"))
     if "skew" not in operator.workload.small:  # a router takes the seed, and has its own formats
         _check_formats(operator, flags, options)
     return Experiment(
@@ -70,9 +84,7 @@ def _experiment(all_flags: Flags, read: Reader) -> Experiment:
         machine=machine,
         output=flags.get("output"),
         trace=flags.get("trace"),
-        goldens=Goldens(
-            flags.get("save_case"), flags.get("expect"), flags.get("expect_rank"), case
-        ),
+        goldens=Goldens._make([*map(flags.get, _GOLDENS[:-1]), case]),
     )
 
 
@@ -83,21 +95,23 @@ def _check_flags(operator: Operator, flags: Set[str]) -> None:
     if "shape" in sizes or "comm_format" in operator.options:
         known |= {"format", "scale_rule"}
     if "shape" in sizes:
-        known |= {"pattern", *(_GOLDENS if operator.name in SUMS else ())}
+        known |= {"pattern"}
     if "a" not in operands:  # only a matmul's check allows for the order of BLAS
         known -= {"accumulate"}
     check_applicable(flags, known, operator.name)
     if "pattern" in flags and flags & _FILES.keys():
         raise ValueError("--pattern is for generated data, so it cannot go with input files")
-    if "case" in flags and (stray := flags & {"input", "format", *_GENERATING}):
+    if "case" in flags and (stray := flags & {*_FILES, *_GENERATING, *sizes}):
         raise ValueError(f"--case gives the data, so it cannot go with {flag_name(min(stray))}")
-    if "expect_rank" in flags and "expect" not in flags:
-        raise ValueError("--expect-rank needs --expect")
+    if "expect" not in flags and (stray := flags & {"expect_rank", "expect_result"}):
+        raise ValueError(f"{flag_name(min(stray))} needs --expect")
+    if "plot" in flags and not flags & {"expect", "case"}:
+        raise ValueError("--plot draws where a dump is wrong, so it needs --expect or --case")
 
 
 def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None:
     """Refuse a --seed or a --scale-rule that would change nothing."""
-    names = options.keys() & {"comm_format", "partial_format", "gather_format"}
+    names = options.keys() & FORMAT_OPTIONS
     formats = {
         name: parse_levels(options[name], flag_name(name.removeprefix("comm_"))) for name in names
     }
@@ -114,14 +128,19 @@ def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None
         raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
 
 
-def _case(operator: Operator, flags: Flags, read: Reader) -> CaseFolder:
-    if (case := open_case(flags["case"], read)).op != operator.name:
-        raise ValueError(f"{case} is a case of {case.op}, not of {operator.name}")
+def _case(operator: Operator, flags: Flags, options: Arguments, read: Reader) -> CaseFolder:
+    """Open a case. The flags must supply any code that it needs."""
+    named = (options.get(name) for name in FORMAT_OPTIONS)
+    levels = (x for each in named for x in (each if isinstance(each, list) else [each]))
+    case = open_case(flags["case"], read, [x for x in levels if isinstance(x, Codec)])
+    if case.operator is not operator:
+        raise ValueError(f"{case} is a case of {case.operator.name}, not of {operator.name}")
+    is_payloads = "format" in flags and "comm_format" not in operator.options
+    if is_payloads and options["comm_format"] is not case.specs[0]["x"].encoding:
+        raise ValueError("--case gives the data, so it cannot go with --format")
     own = case.options.get("algorithm", "fullmesh")
     if not is_builtin(own) and "algorithm" not in flags:
         raise ValueError(f"{case} needs --algorithm file.py:name for {own!r}")
-    if stray := case.options.keys() - OPERATORS[operator.contract.name].options:
-        raise ValueError(f"{case} has the option {min(stray)}, which {case.op} does not take")
     return case
 
 

@@ -1,62 +1,53 @@
-"""A test case for a kernel: each rank's payload, scales and golden in the device's layout."""
+"""Reads a test case for a kernel: a manifest, and each rank's tensors in the device's layout."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, ClassVar, Self
 
 from mc2emu._arguments import one_of, parse_deterministic, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
-from mc2emu._operators import SUMS
-from mc2emu.algorithms._builtin import is_builtin
-from mc2emu.calls._call import Call, bind
-from mc2emu.collectives._collective import Collective
-from mc2emu.files._atomic import Writer, check_writable
+from mc2emu._operators import OPERATORS
+from mc2emu.calls._call import Arguments, Call, Operator, bind
+from mc2emu.calls._workload import Sizes, Workload
+from mc2emu.files._notes import MissingCodecError, find_codec
 from mc2emu.files._rankfiles import Shape, path_of
-from mc2emu.files._tensors import encode, load
-from mc2emu.formats._dtypes import Array, plain_dtype
-from mc2emu.formats._format import (
-    ELEMENTS,
-    FORMAT_NAMES,
-    Encoding,
-    Format,
-    is_stochastic,
-    parse_encoding,
-    parse_scale_rule,
-)
-from mc2emu.formats._layout import ceil_div, data_width, paired_scales
-from mc2emu.formats._levels import parse_levels
-from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
-from mc2emu.machines._files import BUILTIN_MACHINES, as_toml, machine_from, parse_machine
+from mc2emu.files._tensors import load
+from mc2emu.formats._codec import Codec
+from mc2emu.formats._dtypes import parse_dtype
+from mc2emu.formats._format import Encoding, Format, parse_encoding, parse_scale_rule
+from mc2emu.formats._tensor import Spec, Tensor
+from mc2emu.machines._files import BUILTIN_MACHINES, machine_from, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import target_of
 from mc2emu.study._inputs import Source
+from mc2emu.study.goldens._golden import parameters
+from mc2emu.study.goldens._planes import SUFFIXES, from_device
+from mc2emu.tiling._structs import Mc2Msg
 
 # Stored cases must open in every later release: a new key must be optional, and any other change
 # needs a new version, and a reader for each old one.
-_VERSION = 1
-_MANIFEST = "manifest.json"
-_NEEDED = "version", "op", "ranks", "shape", "format"
-_OPTIONAL = "scale_rule", "options", "tensors", "machine"
-_OPTIONS: dict[str, Callable[[Any, str], object]] = {
-    "algorithm": lambda name, _: str(name),
-    "out_dtype": plain_dtype,
-    "partial_format": parse_levels,
-    "gather_format": parse_encoding,
-    "deterministic": parse_deterministic,
-}
+VERSION = 1
+MANIFEST, MESSAGE = "manifest.json", "msg.bin"
+GOLDEN = "golden"
+FORMAT_OPTIONS = "comm_format", "partial_format", "gather_format"
+_NEEDED = "version", "op", "ranks", "shape"
+_OF_A_TENSOR = "format", "dtype", "scale_rule"
+_OPTIONAL = *_OF_A_TENSOR, "inputs", "options", "msg", "tensors", "machine"
 
 
-def file_of(folder: str, tensor: str) -> str:
-    """Return the path of the "x", "scales" or "golden" files, with a {rank} placeholder."""
-    return str(Path(folder, f"{tensor}_rank{{rank}}.bin"))
+def file_of(folder: str, stem: str) -> str:
+    """Return the path of an array's files, with a {rank} placeholder."""
+    return str(Path(folder, f"{stem}_rank{{rank}}.bin"))
+
+
+def stem_of(tensor: str, suffix: str) -> str:
+    """Name the files of one of an input's arrays. Those of `x` have no prefix."""
+    return suffix[1:] if tensor == "x" and suffix else tensor + suffix
 
 
 @dataclass(frozen=True)
@@ -64,151 +55,173 @@ class CaseFolder(Source):
     """A case's input files, and the fields of its manifest."""
 
     folder: str
-    op: str
-    size: int
-    shape: Shape
-    payload: Encoding
-    scale_rule: str
-    options: Mapping[str, Any]
+    operator: Operator
+    specs: Sequence[Mapping[str, Spec]]  # each rank's tensors
+    options: Arguments  # all other arguments, any msg among them
     machine: Machine | None  # whose bits its goldens have
 
-    def read(self, rank: int, size: int) -> dict[int, Tensor]:
-        if size != self.size:
-            raise ValueError(f"{self} is a case for {self.size} ranks, but the job has {size}")
-        x, *scales = (
-            load(path_of(file_of(self.folder, name), rank), shape=shape, dtype=dtype)
-            for name, (dtype, shape) in _stored_as(self.payload, self.shape).items()
-        )
-        if isinstance(self.payload, Format):
-            x = QuantizedTensor(x, scales[0], self.payload, self.shape, self.scale_rule)
-        return {rank: x}
+    def read(self, rank: int, size: int) -> dict[int, dict[str, Tensor]]:
+        if size != self.ranks():
+            raise ValueError(f"{self} is a case for {self.ranks()} ranks, but the job has {size}")
+        return {rank: {name: self._tensor(name, rank) for name in self.specs[rank]}}
 
-    def goldens(self, call: Call) -> str | None:
-        """Return the path of the case's goldens, or None if they are not this call's."""
+    def describes(self, call: Call, arguments: Arguments) -> bool:
+        """Tell whether rank 0's call, not yet settled, is the one that made the goldens."""
         options = dict(self.options)
         if options.get("algorithm") == call.turn.algorithm.name:
             options["algorithm"] = call.turn.algorithm  # it may be a user's
-        elif not is_builtin(options.get("algorithm", "fullmesh")):
-            return None
-        x = Spec(self.shape, self.payload, self.scale_rule)
-        saved = bind(SUMS[self.op], self.size, {**options, "x": x}, target_of(self.machine))
-        if saved.turn != call.turn:
-            return None
-        has_goldens = any(path.name.startswith("golden") for path in _tensor_files(self.folder))
-        return file_of(self.folder, "golden") if has_goldens else None
+        target = target_of(self.machine or self.operator.machine)
+        try:
+            saved = bind(self.operator, self.ranks(), {**self.specs[0], **options}, target)
+        except ValueError:  # it names another algorithm of the user's
+            return False
+        seeds = (own.get("seed") or 0 for own in (options, arguments))
+        return is_same_call(saved, call) and len(set(seeds)) == 1
 
     def ranks(self) -> int:
-        return self.size
+        return len(self.specs)
 
     def files(self, ranks: int) -> set[Path]:
-        return set(case_files(self.folder, ranks))
+        return case_files(self.folder)
 
     def __str__(self) -> str:
         return self.folder
 
+    def _tensor(self, name: str, rank: int) -> Tensor:
+        def read(suffix: str, plane: Any) -> Any:
+            path = path_of(file_of(self.folder, stem_of(name, suffix)), rank)
+            return load(path, shape=plane.shape, dtype=plane.dtype)
 
-def open_case(folder: str, read: Callable[[Path], bytes] = read_small) -> CaseFolder:
-    """Read a case's manifest."""
-    path = path_of(folder, 0) / _MANIFEST
-    raw = read(path)
-    try:
-        manifest = _checked_object(json.loads(raw), "it", _NEEDED, _OPTIONAL)
-        options = _checked_object(manifest.get("options", {}), "options", (), tuple(_OPTIONS))
-        if not isinstance(shape := manifest["shape"], list) or not shape:
-            raise TypeError(f"shape must be a list of lengths, got {shape!r}")
-        return CaseFolder(
-            folder,
-            str(manifest["op"]),
-            rank_count(parse_int(manifest["ranks"])),
-            tuple(whole_number(parse_int(length), "a length of shape", 0) for length in shape),
-            parse_encoding(manifest["format"], "format"),
-            parse_scale_rule(manifest.get("scale_rule", "floor")),
-            {name: _OPTIONS[name](value, name) for name, value in options.items()},
-            _stored_machine(manifest.get("machine")),
+        return from_device(self.specs[rank][name], read)
+
+
+@dataclass(frozen=True, eq=False)
+class CaseWorkload(Workload):
+    """It generates nothing. `sizes` has rank 0's Specs, and the arguments that are no options."""
+
+    small: ClassVar[Arguments] = {}
+
+    @classmethod
+    def _of(cls, operator: Operator, ranks: int | None, sizes: Sizes, data: Arguments) -> Self:
+        return cls(
+            operator, ranks or 1, data[operator.family.operands[0]].encoding, {**sizes, **data}
         )
+
+    def specs(self) -> dict[str, Any]:
+        return dict(self.sizes)
+
+    def arguments(
+        self, rank: int, seed: int, data: Arguments, options: Arguments
+    ) -> dict[str, Any]:
+        return {**self.sizes, **data}
+
+    def origins(self, seed: int, supplied: Set[str]) -> list[str]:
+        return []
+
+
+def is_same_call(first: Call, second: Call) -> bool:
+    """Tell whether two calls give the same bits for the same tensors."""
+    facts = ((x.turn, x.agreed(), x.request.target.chip) for x in (first, second))
+    return next(facts) == next(facts)
+
+
+def open_case(
+    folder: str, read: Callable[[Path], bytes] = read_small, codecs: Sequence[Codec] = ()
+) -> CaseFolder:
+    """Read a case's manifest. It names a user's format, which must be among `codecs`."""
+    with _manifest(folder, read) as manifest:
+        operator = OPERATORS[one_of(manifest["op"], "op", OPERATORS)]
+        ranks, (_, needed, known) = rank_count(parse_int(manifest["ranks"])), parameters(operator)
+        inputs = _checked_object(manifest.get("inputs", {}), "inputs", (), sorted(known))
+        entries = {operator.family.operands[0]: manifest} | {
+            name: _checked_object(entry, f"inputs.{name}", ("shape",), _OF_A_TENSOR)
+            for name, entry in inputs.items()
+        }
+        specs = {name: _specs(entry, ranks, codecs) for name, entry in entries.items()}
+        # The vendor's sums have one algorithm, which a manifest names all the same.
+        scalars = sorted({*known, "algorithm"} - {*specs, *operator.family.tensors, "msg"})
+        written = _checked_object(manifest.get("options", {}), "options", (), scalars)
+        options = {name: _option(name, x, codecs) for name, x in written.items() if x is not None}
+        if lacking := [name for name in needed if name not in {**specs, **options}]:
+            raise ValueError(f"{operator.name} needs {lacking[0]!r}, under inputs or options")
+        if manifest.get("msg") is not None:
+            operator.check_options(["msg"])
+            options["msg"] = Mc2Msg.from_json(manifest["msg"])
+        by_rank = [{name: own[rank] for name, own in specs.items()} for rank in range(ranks)]
+        return CaseFolder(folder, operator, by_rank, options, _machine(manifest.get("machine")))
+
+
+def case_files(folder: str) -> set[Path]:
+    """List the files that belong to the case in a folder, whether or not they exist."""
+    path = path_of(folder, 0)
+    with _manifest(folder, read_small) as manifest:
+        operator = OPERATORS[one_of(manifest["op"], "op", OPERATORS)]
+        ranks, inputs = rank_count(parse_int(manifest["ranks"])), manifest.get("inputs", {})
+        names = {operator.family.operands[0], *inputs} & parameters(operator)[2]
+        listed = {
+            x for x in manifest.get("tensors", {}) if x.startswith(GOLDEN) and x.isidentifier()
+        }
+    stems = {stem_of(name, suffix) for name in names for suffix in SUFFIXES} | listed | {GOLDEN}
+    files = {path_of(file_of(folder, stem), rank) for stem in stems for rank in range(ranks)}
+    return files | {path / MANIFEST} | ({path / MESSAGE} if manifest.get("msg") else set())
+
+
+@contextmanager
+def _manifest(folder: str, read: Callable[[Path], bytes]) -> Iterator[Any]:
+    """Yield a manifest's JSON object. An error within the block is blamed on the file."""
+    raw = read(path := path_of(folder, 0) / MANIFEST)
+    try:
+        yield _checked_object(json.loads(raw), "it", _NEEDED, _OPTIONAL)
+    except MissingCodecError as error:
+        raise ValueError(f"{path} {error}") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is not the manifest of a case: {error}") from None
 
 
-def case_files(folder: str, ranks: int) -> list[Path]:
-    """List the files that saving a case may write, and those of an earlier case in the folder."""
-    names = (file_of(folder, tensor) for tensor in ("x", "scales", "golden"))
-    files = (path_of(name, rank) for name in names for rank in range(ranks))
-    earlier = _tensor_files(folder) if path_of(folder, 0).is_dir() else []
-    return [path_of(folder, 0) / _MANIFEST, *dict.fromkeys([*files, *earlier])]
+def _specs(entry: Mapping[str, Any], ranks: int, codecs: Sequence[Codec]) -> list[Spec]:
+    """Describe a tensor on each rank. Its `shape` is one for all, or a list with each rank's."""
+    shapes = entry["shape"]
+    if not (isinstance(shapes, list) and shapes and isinstance(shapes[0], list)):
+        shapes = [shapes] * ranks
+    if len(shapes) != ranks:
+        raise ValueError(f"shape lists {len(shapes)} shapes for {ranks} ranks")
+    encoding, rule = _encoding(entry, codecs), parse_scale_rule(entry.get("scale_rule", "floor"))
+    return [Spec(_shape(shape, encoding), encoding, rule) for shape in shapes]
 
 
-def check_formats(call: Collective) -> None:
-    """Raise unless a device's kernel could read a call's formats."""
-    for x in call.payload, *call.partials, call.gather:
-        if isinstance(x, Format) and not (
-            x.element in FORMAT_NAMES and x.scale in ("float32", "e8m0") and not is_stochastic(x)
-        ):
-            raise ValueError(
-                "goldens are for the NPU's elements and scales, rounded to nearest, not "
-                f"{x}; use run --output or mc2emu.reference for its results"
-            )
+def _shape(shape: object, encoding: Encoding) -> Shape:
+    if not isinstance(shape, list) or (isinstance(encoding, Format) and not shape):
+        raise TypeError(f"shape must be a list of lengths, got {shape!r}")
+    return tuple(whole_number(parse_int(length), "a length of shape", 0) for length in shape)
 
 
-def check_saveable(folder: str, ranks: int) -> None:
-    """Raise unless a case can be saved in `folder`. It may overwrite only another case."""
-    if "{rank}" in folder:
-        raise ValueError(f"one folder holds all ranks' files, so {folder} cannot have {{rank}}")
-    manifest, *files = case_files(folder, ranks)
-    if not manifest.parent.exists():
-        check_writable(manifest.parent)
-        return
-    for path in manifest, *files:
-        check_writable(path)
-    if manifest.exists():
-        open_case(folder)
-    elif taken := min(_tensor_files(folder), default=None):
-        raise ValueError(f"saving the case would overwrite {taken}, which is not part of a case")
+def _encoding(entry: Mapping[str, Any], codecs: Sequence[Codec]) -> Encoding:
+    """As a `format`, int8 has scales. As a `dtype`, it has none."""
+    if ("format" in entry) == ("dtype" in entry):
+        raise ValueError("a tensor needs either a 'format' or a 'dtype'")
+    if isinstance(format := entry.get("format"), dict):
+        return find_codec(
+            _checked_object(format, "format", ("codec", "group", "nbytes"), ()), codecs
+        )
+    if "format" in entry:
+        return parse_encoding(entry["format"], "format")
+    if (dtype := parse_dtype(entry["dtype"])) is None or dtype.hasobject or not dtype.itemsize:
+        raise ValueError(f"dtype must be a type such as int8 or bfloat16, got {entry['dtype']!r}")
+    return dtype
 
 
-def case_writers(
-    folder: str, bound: Call, payloads: Sequence[Tensor], goldens: Sequence[Array]
-) -> Iterator[tuple[Path, Writer]]:
-    """Create the folder, and yield each file's path with the function that writes it."""
-    path_of(folder, 0).mkdir(exist_ok=True)
-    call, (operator, _, _, (machine, named)) = bound.turn, bound.request
-    for rank, (x, golden) in enumerate(zip(payloads, goldens, strict=True)):
-        for name, array in {**_planes(x), "golden": golden}.items():
-            path = path_of(file_of(folder, name), rank)
-            yield path, partial(encode, path, array)
-
-    text_of = call.describe()
-    usual = {"partial_format": text_of["format"], "gather_format": text_of["out_dtype"]}
-    options = {n: text_of[n] for n in _OPTIONS if text_of[n] not in (None, False, usual.get(n))}
-    tensors = {
-        name: {"file": file_of("", name), "dtype": dtype, "shape": shape}
-        for name, (dtype, shape) in _stored_as(call.payload, call.shape).items()
-    }
-    if isinstance(call.payload, Format):
-        tensors["x"]["holds"] = ELEMENTS[call.payload.element].dtype_name
-        tensors["scales"]["holds"] = call.payload.scale
-    shape = goldens[0].shape
-    tensors["golden"] = {"file": file_of("", "golden"), "dtype": str(call.out), "shape": shape}
-    values = _VERSION, operator.name, call.ranks, call.shape, str(call.payload), call.scale_rule
-    manifest = dict(zip(_NEEDED + _OPTIONAL, (*values, options, tensors), strict=False))
-    if named and machine.name in BUILTIN_MACHINES and machine == parse_machine(machine.name):
-        manifest["machine"] = machine.name
-    elif named:
-        manifest["machine"] = {"name": machine.name, "toml": as_toml(machine, "", {})}
-    text = json.dumps(manifest, indent=2) + "\n"
-    yield path_of(folder, 0) / _MANIFEST, lambda file: file.write(text.encode())
+def _option(name: str, value: Any, codecs: Sequence[Codec]) -> Any:
+    """Binding the call checks the values. A name here never stands for a file."""
+    if name in FORMAT_OPTIONS and isinstance(value, list):
+        return [_option(name, level, codecs) for level in value]
+    if name in FORMAT_OPTIONS and isinstance(value, dict):
+        return _encoding({"format": value}, codecs)
+    if name == "algorithm":
+        return str(value)
+    return parse_deterministic(value, name) if name == "deterministic" else parse_int(value)
 
 
-def remove_leftovers(folder: str) -> None:
-    """Remove those files of an earlier case that the one just saved has not replaced."""
-    case = open_case(folder)
-    tensors = *_stored_as(case.payload, case.shape), "golden"
-    kept = {path_of(file_of(folder, name), r) for name in tensors for r in range(case.size)}
-    for path in set(_tensor_files(folder)) - kept:
-        path.unlink()
-
-
-def _stored_machine(entry: Any) -> Machine | None:
+def _machine(entry: Any) -> Machine | None:
     """Read a built-in machine's name, or another's name and TOML. A case names no other file."""
     if isinstance(entry, dict):
         own = _checked_object(entry, "machine", ("name", "toml"), ())
@@ -216,42 +229,15 @@ def _stored_machine(entry: Any) -> Machine | None:
     return None if entry is None else parse_machine(one_of(entry, "machine", [*BUILTIN_MACHINES]))
 
 
-def _tensor_files(folder: str) -> list[Path]:
-    paths = path_of(folder, 0).iterdir()
-    return [path for path in paths if re.fullmatch(r"(x|scales|golden)_rank\d+\.bin", path.name)]
-
-
-def _planes(x: Tensor) -> dict[str, Array]:
-    if isinstance(x, np.ndarray):
-        return {"x": x}
-    return {
-        "x": x.data,
-        "scales": paired_scales(x.scales) if x.format.scale == "e8m0" else x.scales,
-    }
-
-
-def _stored_as(payload: Encoding, shape: Shape) -> dict[str, tuple[str, Shape]]:
-    """Give the dtype and shape of each of a rank's input files."""
-    if not isinstance(payload, Format):
-        return {"x": (payload.name, shape)}
-    *rows, width = shape
-    groups = ceil_div(width, payload.group)
-    paired = "uint8", (*rows, ceil_div(groups, 2), 2)
-    return {
-        "x": ("uint8", (*rows, data_width(payload, width))),
-        "scales": paired if payload.scale == "e8m0" else ("float32", (*rows, groups)),
-    }
-
-
 def _checked_object(
     table: object, name: str, needed: Sequence[str], optional: Sequence[str]
 ) -> Any:
     if not isinstance(table, dict):
         raise TypeError(f"{name} must be a JSON object")
-    if "version" in needed and (version := table.get("version", _VERSION)) != _VERSION:
-        is_newer = isinstance(version, int) and version > _VERSION
+    if "version" in needed and (version := table.get("version", VERSION)) != VERSION:
+        is_newer = isinstance(version, int) and version > VERSION
         later = "; a later mc2emu may read it" if is_newer else ""
-        raise ValueError(f"it has version {version!r}, not {_VERSION}{later}")
+        raise ValueError(f"it has version {version!r}, not {VERSION}{later}")
     if missing := [key for key in needed if key not in table]:
         raise ValueError(f"{name} lacks {missing[0]!r}")
     if unknown := table.keys() - {*needed, *optional}:

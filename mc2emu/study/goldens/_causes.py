@@ -1,114 +1,168 @@
-"""Find the common kernel bugs that would explain a dump, using a sample of the wrong elements.
+"""Finds the common kernel bugs that would explain a dump, using a sample of the wrong elements.
 
-A fault explains a run of consecutive elements if the dump there is at least 16 times closer to the
-faulty result than to the golden. A fault is reported if it explains most of the wrong runs, and no
-other fault explains more.
+Faults are tried in stages, the cheap and the specific first. The fault that explains the most runs
+is taken, and then the one that explains the most of the others, and so on.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from mc2emu.collectives._collective import Collective
 from mc2emu.formats._dtypes import Array
-from mc2emu.formats._layout import ceil_div
-from mc2emu.study.goldens._contributions import Contributions
-from mc2emu.study.goldens._faults import Fault, Faults
+from mc2emu.study.goldens._golden import Golden
+from mc2emu.study.goldens._product_faults import Operands, ProductFaults
+from mc2emu.study.goldens._regions import Differences, name_spans, spans_of
+from mc2emu.study.goldens._result_faults import (
+    fills,
+    last_resorts,
+    name_by_place,
+    result_faults,
+    saturation,
+)
+from mc2emu.study.goldens._routed_faults import RoutedFaults
+from mc2emu.study.goldens._sample import Fault, Runs
+from mc2emu.study.goldens._sum_faults import SumFaults
+from mc2emu.study.goldens._terms import SumTerms
 
 _RANKS = 16
-_SAMPLE = 4096
-_RUN = 32
-# Orders and roundings are tested on long runs. On a short run they could match randomly flipped
-# bits by chance.
-_LONG_RUN = 1024
-# With fewer differences than this, some order of summation would match them by chance.
-_FEWEST_DIFFERENCES = 16
+# Each run of a product reads 32 columns of b, so its sample has few in a row.
+_RUNS_OF_A_PRODUCT, _RUNS_OF_OTHERS = 2, 64
 
 
 class Cause(NamedTuple):
-    """A fault that would explain these ranks' dumps, or at least `share` of what differs there."""
+    """A fault that would explain these ranks' dumps, or about `share` of what differs there."""
 
     kind: str
     what: str
     ranks: list[int]
     share: float
+    result: str
 
 
 class _Match(NamedTuple):
     kind: str
-    descriptions: list[str]  # of faults that give the same values
-    share: float
-
-
-class _WrongRuns:
-    """A sample of the runs of a rank's result that have a wrong element, as (run, element)."""
-
-    def __init__(self, dump: Array, golden: Array, wrong: Array, length: int) -> None:
-        runs = np.unique(wrong // length)
-        runs = runs[:: ceil_div(len(runs) * length, _SAMPLE)]
-        self.own = np.minimum(runs[:, None] * length + np.arange(length), dump.size - 1)
-        self.dump, self.golden = dump.take(self.own), golden.take(self.own)
-        self._error = _distance(self.golden, self.dump).max(axis=1)
-
-    def best(self, kind: str, faults: Iterable[Fault]) -> list[_Match]:
-        """Return the faults of one kind that explain the most runs, if that is more than half."""
-        allowed = np.where(np.isfinite(self._error), self._error / 16, 0)
-        alike: dict[tuple[float, float, bytes], list[str]] = {}
-        for what, result in faults:
-            left = _distance(result, self.dump).max(axis=1)
-            if (explained := (left <= allowed) & (self._error > 0)).mean() > 0.5:
-                key = float(explained.mean()), -left[explained].sum(), result.tobytes()
-                alike.setdefault(key, []).append(what)
-        top = max(alike, default=(0, 0))[:2]
-        return [_Match(kind, names, key[0]) for key, names in alike.items() if key[:2] == top]
+    descriptions: tuple[str, ...]  # of faults that give the same values
+    explained: Array
 
 
 @np.errstate(all="ignore")
 def causes_of(
-    call: Collective,
-    terms: Contributions,
-    goldens: Sequence[Array],
-    dumps: Mapping[int, Array],
-    wrong: Mapping[int, Array],
+    golden: Golden, result: str, found: Mapping[int, Differences], goldens: Mapping[int, Array]
 ) -> list[Cause]:
-    """Return the likely causes. `wrong` maps each rank that differs to its wrong flat indices."""
-    matches = [
-        (rank, match)
-        for rank, at in list(wrong.items())[:_RANKS]
-        for match in _matches(call, terms, rank, dumps[rank], goldens[rank], at)
-    ]
+    """Return the likely causes of the differences in one of the results, on some ranks."""
+    diagnosis = _Diagnosis(
+        golden, result == golden.names[0], dict(list(found.items())[:_RANKS]), goldens
+    )
+    matches = [(rank, *each) for rank in diagnosis.samples for each in diagnosis.of(rank)]
     # Of a fault's descriptions, take the one that fits the most ranks.
-    uses = Counter(what for _, match in matches for what in match.descriptions)
+    uses = Counter(what for _, _, descriptions, _ in matches for what in descriptions)
     shares: dict[tuple[str, str], dict[int, float]] = {}
-    for rank, (kind, descriptions, share) in matches:
+    for rank, kind, descriptions, share in matches:
         shares.setdefault((kind, max(descriptions, key=uses.__getitem__)), {})[rank] = share
-    return [Cause(*key, list(own), min(own.values())) for key, own in shares.items()]
+    return [Cause(*key, list(own), min(own.values()), result) for key, own in shares.items()]
 
 
-def _matches(
-    call: Collective, terms: Contributions, rank: int, dump: Array, golden: Array, wrong: Array
-) -> list[_Match]:
-    short, long = (_WrongRuns(dump, golden, wrong, length) for length in (_RUN, _LONG_RUN))
-    reading, adding = (Faults(call, terms, rank, x.own, x.golden) for x in (short, long))
-    first_run = long.dump[0] if len(wrong) >= _FEWEST_DIFFERENCES else None
-    found = [
-        *short.best("a rank missing or doubled", reading.missing_or_doubled()),
-        *short.best("the wrong slice", reading.wrong_slices()),
-        *short.best("shifted scales", reading.shifted_scales()),
-        *short.best("swapped nibbles", reading.swapped_nibbles()),
-        *short.best("saturation", reading.saturation()),
-        *long.best("another rounding", adding.roundings()),
-        *long.best("another order", adding.orders(first_run))[:1],
-    ]
-    return [match for match in found if match.share == max(other.share for other in found)]
+class _Diagnosis:
+    def __init__(
+        self,
+        golden: Golden,
+        is_first: bool,
+        found: Mapping[int, Differences],
+        goldens: Mapping[int, Array],
+    ) -> None:
+        self._golden, self._goldens, operands = golden, goldens, golden.call.operands
+        self._terms = SumTerms.of(golden) if is_first else None
+        multiplies = is_first and "a" in operands and not (golden.fused and golden.fused.debug_mode)
+        self._operands = (
+            Operands(golden) if multiplies and golden.arguments[0]["a"].shape[-1] else None
+        )
+        in_a_row = _RUNS_OF_A_PRODUCT if multiplies else _RUNS_OF_OTHERS
+        self.samples = {rank: Runs.short(rank, own, in_a_row) for rank, own in found.items()}
+        is_routed = is_first and operands[0] == "x" and len(operands) > 1
+        self._routed = RoutedFaults(golden, self.samples) if is_routed else None
+
+    def of(self, rank: int) -> Iterator[tuple[str, tuple[str, ...], float]]:
+        """Yield the kind of each fault in a rank's dump, its descriptions, and its share."""
+        runs = self.samples[rank]
+        matches = _cover(runs, self._stages(runs))
+        if self._terms and _share(matches) < 1:
+            long = Runs.long(rank, runs.found)
+            faults = SumFaults(self._golden.call.turn, self._terms, long).in_adding()
+            if _share(others := _cover(long, [faults])) > _share(matches):
+                runs, matches = long, others
+        dense = runs.telling.mean() > 0.5 and runs.found.has_large
+        if not matches and dense and (name := name_by_place(runs, runs.found.rows)):
+            matches = [_Match(name[0], name[1:], np.ones(len(runs.own), bool))]
+        merged: dict[tuple[str, tuple[str, ...]], Array] = {}
+        for kind, descriptions, explained in matches:
+            merged[kind, descriptions] = explained | merged.get((kind, descriptions), False)
+        for (kind, descriptions), explained in merged.items():
+            place = _in_turns(runs, explained)
+            yield kind, tuple(what + place for what in descriptions), float(explained.mean())
+
+    def _stages(self, runs: Runs) -> Iterator[Iterable[Fault]]:
+        turn, terms = self._golden.call.turn, self._terms
+        yield saturation(runs)
+        if terms and self._golden.sums_its_input:
+            yield SumFaults(turn, terms, runs).in_reading(whole_payloads=True)
+        yield chain(result_faults(runs, self._goldens), fills(runs, nan=False))
+        if self._operands:
+            products = ProductFaults(self._operands, runs)
+            yield products.in_timing()
+            yield products.in_reading()
+            if terms:
+                yield SumFaults(turn, terms, runs).in_reading(whole_payloads=False)
+        if self._routed:
+            yield from self._routed.stages(runs)
+        # Many a misread gives NaN everywhere, as a buffer that was filled with it does.
+        yield chain(fills(runs, nan=True), last_resorts(runs))
 
 
-def _distance(a: Array, b: Array) -> Array:
-    """Return |a - b|, which is 0 between two NaNs and infinite between a NaN and a number."""
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    same = (a == b) | (np.isnan(a) & np.isnan(b))
-    return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+def _cover(runs: Runs, stages: Iterable[Iterable[Fault]]) -> list[_Match]:
+    """Choose faults until every run is explained, or none explains more."""
+    matches, pending = list[_Match](), np.ones(len(runs.own), bool)
+    for stage in stages:
+        tried = [(fault, *runs.explained_by(fault.values, fault.noise)) for fault in stage]
+        while tried := [x for x in tried if _convinces(runs, x[0], x[1] & pending, pending)]:
+            scores = [(-(own & pending).sum(), left[own & pending].sum()) for _, own, left in tried]
+            best, explained, _ = tried[scores.index(min(scores))]
+            explained = explained & pending
+            alike: dict[str, list[str]] = {}
+            for fault, _, _ in tried:
+                if not runs.distance(fault.values, best.values)[explained].any():
+                    kind, what = fault.describe(explained) if fault.describe else fault[:2]
+                    alike.setdefault(kind, []).append(what)
+            matches += (_Match(kind, tuple(each), explained) for kind, each in alike.items())
+            pending &= ~explained
+        if not pending.any():
+            break
+    return matches
+
+
+def _convinces(runs: Runs, fault: Fault, explained: Array, pending: Array) -> bool:
+    """A fault must explain most runs of the cells that it touches, and more than a stray run."""
+    if not explained.any():
+        return False
+    count, touched = explained.sum(), np.isin(runs.cells, runs.cells[explained])
+    if fault.is_exact and (explained & runs.telling).any():
+        return True
+    return bool(2 * count > touched.sum() and (2 * count > pending.sum() or count >= 4))
+
+
+def _share(matches: Iterable[_Match]) -> float:
+    return float(np.mean(np.any([match.explained for match in matches], axis=0)))
+
+
+def _in_turns(runs: Runs, explained: Array) -> str:
+    """Say in which turns a fault shows, unless in all."""
+    origins, rows = runs.found.origins, runs.rows[explained]
+    if origins.turns is None or not runs.has_every_cell:
+        return ""
+    if len(turns := np.unique(origins.turns[rows])) == len(np.unique(origins.turns)):
+        return ""
+    return f", in {name_spans('turn', spans_of(turns))}" + " (the tail)" * origins.is_tail(rows)

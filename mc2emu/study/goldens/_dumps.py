@@ -1,159 +1,167 @@
-"""Compare a device's dumps with the goldens."""
+"""Compares a device's dumps with the goldens."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
-from mc2emu.collectives._collective import Collective
-from mc2emu.collectives._ownership import Ownership
-from mc2emu.formats._dtypes import FLOAT32, Array, contiguous
-from mc2emu.formats._tensor import Tensor
-from mc2emu.runtime._errors import name_ranks
+from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.study._measures import mismatched
-from mc2emu.study.goldens._causes import Cause, causes_of
-from mc2emu.study.goldens._contributions import Contributions
+from mc2emu.study.goldens._arrival import EXACT_RANKS, ArrivalSearch, adds_on_arrival
+from mc2emu.study.goldens._causes import causes_of
+from mc2emu.study.goldens._golden import Golden
+from mc2emu.study.goldens._regions import Differences, Origins, Region, as_floats, is_near
+from mc2emu.study.goldens._terms import SumTerms
+from mc2emu.study.goldens._verdict import DumpComparison, FirstMismatch, Picture
 
-# The vendor's device test fails if even one element's error is above this.
-_THRESHOLD = 0.001
-
-
-class FirstMismatch(NamedTuple):
-    """The first element that differs. `row` is its row in the rank's result, viewed as 2-D."""
-
-    rank: int
-    row: int
-    column: int
-    group: int | None
-    input_row: int
-    got: float
-    expected: float
-    got_bits: str
-    expected_bits: str
-    terms: list[float]
+DECODED = "values"  # names a dump that has a result's elements times their scales
+_PICTURES = 16
 
 
-@dataclass(frozen=True)
-class DumpComparison:
-    """The outcome of a comparison. Its fields are the keys of `expect` in `mc2emu run --json`."""
-
-    elements: int
-    mismatches: int = 0
-    ranks: list[int] = field(default_factory=list)
-    max_ulps: int = 0
-    nan_mismatches: int = 0
-    beyond_tolerance: int = 0
-    first: FirstMismatch | None = None
-    causes: list[Cause] = field(default_factory=list)
-
-    def lines(self) -> dict[str, str]:
-        """Return the lines of the report, keyed by their labels."""
-        if (first := self.first) is None:
-            return {"dump": f"bit-equal in all {self.elements:,} elements"}
-        sizes = []
-        if self.mismatches > self.nan_mismatches:
-            sizes.append(f"by up to {self.max_ulps:,} ulp")
-        if self.nan_mismatches:
-            sizes.append(f"{self.nan_mismatches:,} NaN on one side")
-        group = "" if first.group is None else f", group {first.group}"
-        lines = {
-            "dump": f"MISMATCH in {self.mismatches:,} of {self.elements:,} elements, on "
-            f"{name_ranks(self.ranks)}: {', '.join(sizes)}",
-            "first": f"rank {first.rank}, row {first.row}{group}, column {first.column}: got "
-            f"{first.got:.9g} ({first.got_bits}), not {first.expected:.9g} ({first.expected_bits})",
-            "terms": f"of ranks 0, 1, ... in input row {first.input_row}: "
-            + ", ".join(f"{term:.9g}" for term in first.terms),
-            "tolerance": "the vendor's check "
-            + (
-                f"FAILS in {self.beyond_tolerance:,} elements"
-                if self.beyond_tolerance
-                else "passes"
-            ),
-        }
-        for number, (kind, what, ranks, share) in enumerate(self.causes, 1):
-            part = f"{share:.0%} of " if share < 1 else ""
-            lines[f"cause {number}"] = f"{kind}: {what}; it explains {part}{name_ranks(ranks)}"
-        return lines if self.causes else lines | {"cause": "none of the usual faults explains it"}
-
-
+@np.errstate(all="ignore")
 def compare_dumps(
-    call: Collective,
-    payloads: Sequence[Tensor],
-    goldens: Sequence[Array],
-    dumps: Mapping[int, Array],
+    golden: Golden, dumps: Mapping[int, Mapping[str, Array]], draws: bool = False
 ) -> DumpComparison:
-    """Compare some ranks' dumps with their goldens. A dump may be flat, or bits as integers."""
-    dumps = {rank: _viewed_as(goldens[rank], dump, rank) for rank, dump in sorted(dumps.items())}
-    elements = sum(dump.size for dump in dumps.values())
-    found = {rank: np.flatnonzero(mismatched(dump, goldens[rank])) for rank, dump in dumps.items()}
-    if not (wrong := {rank: at for rank, at in found.items() if at.size}):
-        return DumpComparison(elements)
+    """Compare some arrays of some ranks. A dump may be flat, or hold the bits as integers."""
+    goldens = [golden.arrays(result) for result in golden.results]
+    if any(DECODED in own for own in dumps.values()):
+        goldens = [{DECODED: np.asarray(golden.call.main_result(x))} for x in golden.results]
+    for rank, own in dumps.items():
+        if stray := own.keys() - goldens[rank].keys():
+            known = ", ".join(goldens[rank])
+            raise ValueError(f"rank {rank}'s dump has {min(stray)}, but its results are {known}")
+    names = [name for name in goldens[0] if any(name in own for own in dumps.values())]
+    verdict = DumpComparison(results=names, unchecked=[x for x in goldens[0] if x not in names])
+    if not names:
+        raise ValueError("the dumps hold no array, so there is nothing to compare")
+    terms = SumTerms.of(golden)
+    search = ArrivalSearch(golden, terms) if terms and adds_on_arrival(golden.call) else None
+    for name in names:
+        wanted = {rank: _matrix(golden, rank, name, own[name]) for rank, own in enumerate(goldens)}
+        got = {
+            rank: _matrix(golden, rank, name, viewed_as(goldens[rank][name], own[name], rank))
+            for rank, own in sorted(dumps.items())
+            if name in own
+        }
+        verdict.elements += sum(x.size for x in got.values())
+        if search and name == golden.names[0]:
+            wanted |= _tolerated(verdict, got, wanted, search.expected(got, wanted))
+        elif search:  # the norm of a sum that the dump does not show
+            near = {
+                r: np.where(_is_near(x, wanted[r]), x, wanted[r]) for r, x in got.items() if x.size
+            }
+            wanted |= _tolerated(verdict, got, wanted, near)
+        _compare(verdict, golden, name, got, wanted, draws)
+    if search:
+        verdict.arrival = "exact" if golden.call.ranks <= EXACT_RANKS else "bounded"
+        verdict.arrival = "stopped" if search.gave_up else verdict.arrival
+    verdict.ranks = sorted(set(verdict.ranks))
+    return verdict
 
-    terms = Contributions(payloads)
-    got, expected = (
-        np.concatenate([side[rank].take(at) for rank, at in wrong.items()])
-        for side in (dumps, goldens)
-    )
-    nan = np.isnan(got.astype(FLOAT32)) | np.isnan(expected.astype(FLOAT32))
-    rank = min(wrong)
-    return DumpComparison(
-        elements,
-        mismatches=got.size,
-        ranks=list(wrong),
-        max_ulps=int(np.abs(_ordinals(got) - _ordinals(expected))[~nan].max(initial=0)),
-        nan_mismatches=int(nan.sum()),
-        beyond_tolerance=_beyond_tolerance(got, expected),
-        first=_first(call, terms, rank, int(wrong[rank][0]), got[:1], expected[:1]),
-        causes=causes_of(call, terms, goldens, dumps, wrong),
-    )
+
+def _compare(
+    verdict: DumpComparison,
+    golden: Golden,
+    name: str,
+    got: Mapping[int, Array],
+    wanted: Mapping[int, Array],
+    draws: bool,
+) -> None:
+    """Add the differences in one of the results to a verdict."""
+    found: dict[int, Differences] = {}
+    regions: dict[object, Region] = {}
+    for rank, dump in got.items():
+        wrong = mismatched(dump, wanted[rank])
+        if golden.fused and name.startswith("gathered") and (rows := golden.fused.unwritten(rank)):
+            rows = rows if golden.row_count(rank, name) else slice(0)
+            wrong[rows], verdict.unwritten = False, verdict.unwritten + wrong[rows].size
+        if not wrong.any():
+            continue
+        own = Differences(
+            dump, wanted[rank], wrong, _origins(golden, rank, name), golden.sums_its_input
+        )
+        found[rank], places = own, own.regions(name, rank)
+        for region in places:
+            alike = regions.get(key := (str(region), region.rows), region._replace(ranks=[]))
+            regions[key] = alike._replace(
+                ranks=[*alike.ranks, rank], share=min(alike.share, region.share)
+            )
+        verdict.mismatches += own.count
+        verdict.nan_mismatches += own.nans
+        verdict.max_ulps = max(verdict.max_ulps, own.max_ulps)
+        verdict.small_elsewhere += own.outside(places)
+        if golden.sums_its_input:
+            verdict.beyond_tolerance = own.beyond_tolerance + (verdict.beyond_tolerance or 0)
+        if draws and len(verdict.pictures) < _PICTURES:
+            verdict.pictures.append(Picture(name, rank, dump.shape, own.picture, own.origins))
+    if found:
+        verdict.ranks += found
+        verdict.regions += regions.values()
+        verdict.first = verdict.first or _first(golden, min(found), found[min(found)])
+        verdict.causes += causes_of(golden, name, found, wanted)
 
 
-def _viewed_as(golden: Array, dump: Array, rank: int) -> Array:
+def _tolerated(
+    verdict: DumpComparison,
+    got: Mapping[int, Array],
+    wanted: Mapping[int, Array],
+    legal: dict[int, Array],
+) -> dict[int, Array]:
+    """Count the elements that differ from the goldens, and are `legal` all the same."""
+    for rank, own in legal.items():
+        other = mismatched(got[rank], wanted[rank]) & ~mismatched(got[rank], own)
+        verdict.reordered += int(np.count_nonzero(other))
+    return legal
+
+
+def _is_near(dump: Array, golden: Array) -> Array:
+    return is_near(np.abs(as_floats(dump) - as_floats(golden)), as_floats(golden), golden.dtype)
+
+
+def _matrix(golden: Golden, rank: int, name: str, x: Array) -> Array:
+    """View an array as the rows of the result. What is no real number is taken as bytes."""
+    rows = golden.row_count(rank, name)
+    rows = math.prod(x.shape[:-1]) if rows is None else rows
+    x = x.reshape(rows, x.size // max(rows, 1))
+    return x if np.can_cast(x.dtype, np.float64, "same_kind") else x.view(np.uint8)
+
+
+def _origins(golden: Golden, rank: int, name: str) -> Origins:
+    if golden.row_count(rank, name) is None:
+        return Origins()
+    cut = golden.fused and golden.fused.cut
+    return Origins(*golden.row_origins(rank), cut.tiles if cut and cut.tails else None)
+
+
+def viewed_as(golden: Array, dump: Array, rank: int) -> Array:
+    """Give a dump its golden's dtype and shape, or raise if it cannot have them."""
     dump = contiguous(dump)
     bits = dump.dtype.kind in "ui" and dump.itemsize == golden.itemsize
+    bits |= dump.itemsize == 1 and golden.dtype == np.uint8  # such as e8m0 codes
     if dump.dtype != golden.dtype and not bits:
         raise TypeError(f"rank {rank}'s dump is {dump.dtype}, but its result is {golden.dtype}")
-    if dump.size != golden.size or (dump.ndim > 1 and dump.shape[-1:] != golden.shape[-1:]):
+    widths = golden.shape[-1:], (math.prod(golden.shape[1:]),)
+    if dump.size != golden.size or (dump.ndim > 1 and dump.shape[-1:] not in widths):
         raise ValueError(
-            f"rank {rank}'s dump has shape {dump.shape}, but its result has {golden.shape}"
+            f"rank {rank}'s dump has shape {dump.shape}, {dump.nbytes:,} bytes, but its result has "
+            f"{golden.shape}, {golden.nbytes:,} bytes"
         )
     return dump.view(golden.dtype).reshape(golden.shape)
 
 
-def _first(
-    call: Collective, terms: Contributions, rank: int, at: int, got: Array, wanted: Array
-) -> FirstMismatch:
-    place = at + Ownership(call).block(call.holdings(rank)[1].start).start
-    input_row, column = divmod(place, terms.width)
-    return FirstMismatch(
-        rank,
-        at // terms.width,
-        column,
-        column // terms.group if terms.format else None,
-        input_row,
-        float(got[0]),
-        float(wanted[0]),
-        f"0x{got.tobytes()[::-1].hex()}",
-        f"0x{wanted.tobytes()[::-1].hex()}",
-        terms.values(np.array([place]))[:, 0].tolist(),
+def _first(golden: Golden, rank: int, found: Differences) -> FirstMismatch:
+    row = int(found.rows[0])
+    column = int(found.marked[row].argmax())
+    got, wanted = (x[row, column : column + 1] for x in (found.dump, found.golden))
+    bits = (f"0x{x.tobytes()[::-1].hex()}" for x in (got, wanted))
+    first = FirstMismatch(
+        rank, row, column, None, None, float(got[0]), float(wanted[0]), next(bits), next(bits), []
     )
-
-
-def _ordinals(x: Array) -> Array:
-    """Map floats to integers so that adjacent floats differ by 1."""
-    bits = x.view(f"i{x.itemsize}").astype(np.int64)
-    magnitude = bits & (2 ** (8 * x.itemsize - 1) - 1)
-    ordinals: Array = np.where(bits < 0, -magnitude, magnitude)
-    return ordinals
-
-
-@np.errstate(all="ignore")
-def _beyond_tolerance(got: Array, expected: Array) -> int:
-    got, expected = got.astype(FLOAT32), expected.astype(FLOAT32)
-    gap = np.abs(got - expected)
-    size = np.maximum(np.maximum(np.abs(got), np.abs(expected)), 2.0**-14 / _THRESHOLD)
-    error = np.where(gap < _THRESHOLD, gap, gap / (size + 1e-9))
-    return int(np.count_nonzero(~(error <= _THRESHOLD)))
+    if not golden.sums_its_input:
+        return first
+    terms, at = SumTerms(golden).at(rank, np.array([row * found.dump.shape[1] + column]))
+    input_row, place = divmod(int(at[0]), terms.first.width)
+    group = place // terms.first.group if terms.first.scaled else None
+    return first._replace(group=group, input_row=input_row, terms=terms.values(at)[:, 0].tolist())
