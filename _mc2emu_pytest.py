@@ -16,6 +16,7 @@ from typing import Any, NoReturn, cast
 import pytest
 
 _JOB = "mc2emu-job"
+_NOTE = "raised on "  # how `spawn` begins the note that names a rank
 _MARKER = (
     "ranks(count=None, machine=None): run a test that takes `comm` on that many ranks of mc2emu; "
     "by default on 2 threads, or on all ranks of an MPI job"
@@ -84,6 +85,19 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
     finally:
         pyfuncitem.obj = test
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Name the rank first, as summaries and JUnit's messages show only an error's first lines."""
+    report = yield
+    notes = getattr(call.excinfo and call.excinfo.value, "__notes__", ())
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if crash and (own := [x for x in notes if str(x).startswith(f"{_NOTE}rank ")]):
+        crash.message = f"{own[-1].removeprefix(_NOTE)}: {crash.message}"
+    return report
 
 
 def ranks(count: int | None = None, machine: Any = None) -> tuple[int | None, Any]:
@@ -192,8 +206,8 @@ class _MpiJob:
         from mc2emu.runtime._errors import name_ranks
 
         config, error = self._config, call.excinfo and call.excinfo.value
-        if error:
-            error.add_note(f"raised on rank {self._world.rank} of {self._world.size}")
+        if error and not isinstance(error, pytest.skip.Exception):
+            error.add_note(f"{_NOTE}rank {self._world.rank} of {self._world.size}")
         report = yield
         if self._broken:
             return report

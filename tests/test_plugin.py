@@ -84,9 +84,8 @@ def test_each_outcome_is_reported_once(tmp_path, on_mpi):
     cases = list(ElementTree.parse(tmp_path / "report.xml").iter("testcase"))
     said = {case.get("name"): "".join(x.get("message") for x in case) for case in cases}
     assert len(cases) == 8
-    assert ("raised on rank 2 of 3" in said["test_plain"]) == on_mpi
-    assert "the odd one" in said["test_fails"]
-    assert "raised on rank 1 of 3" in said["test_fails"]
+    assert said["test_plain"].startswith("rank 2 of 3: ") == on_mpi
+    assert said["test_fails"].startswith("rank 1 of 3: AssertionError: the odd one")
     assert said["test_skips"] == "not here"
     assert "comm.rank exists only within a test" in said["test_too_early"]
     assert "marker ranks must be at least 1" in said["test_no_ranks"]

@@ -75,13 +75,13 @@ def size_lines(summary: Report) -> dict[str, str]:
         lines["matmul"] = "{operands}, m {m}, k {k}, n {n}".format(**matmul)
         if "turns" in matmul:
             lines["turns"] = f"{matmul['turns']}{_DEBUG_MODES.get(matmul['debug_mode'], '')}"
-        if (differences := matmul.get("msg_differences")) is not None:
-            each = (f"{name} {own} (host: {host})" for name, (own, host) in differences.items())
-            lines["message"] = (
-                f"differs from what the vendor's host code writes in {', '.join(each)}"
-                if differences
-                else "as the vendor's host code writes it"
-            )
+    if (differences := summary.get("msg_differences")) is not None:
+        each = (f"{name} is {own}, not {host}" for name, (own, host) in differences.items())
+        lines["message"] = (
+            f"differs from what the vendor's host code would write: {'; '.join(each)}"
+            if differences
+            else "as the vendor's host code would write it"
+        )
     if routing := summary.get("routing"):
         rows = routing["rows_by_rank"]
         lines["routing"] = (

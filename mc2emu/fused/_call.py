@@ -190,7 +190,7 @@ class Fused(MatmulCall):
         found: dict[str, tuple[Any, Any]] = {}
         with suppress(UnknownCutError):
             if (theirs := _vendor.cut_of(self)) != self.cut:
-                found["turns"] = str(self.cut), str(theirs)
+                found["cut"] = str(self.cut), str(theirs)
         return found | differences(self.problem, self.followed, self.msg())
 
     def row_origins(self, rank: int, result: Any) -> tuple[Array | None, Array | None]:
@@ -242,9 +242,8 @@ class Fused(MatmulCall):
     def summary(self) -> dict[str, Any]:
         summary = super().summary()
         summary["matmul"] |= {"turns": self.cut, "debug_mode": self.debug_mode}
-        if self.followed:
-            summary["matmul"]["msg_differences"] = self.msg_differences()
-        return summary
+        followed = "msg" in self.request.arguments
+        return summary | ({"msg_differences": self.msg_differences()} if followed else {})
 
     def jobs(self, cut: Cut, rank: int = 0) -> list[Job]:
         """List a rank's jobs under any cut, without those of an engine that is switched off."""

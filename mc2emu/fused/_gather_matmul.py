@@ -12,7 +12,7 @@ from mc2emu.calls._jobs import Job, Rows, behind, in_slices, index_of
 from mc2emu.collectives._collective import collective
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array
-from mc2emu.formats._rows import put_rows, take_rows
+from mc2emu.formats._rows import put_rows, row_arrays, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, zeros
 from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._work import FusedWork
@@ -96,8 +96,7 @@ class _GatherWork(FusedWork):
         if call.keeps_gathered:
             rule = self._own.scale_rule if isinstance(self._own, QuantizedTensor) else "floor"
             self._gathered = zeros((len(self._result), problem.k), call.turn.payload, rule)
-            if call.unwritten(device.rank) is None:
-                put_rows(self._gathered, self._own_rows, self._own)
+            put_rows(self._gathered, self._own_rows, self._own)
         if (own_scales := matmul.per_token) is not None:
             matmul.per_token = np.zeros(len(self._result), FLOAT32)
             matmul.per_token[self._own_rows] = own_scales
@@ -107,11 +106,16 @@ class _GatherWork(FusedWork):
         kept, a = self._gathered, self._matmul.a
         if kept is None:
             return self._result
-        if isinstance(a, QuantizedTensor):
-            return self._result, kept
-        if isinstance(kept, QuantizedTensor):
-            return self._result, kept.dequantize(a.dtype)
-        return self._result, convert(kept, a.dtype)
+        if not isinstance(a, QuantizedTensor):
+            kept = (
+                kept.dequantize(a.dtype)
+                if isinstance(kept, QuantizedTensor)
+                else convert(kept, a.dtype)
+            )
+        if rows := self._call.unwritten(self._device.rank):
+            for plane in row_arrays(kept)[:2]:
+                plane[rows].view(np.uint8).fill(0)
+        return self._result, kept
 
     def do(self, job: Job) -> None:
         rows, scales = index_of(job.rows), self._matmul.per_token
@@ -131,11 +135,10 @@ class _GatherWork(FusedWork):
 
     def _gather(self, job: Job, got: Tensor) -> None:
         problem, height = self._call.problem, sum(map(len, job.rows))
-        own = self._device.rank
-        if not (others := [other for other in range(problem.ranks) if other != own]):
-            return
-        theirs = take_rows(got, index_of(in_slices((range(height),), others, height)))
         if self._gathered is not None:
-            put_rows(self._gathered, index_of(in_slices(job.rows, others, problem.m)), theirs)
-        if self._call.debug_mode != COMMUNICATION_ONLY:
-            self._in_flight[job.turn] = theirs
+            rows = in_slices(job.rows, range(problem.ranks), problem.m)
+            put_rows(self._gathered, index_of(rows), got)
+        if self._call.debug_mode != COMMUNICATION_ONLY and problem.ranks > 1:
+            own = self._device.rank * height
+            others = range(own), range(own + height, got.shape[0])
+            self._in_flight[job.turn] = take_rows(got, index_of(others))

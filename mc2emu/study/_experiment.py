@@ -155,7 +155,9 @@ class Experiment:
         try:
             call = workload.bound(self._options(inputs), self.machine)
         except MessageError as error:
-            raise ValueError(f"{self.sources.get('msg', case)}: {error}") from None
+            if "msg" in self.sources:
+                raise ValueError(f"{self.sources['msg']}: {error}") from None
+            raise ValueError(f"{case}: {error}; --tile-m or --msg replaces its message") from None
         call.agreed()
         if self.operator.machine and call.refusals:
             reasons = "; ".join(call.refusals)

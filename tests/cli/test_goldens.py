@@ -1,16 +1,20 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from mc2emu import QuantizedTensor, load, reference, save
+from mc2emu import Mc2Msg, QuantizedTensor, load, plan, reference, save
+from mc2emu._operators import OPERATORS
 
 from support import MC2EMU, ROOT, assert_same, run
 
 THREADS = "--transport threads"
 SMALL = "--ranks 4 --shape 8,1024"
+SIGN_FLAG = f"{ROOT}/scripts/formats/sign.py:sign"
 
 
 def read(name, dtype):
@@ -37,7 +41,7 @@ def test_a_saved_case_holds_the_devices_bytes(report, format, scales):
 @pytest.mark.parametrize(
     "line",
     [
-        "quant_reduce_scatter",
+        f"quant_reduce_scatter {SMALL}",
         "all_reduce --shape 3,70 --format mxfp4 --algorithm doublering --gather-format int8",
         "all_reduce --shape 9 --format float16 --deterministic --pattern position",
         "reduce_scatter --ranks 3 --format mxint8 --scale-rule ceil --algorithm doublering",
@@ -56,6 +60,102 @@ def test_a_case_reads_back_and_is_checked_against_its_goldens(cli, report, line)
     assert "no goldens for these" in report(op, "--case", "case", "--out-dtype", "fp32")["input"]
     Path("case/golden_rank0.bin").unlink()
     assert cli(f"run {op} --case case {THREADS}")[0] == 2
+
+
+def small(op):
+    row = OPERATORS[op]
+    sizes = {"m": "--m 12 --k 64 --n 40", "tokens": "--tokens 3 --hidden 64 --top-k 2"}
+    flags = [line for name, line in sizes.items() if name in row.workload.small]
+    return f"{op} --ranks {row.ranks or 2} {(flags or ['--shape 2,1024'])[0]}"
+
+
+@pytest.mark.parametrize(
+    ("op", "flags"),
+    [
+        *((op, "") for op in OPERATORS),
+        ("all_reduce", "--format nvfp4 --gather-format int6_sr --seed 3"),
+        ("all_reduce", f"--format {SIGN_FLAG}"),
+        ("all_to_all", "--format uint4_fp16_g32 --send-counts 2,0"),
+        ("gather", "--format nvfp4"),
+        ("matmul", "--dtype int4"),
+        ("matmul_reduce_scatter", "--machine atlas-a3 --tile-m 4"),
+        ("matmul_all_to_all", "--format int4_sr --seed 2 --tile-m 5"),
+        ("all_gather_matmul", "--dtype mxfp8 --return-gathered"),
+        ("moe_dispatch", "--format token_int8"),
+        ("moe_combine", f"--format {SIGN_FLAG}"),
+    ],
+)
+def test_every_operator_makes_a_round_trip(cli, report, op, flags):
+    first = report(f"{small(op)} {flags} --save-case case --output out.npz")
+    line = f"{op} --case case {flags if '.py' in flags else ''}"
+    again = report(line)
+    assert again["expect"]["unchecked"] == []
+    same = "algorithm", "format", "machine", "matmul", "wire_bytes"
+    assert [again[key] for key in same] == [first[key] for key in same]
+    assert report(f"{line} --expect out.npz")["expect"]["elements"] > 0
+    dump = bytearray(Path("case/golden_rank0.bin").read_bytes())
+    dump[0] ^= 1
+    Path("dump.bin").write_bytes(dump)
+    status, out, _ = cli(f"run {line} --expect dump.bin --expect-rank 0 {THREADS}")
+    assert status == 1
+    assert re.search(r"where +rank 0, (turn 0, )?row 0( \(from rank \d\))?, column 0\n", out)
+    if ".py" in flags:
+        assert "--format file.py:name" in cli(f"run {op} --case case {THREADS}")[2]
+
+
+def test_a_case_holds_its_machine_and_its_message(cli, report):
+    line = "all_gather_matmul --m 24 --k 256 --n 32 --ranks 2"
+    planned = plan("all_gather_matmul", m=24, k=256, n=32, ranks=2, dtype="bf16", tile_m=10).msg
+    msg = replace(planned, exit_policy=2)
+    Path("m.json").write_text(msg.to_json())
+    report(f"{line} --msg m.json --machine atlas-a2 --return-gathered --save-case case")
+    Path("m.json").unlink()
+    assert Mc2Msg.from_json(manifest()["msg"]) == msg
+    assert Path("case/msg.bin").read_bytes() == msg.to_bytes()
+    again = report("all_gather_matmul --case case")
+    assert (again["as_device"], again["matmul"]["turns"]["tail_m"]) == (True, 4)
+    assert again["msg_differences"]["exit_policy"] == [2, 0]
+    assert again["expect"]["unwritten"] == 2 * 24 * 256
+    assert report("all_gather_matmul --case case --tile-m 8")["expect"] is None
+    assert (
+        "--tile-m or --msg replaces"
+        in cli("run all_gather_matmul --case case --algorithm doublering")[2]
+    )
+
+    rows = np.fromfile("case/golden_gathered_rank1.bin", "u2").reshape(48, 256)
+    rows[10:20, 128:] = 0
+    rows.tofile("d.bin")
+    check = f"run all_gather_matmul --case case --expect d.bin --expect-rank 1 {THREADS}"
+    status, out, _ = cli(f"{check} --expect-result gathered --plot d.png")
+    assert status == 1
+    assert "rank 1, turn 1, rows 10-19 (from rank 0), columns 128-255" in out
+    assert Path("d.png").read_bytes().startswith(b"\x89PNG")
+    assert "has 24,576 bytes, but rank 1's bfloat16 result (48, 32) takes 3,072" in cli(check)[2]
+
+
+def test_a_case_written_by_hand_may_have_scales_and_a_bias(report):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-9, 9, (2, *shape), np.int8) for shape in [(6, 32), (32, 16)])
+    tensors = {"b": b, "bias": rng.integers(-9, 9, (2, 16), np.int32)}
+    tensors["dequant_scale"] = rng.random((2, 16), np.float32)
+    wanted = reference.matmul_all_reduce(a, **{name: list(x) for name, x in tensors.items()})
+    Path("case").mkdir()
+    for name, each in {"a": a, "golden": wanted, **tensors}.items():
+        for rank, x in enumerate(each):
+            x.tofile(f"case/{name}_rank{rank}.bin")
+    inputs = {name: {"shape": x.shape[1:], "dtype": x.dtype.name} for name, x in tensors.items()}
+    fields = {"version": 1, "op": "matmul_all_reduce", "ranks": 2, "shape": [6, 32]}
+    Path("case/manifest.json").write_text(json.dumps(fields | {"dtype": "int8", "inputs": inputs}))
+    assert report("matmul_all_reduce --case case")["expect"]["elements"] == 2 * 6 * 16
+
+
+def test_the_report_says_that_another_order_of_arrival_passes(cli, report):
+    report("all_reduce --ranks 4 --shape 4,64 --dtype fp16 --machine atlas-a2 --save-case case")
+    x = read("x", "f2")
+    np.tile(x[0] + x[3] + x[1] + x[2], 4).tofile("d.bin")
+    status, out, _ = cli(f"run all_reduce --case case --expect d.bin {THREADS}")
+    assert status == 0
+    assert re.search(r"adds in order of arrival, .* \d+ elements are in another legal order", out)
 
 
 def test_a_case_of_version_1(report):
@@ -120,7 +220,8 @@ def test_on_mpi_ranks(tmp_path):
     ],
 )
 def test_bad_usage(cli, report, line, message):
-    report(f"quant_all_reduce {SMALL} --save-case case")
+    if "case" in line:
+        report(f"quant_all_reduce {SMALL} --save-case case")
     save("d.npy", np.zeros((8, 48, 768), "f"))
     status, out, err = cli(f"run {line} {THREADS}")
     assert (status, out, err.count("\n")) == (2, "", 1)
@@ -156,8 +257,13 @@ def test_a_bad_manifest(cli, report, change, message):
 @pytest.mark.parametrize("name", ["manifest.json", "x_rank1.bin"])
 def test_saving_replaces_a_case_but_nothing_else(cli, report, name):
     report(f"quant_all_reduce {SMALL} --save-case case")
+    report(f"{small('moe_dispatch')} --save-case case")
+    Path("case/scales_rank0.bin").write_text("the user's")
     report("all_reduce --ranks 2 --save-case case")
-    assert len(list(Path("case").iterdir())) == 1 + 2 * 2
+    assert len(list(Path("case").iterdir())) == 2 + 2 * 2
+    assert (
+        "not part of a case" in cli(f"run quant_all_reduce {SMALL} --save-case case {THREADS}")[2]
+    )
     Path(name).write_text("{}")
     assert cli(f"run quant_all_reduce --save-case . {THREADS}")[0] == 2
     assert Path(name).read_text() == "{}"

@@ -121,6 +121,14 @@ def test_a_ranks_rows_arrive_late(op, stale):
     assert_like(cause, f"a rank's rows arrive late: the rows from rank 1 are {how}[^|]*")
 
 
+def test_one_ranks_accumulator_is_never_cleared():
+    a, b = operands(RS)
+    never = [x.astype("f") for x in a]
+    uncleared(never[2].reshape(W, T, K))
+    cause = diagnosis({1: kernel(RS, never, b)[1]}, RS, a, b)[1]
+    assert_like(cause, "an accumulator not cleared: rank 2's product starts [^|]* explains rank 1")
+
+
 @pytest.mark.parametrize("op", [AR, AG, AM])
 @pytest.mark.parametrize(
     ("bug", "why"),
@@ -268,15 +276,15 @@ def on_arrival(terms, owner, rng, each_element=False):
 @pytest.mark.parametrize(("ranks", "dtype"), [(8, BF16), (5, "float16"), (4, "float32")])
 def test_any_order_of_arrival_passes(ranks, dtype):
     rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal((2 * ranks, 256)).astype(dtype) for _ in range(ranks)]
+    inputs = [rng.standard_normal((2 * ranks, 128)).astype(dtype) for _ in range(ranks)]
     blocks = [[x[2 * r : 2 * r + 2] for x in inputs] for r in range(ranks)]
     dumps = [on_arrival(own, r, rng, each_element=True) for r, own in enumerate(blocks)]
     assert_matches(dumps, "reduce_scatter", inputs, machine="atlas-a2")
     for fixed in {}, {"machine": "atlas-a3"}, {"machine": "atlas-a2", "deterministic": True}:
-        complaint(dumps, "reduce_scatter", inputs, **fixed)
+        complaint({0: dumps[0]}, "reduce_scatter", inputs, **fixed)
     # The owner's term comes first, and each sum is rounded.
     last = [on_arrival(own[:r] + own[r + 1 :], 0, rng) + own[r] for r, own in enumerate(blocks)]
-    complaint(last, "reduce_scatter", inputs, machine="atlas-a2")
+    complaint({2: last[2]}, "reduce_scatter", inputs, machine="atlas-a2")
     dumps[1][1, 64:128] = 0
     place, _ = complaint(dumps, "reduce_scatter", inputs, machine="atlas-a2")
     assert place == "rank 1, row 1, columns 64-127"

@@ -74,7 +74,12 @@ def _draw_map(axes: Axes, pictures: list[Picture], named: bool) -> AxesImage:
         and len(blocks := origins._replace(turns=None).starts(height)) <= _MOST_LABELS + 1
     ):
         axes.hlines(blocks[1:-1] - 0.5, *extent[:2], colors=INK, lw=0.8)
-        _label(axes, blocks, origins.sources, "from rank")
+        _label(
+            axes,
+            blocks,
+            origins.sources,
+            "from rank" + "; thin lines part the turns" * (origins.turns is not None),
+        )
     elif origins.turns is not None:
         _label(axes, origins._replace(sources=None).starts(height), origins.turns, "turn")
     return image

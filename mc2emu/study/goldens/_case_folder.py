@@ -158,10 +158,10 @@ def case_files(folder: str) -> set[Path]:
         operator = OPERATORS[one_of(manifest["op"], "op", OPERATORS)]
         ranks, inputs = rank_count(parse_int(manifest["ranks"])), manifest.get("inputs", {})
         names = {operator.family.operands[0], *inputs} & parameters(operator)[2]
-        listed = {
-            x for x in manifest.get("tensors", {}) if x.startswith(GOLDEN) and x.isidentifier()
-        }
-    stems = {stem_of(name, suffix) for name in names for suffix in SUFFIXES} | listed | {GOLDEN}
+        stems = {stem_of(name, suffix) for name in names for suffix in SUFFIXES} | {GOLDEN}
+        listed = _checked_object(manifest.get("tensors", {}), "tensors", (), None)
+    goldens = {stem for stem in listed if stem.startswith(GOLDEN) and stem.isidentifier()}
+    stems = stems & listed.keys() | goldens if listed else stems
     files = {path_of(file_of(folder, stem), rank) for stem in stems for rank in range(ranks)}
     return files | {path / MANIFEST} | ({path / MESSAGE} if manifest.get("msg") else set())
 
@@ -230,7 +230,7 @@ def _machine(entry: Any) -> Machine | None:
 
 
 def _checked_object(
-    table: object, name: str, needed: Sequence[str], optional: Sequence[str]
+    table: object, name: str, needed: Sequence[str], optional: Sequence[str] | None
 ) -> Any:
     if not isinstance(table, dict):
         raise TypeError(f"{name} must be a JSON object")
@@ -240,6 +240,6 @@ def _checked_object(
         raise ValueError(f"it has version {version!r}, not {VERSION}{later}")
     if missing := [key for key in needed if key not in table]:
         raise ValueError(f"{name} lacks {missing[0]!r}")
-    if unknown := table.keys() - {*needed, *optional}:
+    if optional is not None and (unknown := table.keys() - {*needed, *optional}):
         raise ValueError(f"{min(unknown)!r} is none of {', '.join([*needed, *optional])}")
     return table

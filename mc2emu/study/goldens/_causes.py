@@ -29,7 +29,8 @@ from mc2emu.study.goldens._sample import Fault, Runs
 from mc2emu.study.goldens._sum_faults import SumFaults
 from mc2emu.study.goldens._terms import SumTerms
 
-_RANKS = 16
+_RANKS, _MOST_OF_A_KIND = 16, 3
+_FEWEST = 4  # with fewer wrong elements, some fault would give them by chance
 # Each run of a product reads 32 columns of b, so its sample has few in a row.
 _RUNS_OF_A_PRODUCT, _RUNS_OF_OTHERS = 2, 64
 
@@ -90,7 +91,7 @@ class _Diagnosis:
         """Yield the kind of each fault in a rank's dump, its descriptions, and its share."""
         runs = self.samples[rank]
         matches = _cover(runs, self._stages(runs))
-        if self._terms and _share(matches) < 1:
+        if self._terms and _share(matches) < 1 and runs.found.count >= _FEWEST:
             long = Runs.long(rank, runs.found)
             faults = SumFaults(self._golden.call.turn, self._terms, long).in_adding()
             if _share(others := _cover(long, [faults])) > _share(matches):
@@ -98,29 +99,32 @@ class _Diagnosis:
         dense = runs.telling.mean() > 0.5 and runs.found.has_large
         if not matches and dense and (name := name_by_place(runs, runs.found.rows)):
             matches = [_Match(name[0], name[1:], np.ones(len(runs.own), bool))]
-        merged: dict[tuple[str, tuple[str, ...]], Array] = {}
-        for kind, descriptions, explained in matches:
-            merged[kind, descriptions] = explained | merged.get((kind, descriptions), False)
-        for (kind, descriptions), explained in merged.items():
+        for kind, descriptions, explained in _merged(matches):
             place = _in_turns(runs, explained)
             yield kind, tuple(what + place for what in descriptions), float(explained.mean())
 
     def _stages(self, runs: Runs) -> Iterator[Iterable[Fault]]:
         turn, terms = self._golden.call.turn, self._terms
-        yield saturation(runs)
+        # Many a misread gives NaN everywhere, as a buffer does that was filled with it.
+        everywhere, nans = runs.found.is_everywhere, list(fills(runs, nan=True))
+        yield chain(saturation(runs), [] if everywhere else nans)
+        if runs.found.count < _FEWEST:
+            return
+        stages = [chain(result_faults(runs, self._goldens), fills(runs, nan=False))]
         if terms and self._golden.sums_its_input:
-            yield SumFaults(turn, terms, runs).in_reading(whole_payloads=True)
-        yield chain(result_faults(runs, self._goldens), fills(runs, nan=False))
+            # A misread slice moves all rows, and a bug in writing usually some.
+            reading = SumFaults(turn, terms, runs).in_reading(whole_payloads=True)
+            stages.insert(not everywhere, chain(reading, nans))
+        yield from stages
         if self._operands:
             products = ProductFaults(self._operands, runs)
             yield products.in_timing()
-            yield products.in_reading()
+            yield chain(products.in_reading(), nans)
             if terms:
                 yield SumFaults(turn, terms, runs).in_reading(whole_payloads=False)
         if self._routed:
             yield from self._routed.stages(runs)
-        # Many a misread gives NaN everywhere, as a buffer that was filled with it does.
-        yield chain(fills(runs, nan=True), last_resorts(runs))
+        yield chain(nans, last_resorts(runs))
 
 
 def _cover(runs: Runs, stages: Iterable[Iterable[Fault]]) -> list[_Match]:
@@ -144,13 +148,26 @@ def _cover(runs: Runs, stages: Iterable[Iterable[Fault]]) -> list[_Match]:
     return matches
 
 
+def _merged(matches: Iterable[_Match]) -> Iterator[_Match]:
+    """Join the matches that read alike, and those of a kind that has many."""
+    by_kind: dict[str, dict[tuple[str, ...], Array]] = {}
+    for kind, descriptions, explained in matches:
+        own = by_kind.setdefault(kind, {})
+        own[descriptions] = explained | own.get(descriptions, False)
+    for kind, own in by_kind.items():
+        if len(own) > _MOST_OF_A_KIND:
+            example = f"in many places; in one, {next(iter(own))[0]}"
+            own = {(example,): np.logical_or.reduce(list(own.values()))}
+        yield from (_Match(kind, *each) for each in own.items())
+
+
 def _convinces(runs: Runs, fault: Fault, explained: Array, pending: Array) -> bool:
     """A fault must explain most runs of the cells that it touches, and more than a stray run."""
     if not explained.any():
         return False
     count, touched = explained.sum(), np.isin(runs.cells, runs.cells[explained])
     if fault.is_exact and (explained & runs.telling).any():
-        return True
+        return bool(count > 1 or len(explained) <= 16)
     return bool(2 * count > touched.sum() and (2 * count > pending.sum() or count >= 4))
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TypeAlias
+from itertools import product
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, contiguous
 from mc2emu.formats._format import ELEMENTS, FORMAT_NAMES
-from mc2emu.formats._layout import ceil_div
+from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.formats._tensor import QuantizedTensor, Tensor
 from mc2emu.reference._elements import values
 from mc2emu.reference._scales import scale_values
@@ -38,8 +39,9 @@ class Misreadable:
         self.row_groups = ceil_div(self.width, self.group)
         # The name of its elements' dtype, if they can be read by themselves.
         self.kind = x.dtype.name if isinstance(x, np.ndarray) else None
-        if format and format.element in FORMAT_NAMES and x.tensor_scale is None:  # type: ignore[union-attr]
-            self.kind = ELEMENTS[format.element].dtype_name
+        if isinstance(x, QuantizedTensor) and x.tensor_scale is None:
+            name = x.format.element
+            self.kind = ELEMENTS[name].dtype_name if name in FORMAT_NAMES else None
         self.bits = ELEMENTS[_NARROW[self.kind]].bits if self.kind in _NARROW else None
         self.packed = self.scaled and self.bits == 4
 
@@ -90,7 +92,9 @@ class Misreadable:
                 self.elements(at, swapped=True), at
             )
         bits = self.bits or (8 * np.dtype(self.kind).itemsize if self.kind else 16)
-        for what, order in reorderings(bits) if self.size > self.width else ():
+        for what, order in (
+            reorderings(bits, self.size // self.width) if self.size > self.width else ()
+        ):
             ways[NZ, what] = partial(self._reordered, order)
         return ways
 
@@ -134,29 +138,26 @@ def other_types(kind: str | None) -> list[str]:
     return [x for x, element in _NARROW.items() if ELEMENTS[element].bits == bits and x != kind]
 
 
-def reorderings(bits: int) -> Iterator[tuple[str, Reordering]]:
+def reorderings(bits: int, heights: Array | int) -> Iterator[tuple[str, Reordering]]:
     """Yield where each element comes from, if a kernel takes NZ for ND or the reverse.
 
-    NZ has strips of 16 columns, or of 32 bytes, one after the other. Their rows are padded to a
-    multiple of 16. Padding has a negative index.
+    NZ has strips of 16 columns, or of 32 bytes, one after the other. Their rows should be padded
+    to a multiple of 16. Padding has a negative index.
     """
-    for strip in dict.fromkeys([16, 256 // bits]):
-        wide = f", in strips of {strip} columns" * (strip != 16)
-        yield f"is in NZ order, but is read as ND{wide}", partial(_from_nz, strip)
-        yield f"is in ND order, but is read as NZ{wide}", partial(_to_nz, strip)
+    steps = (16, 1) if np.any(heights % 16) else (16,)
+    for strip, step in product(dict.fromkeys([16, 256 // bits]), steps):
+        how = f", in strips of {strip} columns" * (strip != 16) + ", unpadded" * (step == 1)
+        yield f"is in NZ order, but is read as ND{how}", partial(_from_nz, strip, step)
+        yield f"is in ND order, but is read as NZ{how}", partial(_to_nz, strip, step)
 
 
-def _from_nz(strip: int, row: Array, column: Array, height: Array | int, width: int) -> Array:
+def _from_nz(strip: int, step: int, row: Array, column: Array, height: Any, width: int) -> Array:
     line, lane = np.divmod(row * width + column, strip)
-    number, row = np.divmod(line, _padded(height))
+    number, row = np.divmod(line, round_up(height, step))
     column = number * strip + lane
     return np.where((row < height) & (column < width), row * width + column, -1)
 
 
-def _to_nz(strip: int, row: Array, column: Array, height: Array | int, width: int) -> Array:
-    at = (column // strip * _padded(height) + row) * strip + column % strip
+def _to_nz(strip: int, step: int, row: Array, column: Array, height: Any, width: int) -> Array:
+    at = (column // strip * round_up(height, step) + row) * strip + column % strip
     return np.where(at < height * width, at, -1)
-
-
-def _padded(height: Array | int) -> Array | int:
-    return -(-height // 16) * 16

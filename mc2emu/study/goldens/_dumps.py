@@ -34,6 +34,7 @@ def compare_dumps(
             raise ValueError(f"rank {rank}'s dump has {min(stray)}, but its results are {known}")
     names = [name for name in goldens[0] if any(name in own for own in dumps.values())]
     verdict = DumpComparison(results=names, unchecked=[x for x in goldens[0] if x not in names])
+    verdict.beyond_tolerance = 0 if golden.sums_its_input else None
     if not names:
         raise ValueError("the dumps hold no array, so there is nothing to compare")
     terms = SumTerms.of(golden)
@@ -92,8 +93,8 @@ def _compare(
         verdict.nan_mismatches += own.nans
         verdict.max_ulps = max(verdict.max_ulps, own.max_ulps)
         verdict.small_elsewhere += own.outside(places)
-        if golden.sums_its_input:
-            verdict.beyond_tolerance = own.beyond_tolerance + (verdict.beyond_tolerance or 0)
+        if verdict.beyond_tolerance is not None:
+            verdict.beyond_tolerance += own.beyond_tolerance
         if draws and len(verdict.pictures) < _PICTURES:
             verdict.pictures.append(Picture(name, rank, dump.shape, own.picture, own.origins))
     if found:

@@ -22,6 +22,7 @@ from mc2emu.study.goldens._sum_faults import FEW_RANKS
 _SCALES = "dequant_scale", "pertoken_scale", "antiquant_scale"
 _ADDED = "antiquant_offset", "bias", "late_bias", "x3"
 _K_STEPS = 16, 32, 64, 128, 256
+_MOST_TURNS = 16  # that an accumulator is followed back through
 
 
 class _Bug(NamedTuple):
@@ -74,22 +75,25 @@ class ProductFaults:
         """Yield the faults in which a rank's term is that of another time."""
         runs, right = self._runs, self._right
         absent = self._terms(_Bug(k=0), runs.rows)
-        previous = runs.found.origins.previous(runs.rows)
-        stale = self._terms(_Bug(), np.where(previous < 0, runs.rows, previous))
-        leftover = {s: x + stale[s] * (previous >= 0)[:, None] for s, x in right.items()}
+        # The terms that had the same place one turn before, two turns before, and so on.
+        earlier, rows = list[dict[int, Array]](), runs.found.origins.previous(runs.rows)
+        while (rows >= 0).any() and len(earlier) < _MOST_TURNS:
+            terms = self._terms(_Bug(), np.where(rows < 0, runs.rows, rows))
+            earlier.append({s: x * (rows >= 0)[:, None] for s, x in terms.items()})
+            rows = np.where(rows < 0, -1, runs.found.origins.previous(np.maximum(rows, 0)))
         for s in right if self._operands.call.ranks > 1 and len(right) <= FEW_RANKS else ():
-            yield self._fault(LATE, f"the rows from rank {s} are missing", right | {s: absent[s]})
-            if len(right) > 1:
-                yield self._fault(
-                    LATE, f"the rows from rank {s} are missing", right | {s: 0 * right[s]}
-                )
-            what = f"the rows from rank {s} are stale, from the previous turn"
-            yield self._fault(LATE, what, right | {s: stale[s]})
-            what = f"rank {s}'s product starts from the previous turn's"
-            yield self._fault(UNCLEARED, what, right | {s: leftover[s]})
+            # Zeros in place of its rows of a still get a bias; in place of its product they do not.
+            for term in [absent[s], 0 * right[s]][: len(right)]:
+                yield self._fault(LATE, f"the rows from rank {s} are missing", right | {s: term})
             what = f"rank {s} is added twice"
             yield self._fault("a rank missing or doubled", what, right | {s: 2 * right[s]})
-        yield self._fault(UNCLEARED, "each sum starts from the previous turn's", leftover)
+            if earlier:
+                what = f"the rows from rank {s} are stale, from the previous turn"
+                yield self._fault(LATE, what, right | {s: earlier[0][s]})
+                what = f"rank {s}'s product starts from the previous turn's"
+                for left in earlier[:1], earlier:
+                    term = right[s] + sum(each[s] for each in left)
+                    yield self._fault(UNCLEARED, what, right | {s: term})
 
     def in_reading(self) -> Iterator[Fault]:
         """Yield the faults in reading the operands: on every rank, and on each one alone."""
@@ -113,7 +117,7 @@ class ProductFaults:
             kind = NO_SCALES if name in _SCALES else "a term left out"
             yield kind, f"{name} is not applied", _Bug(without=(name,))
         k = operands.call.matmul.k
-        for kept in {(k - 1) // step * step for step in _K_STEPS} - {0}:
+        for kept in sorted({(k - 1) // step * step for step in _K_STEPS} - {0}):
             yield (
                 TAIL,
                 f"the last {k - kept} of the {k} products along K are left out",

@@ -92,6 +92,7 @@ class Differences:
         self.has_large = bool(self.marked.any())
         self.marked = self.marked if self.has_large else wrong
         self.rows = np.flatnonzero(self.marked.any(axis=1))
+        self.is_everywhere = len(self.rows) == len(wrong) and 2 * self.count > wrong.size
 
     def regions(self, result: str, rank: int) -> list[Region]:
         """Group the runs of wrong rows that have the same wrong columns."""

@@ -98,7 +98,8 @@ def saturation(runs: Runs) -> Iterator[Fault]:
 def _other_types(runs: Runs) -> Iterator[Fault]:
     own, dump = runs.dtype.name, Misreadable(runs.found.dump)
     for kind in other_types(own):
-        gap = runs.distance(dump.elements(runs.own, kind), runs.golden)
+        held = runs.golden.astype(kind) if runs.dtype in OTHER_HALF else runs.golden  # may overflow
+        gap = runs.distance(dump.elements(runs.own, kind), held)
         near = gap <= runs.largest(runs.golden) * (1 / 64 if runs.dtype.itemsize > 1 else 1 / 7)
         values = np.where((near & runs.telling)[:, None], runs.dump, runs.golden)
         yield Fault(TYPES, f"the result is written as {kind}, but is read as {own}", values)
@@ -122,7 +123,7 @@ def _reordered(runs: Runs) -> Iterator[Fault]:
     for unit, starts in cuts.items():
         index = np.searchsorted(starts, row, "right")
         first, heights = starts[index - 1], starts[index] - starts[index - 1]
-        for what, order in reorderings(8 * runs.dtype.itemsize):
+        for what, order in reorderings(8 * runs.dtype.itemsize, heights):
             at = order(row - first, column, heights, runs.width)
             values = as_floats(found.golden.take(first * runs.width + at, mode="clip"))
             # Padding may hold anything, so it is no evidence.

@@ -52,7 +52,7 @@ class RoutedFaults:
             for names in [["x", "weights"], ["x"], ["weights"]] if has_matmul else [["x"]]:
                 what = f"the {dtype} of {' and '.join(names)} is read as {other}"
                 yield TYPES, what, dict.fromkeys(names, _as_other_type)
-        for what, order in list(reorderings(16)) * has_matmul:
+        for what, order in reorderings(16, own["weights"].shape[1]) if has_matmul else ():
             yield NZ, f"each expert's weight {what}", {"weights": partial(_reordered, order)}
 
     def _suspects(self, runs: Runs) -> list[int]:

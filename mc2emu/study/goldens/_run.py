@@ -53,6 +53,10 @@ class Goldens(NamedTuple):
         elif not self.case:
             return fields
         elif not (dumps := _stored_goldens(self.case, golden, asked)):
+            if self.plot is not None:
+                raise ValueError(
+                    f"{self.case} has no goldens for these options, so --plot needs --expect"
+                )
             return fields | {"input": f"{origin}, which has no goldens for these options"}
         return fields | {"expect": compare_dumps(golden, dumps, self.plot is not None)}
 

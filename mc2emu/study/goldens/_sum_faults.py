@@ -61,8 +61,7 @@ class SumFaults:
         yield from (Fault("another order", *each) for each in self._orders())
 
     def _missing_or_doubled(self) -> _Tried:
-        order, right, found = self._order, self._right, self._runs.found
-        everywhere = 2 * found.count > found.wrong.size and len(found.rows) == len(found.wrong)
+        order, right, everywhere = self._order, self._right, self._runs.found.is_everywhere
         late = "" if everywhere else " or late"
         for index, rank in enumerate(order):
             before, after = order[:index], order[index + 1 :]

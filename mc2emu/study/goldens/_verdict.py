@@ -78,10 +78,9 @@ class DumpComparison:
         """Return the lines of the report, keyed by their labels."""
         lines = {"dump": self._summary(), **dict(self._where())}
         if self.arrival:
-            lines["order"] = (
-                f"the device adds in order of arrival, and {_ARRIVAL[self.arrival]}; "
-                f"{self.reordered:,} elements have another legal order than the golden"
-            )
+            others = f"; {self.reordered:,} elements are in another legal order than the golden"
+            how = _ARRIVAL[self.arrival] + others * bool(self.reordered)
+            lines["order"] = f"the device adds in order of arrival, and {how}"
         skipped = [f"{self.unwritten:,} elements that has_comm_out 0 leaves unwritten"] * bool(
             self.unwritten
         )
