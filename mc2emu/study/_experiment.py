@@ -120,10 +120,8 @@ class Experiment:
             report = on_rank_0(
                 comm, partial(self._report, workload, golden, asked, inputs, outcomes)
             )
-            case, obsolete = on_rank_0(comm, partial(self.goldens.writers, golden, asked)) or (
-                {},
-                (),
-            )
+            saved = on_rank_0(comm, partial(self.goldens.writers, golden, asked))
+        case, obsolete = saved or ({}, ())
         # No file is replaced until all of them are on the disk.
         with ExitStack() as drafts:
             files = [*self._writers(call, comm.rank, result, outcomes), *case.items()]

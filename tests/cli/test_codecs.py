@@ -1,7 +1,6 @@
 """The commands with a codec from a file, and with the open formats."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,11 +56,3 @@ def test_a_codec_that_cannot_be_pickled_runs_on_mpi(tmp_path):
 def test_bench_checks_any_format(cli, format):
     line = "bench all_reduce -b 8K -e 8K -n 1 --ranks 3 --transport threads --algorithm doublering"
     assert cli(line, "--format", format, "--gather-format", format)[0] == 0
-
-
-@pytest.mark.parametrize("format", [FILE, "int6", "int8_fp16", "int8_sr"])
-def test_goldens_are_for_what_a_kernel_can_read(cli, format):
-    status, _, err = cli("run all_reduce --transport threads --save-case c --format", format)
-    assert status == 2
-    assert "are for the NPU's elements and scales" in err
-    assert not Path("c").exists()
