@@ -158,6 +158,7 @@ class _MpiJob:
         # A rank must hear of another's timeout before it gives that rank up.
         self._control = Communicator(world, 2 * _timeout(config))
         self._links, self._broken = links_of(self._control), False
+        self._in_test, self._failed_subtests = False, list[pytest.TestReport]()
         config.add_cleanup(self._control.close)
 
     def run(
@@ -196,6 +197,14 @@ class _MpiJob:
             if other != first:
                 pytest.exit(f"ranks 0 and {rank} collected other tests, or in another order", 2)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        self._in_test = True
+        try:
+            return (yield)
+        finally:
+            self._in_test = False
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -209,8 +218,12 @@ class _MpiJob:
         if error and not isinstance(error, pytest.skip.Exception):
             error.add_note(f"{_NOTE}rank {self._world.rank} of {self._world.size}")
         report = yield
-        if self._broken:
+        if self._in_test or self._broken:  # ranks may run different subtests, so none is shared
+            self._failed_subtests += [report] * report.failed
             return report
+        if self._failed_subtests and report.passed:
+            report.outcome, report.longrepr = "failed", self._failed_subtests[0].longrepr
+        self._failed_subtests.clear()
         # A rank's own failure, then its own skip, then what follows from either on other ranks.
         follows = error is None or isinstance(error, RankExitError)
         priority = report.passed, follows, not report.failed

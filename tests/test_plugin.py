@@ -52,9 +52,11 @@ def test_too_early(comm, early):
 def test_no_ranks(comm):
     pass
 
-def test_plain():
-    place = claimed_place()
-    assert place and place.rank < 2
+def test_plain(subtests):
+    assert (place := claimed_place())
+    for _ in range(place.rank):
+        with subtests.test():
+            assert place.rank < 2
 
 @pytest.mark.ranks(5)
 def test_many(comm):

@@ -156,6 +156,10 @@ def test_the_report_says_that_another_order_of_arrival_passes(cli, report):
     status, out, _ = cli(f"run all_reduce --case case --expect d.bin {THREADS}")
     assert status == 0
     assert re.search(r"adds in order of arrival, .* \d+ elements are in another legal order", out)
+    line = f"run all_reduce --ranks 4 --shape 4,64 --dtype fp16 --expect d.bin {THREADS}"
+    status, out, _ = cli(line)
+    assert status == 1
+    assert "passes only if you name the machine" in out
 
 
 def test_a_case_of_version_1(report):

@@ -13,6 +13,7 @@ from mc2emu.study.goldens._arrival import EXACT_RANKS, ArrivalSearch, adds_on_ar
 from mc2emu.study.goldens._causes import causes_of
 from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._regions import Differences, Origins, Region, as_floats, is_near
+from mc2emu.study.goldens._sum_faults import ORDER
 from mc2emu.study.goldens._terms import SumTerms
 from mc2emu.study.goldens._verdict import DumpComparison, FirstMismatch, Picture
 
@@ -58,6 +59,9 @@ def compare_dumps(
     if search:
         verdict.arrival = "exact" if golden.call.ranks <= EXACT_RANKS else "bounded"
         verdict.arrival = "stopped" if search.gave_up else verdict.arrival
+    elif terms and _may_be_an_order(verdict) and not (target := golden.call.request.target).named:
+        races = adds_on_arrival(golden.call.on(target._replace(named=True)))
+        verdict.arrival = "unnamed" if races else None
     verdict.ranks = sorted(set(verdict.ranks))
     return verdict
 
@@ -115,6 +119,10 @@ def _tolerated(
         other = mismatched(got[rank], wanted[rank]) & ~mismatched(got[rank], own)
         verdict.reordered += int(np.count_nonzero(other))
     return legal
+
+
+def _may_be_an_order(verdict: DumpComparison) -> bool:
+    return bool(verdict.mismatches) and all(x.kind == ORDER for x in verdict.causes)
 
 
 def _is_near(dump: Array, golden: Array) -> Array:

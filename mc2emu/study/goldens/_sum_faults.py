@@ -17,6 +17,7 @@ from mc2emu.study.goldens._result_faults import TWICE, UNCLEARED, describe_offse
 from mc2emu.study.goldens._sample import Fault, Runs
 from mc2emu.study.goldens._terms import SumTerms
 
+ORDER = "another order"
 # With more ranks than this, faults of a pair of ranks or in reading one rank are too many to try.
 FEW_RANKS = 16
 # With up to this many ranks, every order of summation is tried.
@@ -58,7 +59,7 @@ class SumFaults:
     def in_adding(self) -> Iterator[Fault]:
         """Yield the faults that change only the last bits."""
         yield from (Fault("another rounding", *each) for each in self._roundings())
-        yield from (Fault("another order", *each) for each in self._orders())
+        yield from (Fault(ORDER, *each) for each in self._orders())
 
     def _missing_or_doubled(self) -> _Tried:
         order, right, everywhere = self._order, self._right, self._runs.found.is_everywhere
@@ -128,10 +129,11 @@ class SumFaults:
         terms, order, out = self._terms, self._order, self._runs.dtype
         for dtype in (x for x in (FLOAT32, FLOAT16, BFLOAT16) if x != self._partial):
             yield f"partial sums are kept in {dtype}", self._sum(self._right, order, dtype)
-        scales = terms.scales(terms.first.group_of(self._at)).astype(np.float64)
-        unrounded = terms.elements(self._at) * scales
-        yield "the multiply and the add are fused", self._sum(unrounded, order)
-        if out == BFLOAT16:
+        if terms.first.scaled:
+            scales = terms.scales(terms.first.group_of(self._at)).astype(np.float64)
+            unrounded = terms.elements(self._at) * scales
+            yield "the multiply and the add are fused", self._sum(unrounded, order)
+        if out == BFLOAT16 and self._residual is None:
             total = self._added(self._right, order, self._partial)
             truncated = total.view(np.uint32) >> 16 << 16
             yield "the cast to bfloat16 truncates", truncated.view(FLOAT32)

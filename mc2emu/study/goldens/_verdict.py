@@ -16,6 +16,7 @@ _MOST_LINES = 8  # of regions, and of causes
 _ARRIVAL = {
     "exact": "any such order passes",
     "bounded": "on so many ranks, any value within the rounding error of such an order passes",
+    "unnamed": "such an order passes only if you name the machine, as atlas-a2",
     "stopped": "so many elements fit no such order that the search for one stopped early",
 }
 
