@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mc2emu.cli.figures._style import INK, caption
+from mc2emu.formats._dtypes import Array
 from mc2emu.formats._layout import ceil_div
 from mc2emu.runtime._errors import name_ranks
 from mc2emu.study.goldens._verdict import DumpComparison, Picture
@@ -23,9 +24,8 @@ def draw_dump(figure: Figure, op: str, verdict: DumpComparison) -> None:
     """Draw a map of each wrong array. Ranks that look the same share one."""
     alike: dict[object, list[Picture]] = {}
     for picture in verdict.pictures:
-        alike.setdefault(
-            (picture.result, picture.shape, (picture.shares > 0).tobytes()), []
-        ).append(picture)
+        look = picture.result, picture.shape, (picture.shares > 0).tobytes()
+        alike.setdefault(look, []).append(picture)
     across, down = min(len(alike), _ACROSS), ceil_div(len(alike), _ACROSS)
     inches, lines = max(3 * across + 1, 6.5), verdict.lines()
     causes = [text for label, text in lines.items() if label.startswith("cause")][:2]
@@ -69,23 +69,17 @@ def _draw_map(axes: Axes, pictures: list[Picture], named: bool) -> AxesImage:
 
     if len(starts := origins.starts(height)) <= _MOST_LINES:
         axes.hlines(starts[1:-1] - 0.5, *extent[:2], colors="0.7", lw=0.5)
-    if (
-        origins.sources is not None
-        and len(blocks := origins._replace(turns=None).starts(height)) <= _MOST_LABELS + 1
-    ):
+    blocks = origins._replace(turns=None).starts(height)
+    if origins.sources is not None and len(blocks) <= _MOST_LABELS + 1:
         axes.hlines(blocks[1:-1] - 0.5, *extent[:2], colors=INK, lw=0.8)
-        _label(
-            axes,
-            blocks,
-            origins.sources,
-            "from rank" + "; thin lines part the turns" * (origins.turns is not None),
-        )
+        note = "; thin lines part the turns" * (origins.turns is not None)
+        _label(axes, blocks, origins.sources, f"from rank{note}")
     elif origins.turns is not None:
         _label(axes, origins._replace(sources=None).starts(height), origins.turns, "turn")
     return image
 
 
-def _label(axes: Axes, starts: np.ndarray, of_row: np.ndarray, name: str) -> None:
+def _label(axes: Axes, starts: Array, of_row: Array, name: str) -> None:
     """Number the bands of rows, on the right."""
     step = ceil_div(len(starts) - 1, _MOST_LABELS)
     side = axes.secondary_yaxis("right")

@@ -31,8 +31,19 @@ from mc2emu.study.goldens._run import Goldens
 
 _GENERATING = {"shape", "dtype", "seed", "pattern"}
 _FILES = {"input": "x", "a": "a", "b": "b"}  # the flag for each operand's file
-_GOLDENS = "save_case", "expect", "expect_rank", "expect_result", "plot", "case"
-_COMMON = {"op", "dtype", "seed", "machine", "as_json", "output", "trace", *_GOLDENS} | PLACEMENT
+_GOLDENS = "save_case", "expect", "expect_rank", "expect_result", "plot"
+_COMMON = {
+    "op",
+    "dtype",
+    "seed",
+    "machine",
+    "as_json",
+    "output",
+    "trace",
+    "case",
+    *_GOLDENS,
+    *PLACEMENT,
+}
 
 
 def main(flags: Flags) -> int:
@@ -72,7 +83,7 @@ def _experiment(all_flags: Flags, read: Reader) -> Experiment:
         sources |= {"msg": MessageFile(flags["msg"])} if "msg" in flags else {}
     else:
         sources = _sources(operator, flags, sizes, options.get("comm_format"))
-    target(flags.get("plot"))
+    target(flags.get("plot"))  # it fails now if the figure cannot be drawn
     if "skew" not in operator.workload.small:  # a router takes the seed, and has its own formats
         _check_formats(operator, flags, options)
     return Experiment(
@@ -84,7 +95,7 @@ def _experiment(all_flags: Flags, read: Reader) -> Experiment:
         machine=machine,
         output=flags.get("output"),
         trace=flags.get("trace"),
-        goldens=Goldens._make([*map(flags.get, _GOLDENS[:-1]), case]),
+        goldens=Goldens(**{name: flags.get(name) for name in _GOLDENS}, case=case),
     )
 
 

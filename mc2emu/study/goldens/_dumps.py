@@ -96,6 +96,7 @@ def _compare(
         verdict.mismatches += own.count
         verdict.nan_mismatches += own.nans
         verdict.max_ulps = max(verdict.max_ulps, own.max_ulps)
+        verdict.beyond_rounding += int(np.count_nonzero(own.marked)) * own.has_large
         verdict.small_elsewhere += own.outside(places)
         if verdict.beyond_tolerance is not None:
             verdict.beyond_tolerance += own.beyond_tolerance
@@ -122,7 +123,8 @@ def _tolerated(
 
 
 def _may_be_an_order(verdict: DumpComparison) -> bool:
-    return bool(verdict.mismatches) and all(x.kind == ORDER for x in verdict.causes)
+    kinds = {cause.kind for cause in verdict.causes}
+    return kinds == {ORDER} or bool(verdict.mismatches and not (kinds or verdict.beyond_rounding))
 
 
 def _is_near(dump: Array, golden: Array) -> Array:

@@ -58,6 +58,7 @@ class DumpComparison:
     max_ulps: int = 0
     nan_mismatches: int = 0
     beyond_tolerance: int | None = None  # the vendor's, which is for the sum of a collective
+    beyond_rounding: int = 0  # the differences that are too large for roundings
     regions: list[Region] = field(default_factory=list)
     small_elsewhere: int = 0  # the differences outside the regions
     first: FirstMismatch | None = None
