@@ -12,9 +12,9 @@ from mc2emu.calls._jobs import Job, Rows, behind, in_slices, index_of
 from mc2emu.collectives._collective import collective
 from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import FLOAT32, Array
-from mc2emu.formats._rows import put_rows, take_rows
+from mc2emu.formats._rows import put_rows, row_arrays, take_rows
 from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, zeros
-from mc2emu.fused._call import Fused
+from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._work import FusedWork
 from mc2emu.machines._chips import chip_of
 from mc2emu.machines._scope import Refusal, Scope
@@ -40,6 +40,14 @@ class GatherMatmul(Fused):
 
     def start(self, arguments: Arguments, device: Device) -> Work:
         return _GatherWork(self, arguments, device)
+
+    def factors(self, rank: int, rows: Array) -> list[Factors]:
+        block, row = np.divmod(rows, self.problem.m)
+        return [Factors(s, np.where(block == s, row, -1), rank) for s in np.unique(block).tolist()]
+
+    def unwritten(self, rank: int) -> slice | None:
+        skips_own = self.followed is not None and self.followed.has_comm_out == 0
+        return slice(rank * self.problem.m, (rank + 1) * self.problem.m) if skips_own else None
 
     def _rules(self) -> Iterator[Rule]:
         yield from super()._rules()
@@ -98,11 +106,16 @@ class _GatherWork(FusedWork):
         kept, a = self._gathered, self._matmul.a
         if kept is None:
             return self._result
-        if isinstance(a, QuantizedTensor):
-            return self._result, kept
-        if isinstance(kept, QuantizedTensor):
-            return self._result, kept.dequantize(a.dtype)
-        return self._result, convert(kept, a.dtype)
+        if not isinstance(a, QuantizedTensor):
+            kept = (
+                kept.dequantize(a.dtype)
+                if isinstance(kept, QuantizedTensor)
+                else convert(kept, a.dtype)
+            )
+        if rows := self._call.unwritten(self._device.rank):
+            for plane in row_arrays(kept)[:2]:
+                plane[rows].view(np.uint8).fill(0)
+        return self._result, kept
 
     def do(self, job: Job) -> None:
         rows, scales = index_of(job.rows), self._matmul.per_token
