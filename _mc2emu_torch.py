@@ -1,6 +1,7 @@
 """The entry points that `import torch` and vLLM call.
 
 They are outside the package, so that programs that do not use mc2emu do not import that.
+PYTEST_DONT_REWRITE, or pytest would warn if a program imports torch and then starts it.
 """
 
 from __future__ import annotations

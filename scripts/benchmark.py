@@ -15,12 +15,23 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 import mc2emu
-from benchmarks import attention, collectives, cube, device, fused, kernels, moe, predictor, scale
+from benchmarks import (
+    attention,
+    collectives,
+    cube,
+    device,
+    fused,
+    goldens,
+    kernels,
+    moe,
+    predictor,
+    scale,
+)
 from benchmarks.harness import facts
 
 PARTS = {
     m.__name__.split(".")[1]: m
-    for m in (kernels, cube, collectives, scale, fused, moe, predictor, attention, device)
+    for m in (kernels, cube, collectives, scale, fused, moe, predictor, attention, goldens, device)
 }
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 

@@ -66,4 +66,4 @@ class TensorScales:
                 start = sum(call.lengths[block - block % each : block]) // step
                 own = own[start : start + count]
             parts.append(np.full(count, own, FLOAT32))
-        return np.concatenate(parts)
+        return np.concatenate([np.empty(0, FLOAT32), *parts])  # a rank may end with no block

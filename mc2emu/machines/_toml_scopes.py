@@ -73,7 +73,7 @@ def read_auto(tables: Any) -> tuple[AutoRule, ...]:
     facts = [name for name in NAMES + NUMBERS if name not in ("input", *AutoRule._fields)]
     rules = []
     for own in tables:
-        limits = _limits(own, facts, "auto.", ("ops", *AutoRule._fields[1:]))
+        limits = tuple(sorted(_limits(own, facts, "auto.", ("ops", *AutoRule._fields[1:]))))
         if not isinstance(ops := own.get("ops"), list) or not ops:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
         check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")

@@ -179,13 +179,20 @@ class _AllGather(FusedReference):
         own = [x if index == rank else np.zeros(x.shape, x.dtype) for index, x in enumerate(parts)]
         return np.concatenate(own if self._debug_mode == 1 else parts)
 
+    def _written(self, gathered: Array, rank: int) -> Array:
+        """With has_comm_out 0 the server skips a rank's own block, whose bytes stay zero."""
+        if self._msg and not self._msg.has_comm_out:
+            np.split(gathered, self._size)[rank].view(np.uint8).fill(0)
+        return gathered
+
     def _gathered(self, rank: int) -> Tensor:
         first = self._a[0]
         if not isinstance(first, QuantizedTensor):
-            return self.rows[rank].astype(first.dtype.newbyteorder("="))
+            return self._written(self.rows[rank].astype(first.dtype.newbyteorder("=")), rank)
         quantized = [x for x in self._a if isinstance(x, QuantizedTensor)]
         planes = zip(*map(parts_of, quantized), strict=True)
         data, scales, *own = (self._stacked(plane, rank) for plane in planes)
+        data, scales = self._written(data, rank), self._written(scales, rank)
         each = (x.repeat(math.prod(first.shape[1:-1])) for x in own)
         shape = self.rows[rank].shape
         return QuantizedTensor(

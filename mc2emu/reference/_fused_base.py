@@ -196,7 +196,8 @@ class FusedReference(ABC):
         if msg := self._msg:
             lead = "send_cnt" if self._debug_mode == 4 and msg.comm_type == 2 else "recv_cnt"
             counts = [getattr(msg, lead)] * (msg.turn_num - msg.tail_num)
-            return [x // n for x in counts + [getattr(msg, f"tail_{lead}")] * msg.tail_num]
+            row = n * (self._size if msg.comm_type == 10 else 1)  # an all-to-all's n is a block's
+            return [x // row for x in counts + [getattr(msg, f"tail_{lead}")] * msg.tail_num]
         options, asked = self._options, isinstance(self._options.get("tile_m"), str)
         if asked and (self._machine is None or options["tile_m"].lower() != "vendor"):
             raise TypeError(

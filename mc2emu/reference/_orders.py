@@ -321,8 +321,8 @@ def ruled_order(name: str, size: int, owner: int, server_ranks: int | None) -> T
         return _halving([slots[at] for at in sorted(slots)])
 
     if server_ranks is None:
-        return _SumNode([tree([*range(size)], owner)])
-    return _SumNode([tree([tree([*x], 0) for x in _groups(range(size), server_ranks)], 0)])
+        return cast(Tree, tree([*range(size)], owner)) if size > 1 else _SumNode([0])
+    return cast(Tree, tree([tree([*x], 0) for x in _groups(range(size), server_ranks)], 0))
 
 
 def _halving(slots: list[int | Tree]) -> int | Tree:

@@ -19,6 +19,10 @@ ALGORITHMS = "fullmesh", "doublering", "oneshot"
 COMMANDS = (
     ("plan matmul_all_reduce --algorithm fullmesh", 1024, 10),
     ("plan matmul_all_reduce --algorithm doublering", 1024, 10),
+    ("plan matmul_all_reduce --algorithm hierarchical", 1024, 10),
+    ("plan all_reduce --shape 8192,8192 --machine atlas-a2", 1024, 10),
+    ("plan all_reduce --shape 8192,8192 --machine atlas-a3", 1024, 10),
+    ("plan matmul_all_reduce --machine atlas-a3", 1024, 10),
     ("compare all_reduce", 64, 10),
     ("run all_reduce --shape 8,64 --transport threads", 256, 12),
 )

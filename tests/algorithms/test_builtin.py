@@ -92,7 +92,7 @@ def test_the_npus_codes():
     ],
 )
 def test_the_npus_halving_tree(size, tree):
-    assert FixedOrder("halving").terms(size) == (tree,)
+    assert FixedOrder("halving").terms(size, 0) == (tree,)
 
 
 @pytest.mark.parametrize(("size", "per_server"), [(1, 1), (6, 1), (6, 2), (6, 6), (8, 4), (32, 8)])

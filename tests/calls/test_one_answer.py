@@ -220,7 +220,7 @@ def test_with_no_machine_auto_and_vendor_choose_only_the_algorithm_and_the_cut(c
     assert json.loads(cli(f"plan {line} --json")[1])["vendor"]["gain"] == 1
     found = answers(cli, report, f"{line} --tile-m vendor", [], [by_tiling["vendor"]])
     assert found == [found[0]] * 3
-    assert report("all_reduce --ranks 16 --algorithm auto")["algorithm"] == "hierarchical"
+    assert report("all_reduce --ranks 16 --algorithm auto")["algorithm"] == "doubling"
 
 
 def test_a_plan_is_timed_on_its_machine_and_its_own_message_changes_nothing():

@@ -297,3 +297,19 @@ def test_no_kind_of_collective_is_traced_twice(tmp_path, monkeypatch):
     )
     calibrate(read_timings(path, A2), A2)
     assert len(made) == len(set(made)) > 32
+
+
+def test_the_example_of_a_gpu_server_is_fitted_from_nccl_tests(cli):
+    """A ring sends 2 (N - 1) / N of an all-reduce's bytes, here at 370 GB/s after 25 us."""
+    lines = [f"#  Rank  {r} Group  0 Pid 1 on node device  {r} [0x07] Some card" for r in range(8)]
+    lines += ["# size count type redop root time algbw busbw #wrong time algbw busbw #wrong"]
+    for size in (1 << power for power in range(10, 34, 2)):
+        us = f"{25 + size * 1.75 / 370e3:.2f} 0 0 0"
+        lines.append(f"{size} {size // 4} float sum -1 {us} {us}")
+    Path("all_reduce.txt").write_text("\n".join(["# Using devices", *lines]))
+    example = ROOT / "scripts" / "examples" / "gpu_switch.toml"
+    assert cli(f"calibrate all_reduce.txt --machine {example} --output mine.toml")[::2] == (0, "")
+    call = {"shape": 3 << 26, "format": "float32", "ranks": 8, "machine": "mine.toml"}
+    got = predict_collective("all_reduce", **call)
+    assert (got.algorithm, got.refusals, got.uncalibrated) == ("ring", (), ())
+    assert got.time_us == pytest.approx(25 + (12 << 26) * 1.75 / 370e3, rel=0.01)

@@ -254,7 +254,7 @@ STUDIES = [x for x in sorted((ROOT / "scripts" / "studies").glob("*.py")) if x.s
 @pytest.mark.parametrize("script", STUDIES, ids=lambda p: p.stem)
 @pytest.mark.soak
 def test_a_study_draws_its_figure(script, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "figure.png")])
+    monkeypatch.setattr(sys, "argv", [script.name, str(tmp_path / "figure.png"), "32"])
     figure = runpy.run_path(str(script))["figure"]
     # A chart has a line for each of three series, and a diagram has its ranks and arrows as text.
     for axes in figure.axes:

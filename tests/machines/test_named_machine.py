@@ -107,24 +107,26 @@ def test_an_algorithm_that_is_not_the_chips_keeps_its_own_bits(machine):
         (8, 57344, [0, *range(7168, 57345, 7168)]),  # too few units for each rank
     ],
 )
-def test_atlas_a2_deals_an_all_reduce_by_bytes(ranks, elements, edges):
+def test_atlas_a2_deals_a_fused_all_reduce_by_bytes(ranks, elements, edges):
     x = normal(ranks, (elements,))
     slices = itertools.pairwise(edges)
     wanted = [folded(x, walk(owner, 1, ranks))[a:b] for owner, (a, b) in enumerate(slices)]
-    assert both("all_reduce", A2, x)[1].tobytes() == np.concatenate(wanted).tobytes()
+    a, b = [np.ones((1, 1), "f2")] * ranks, [each[None] for each in x]
+    assert both("matmul_all_reduce", A2, a, b)[1].tobytes() == np.concatenate(wanted).tobytes()
 
 
 @pytest.mark.parametrize(("ranks", "clockwise"), [(4, 192), (3, 300), (6, 192)])
 def test_atlas_a3_sends_the_first_half_of_a_blocks_bytes_clockwise(ranks, clockwise):
     x = normal(ranks, (ranks, 300))
-    for b, got in enumerate(both("reduce_scatter", A3, x)):
+    for b, got in enumerate(both("reduce_scatter", A3, x, algorithm="doublering")):
         one, other = folded(x, walk(b + 1, 1, ranks))[b], folded(x, walk(b - 1, -1, ranks))[b]
         assert got.tobytes() == np.concatenate([one[:clockwise], other[clockwise:]]).tobytes()
 
 
 def test_the_window_changes_atlas_a3s_bits():
     x = normal(4, (64, 1024))
-    small, large = (both("all_reduce", with_window(A3, mib), x)[0] for mib in (1 / 16, 1))
+    machines = (with_window(A3, mib) for mib in (1 / 16, 1))
+    small, large = (both("all_reduce", own, x, algorithm="doublering")[0] for own in machines)
     assert 0.1 < np.mean(small != large) < 0.6
 
 

@@ -10,15 +10,15 @@ from mc2emu.machines._files import parse_machine
 
 from support import assert_same, payloads
 
-CALL = {"shape": (1024, 4096), "format": "bfloat16", "ranks": 32}
+CALL = {"shape": (8192, 4096), "format": "bfloat16", "ranks": 32}
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "reduce_scatter", "all_gather"])
 @pytest.mark.parametrize(
     ("machine", "name"),
     [
-        ("atlas-a2", "hierarchical"),
-        ("atlas-a3", "hierarchical:ranks_per_server=16:within=doublering"),
+        ("atlas-a2", "pipeline:ranks_per_server=8"),
+        ("atlas-a3", "hierarchical:ranks_per_server=16:within=doublering:between=nhr"),
         ("ascend-950", "hierarchical"),
     ],
 )
@@ -46,10 +46,9 @@ def test_the_levels_follow_the_places(places, name):
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "matmul_all_reduce"])
-@pytest.mark.parametrize("machine", ["atlas-a2", Machine(name="own", cube_cores=20, l2_mib=192)])
-def test_the_baseline_has_two_levels(op, machine):
+def test_the_baseline_has_two_levels(op):
     given = {"algorithms": "hierarchical", "formats": "bf16", "error_rows": 1, "n": 256}
-    rows = compare(op, ranks=16, machine=machine, **given)
+    rows = compare(op, ranks=16, machine=Machine(name="own", cube_cores=20, l2_mib=192), **given)
     [baseline] = (row for row in rows if row["is_baseline"])
     assert (baseline["algorithm"], baseline["speedup"]) == ("hierarchical", 1)
 
@@ -59,11 +58,11 @@ def test_moes_baseline_is_the_hierarchy_where_that_is_faster():
     assert (rows[0]["algorithm"], rows[0]["speedup"]) == ("hierarchy", 1)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "mxfp8"])
-@pytest.mark.parametrize("name", ["atlas-a2", "atlas-a3", "ascend-950"])
-def test_a_communicator_and_the_reference_sum_in_two_levels(name, format):
+@pytest.mark.parametrize(
+    ("name", "format"), [("atlas-a2", "mxfp8"), ("atlas-a3", "mxfp8"), ("ascend-950", "bfloat16")]
+)
+def test_a_sum_that_no_rule_covers_has_two_meshes(name, format):
     machine, xs = replace(parse_machine(name), ranks_per_server=4), payloads(8, (8, 64), format)
     got = mc2emu.spawn(lambda comm: comm.all_reduce(xs[comm.rank]), 8, machine=machine)
     assert_same(got, reference.all_reduce(xs, machine=machine))
-    within = "doublering" if (name, format) == ("atlas-a3", "bfloat16") else "fullmesh"
-    assert_same(got, reference.all_reduce(xs, algorithm=mc2emu.algorithms.hierarchical(4, within)))
+    assert_same(got, reference.all_reduce(xs, algorithm=mc2emu.algorithms.hierarchical(4)))

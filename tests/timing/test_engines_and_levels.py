@@ -124,7 +124,7 @@ def test_unaligned_slices(extra, share):
             4 * MIB,
             32,
             {},
-            "hierarchical:ranks_per_server=16:within=doublering",
+            "halvingdoubling",
             "ai_cpu_two_levels",
         ),
         ("all_gather", 4 * KIB, 8, {"engine": "ai_cpu"}, "fullmesh", "ai_cpu"),

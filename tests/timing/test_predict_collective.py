@@ -171,7 +171,7 @@ def test_what_the_real_operator_refuses(options, reason):
         ({"format": "mxfp8"}, "format plain, not mxfp8_e4m3"),
         ({"ranks": 32, "algorithm": "auto"}, None),
         ({"shape": (1, 4096), "algorithm": "auto", "machine": "atlas-a3-aiv"}, None),
-        ({"shape": (1, 4096), "algorithm": "auto"}, "not 131,072"),
+        ({"shape": (1, 4096), "algorithm": "doublering"}, "not 131,072"),
         ({"shape": (1 << 18, 4096), "ranks": 2}, "not 2,147,483,648"),
         ({"places": [*range(0, 16, 2), *range(1, 16, 2)]}, "placement adjacent, not scattered"),
         ({"machine": "ascend-950"}, "no all_gather was measured on ascend-950"),

@@ -133,7 +133,7 @@ def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None
             "format such as int4_sr"
         )
     may_have_scales = operator.machine or flags.keys() & {"input", "case"}
-    [format, *_] = formats.get("comm_format", [None])
+    [format, *_] = formats.get("wire_format" if "wire_format" in formats else "comm_format", [None])
     quantizes = isinstance(format, Format) or (format is None and may_have_scales)
     if parse_scale_rule(flags.get("scale_rule")) != "floor" and not quantizes:
         raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
