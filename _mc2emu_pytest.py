@@ -127,7 +127,7 @@ def _takes_our_comm(item: pytest.Item) -> bool:
 def _run_on_threads(
     count: int | None, timeout: float, machine: Any, test: Callable[[Any], object]
 ) -> None:
-    """A rank that skips the test skips it for all, unless another fails by itself."""
+    """A rank that skips the test, or expects it to fail, does so for all, unless another fails."""
     from mc2emu import RankExitError, spawn
 
     skips: list[BaseException] = []
@@ -135,7 +135,7 @@ def _run_on_threads(
     def rank_main(comm: Any) -> None:
         try:
             test(comm)
-        except pytest.skip.Exception as skip:
+        except (pytest.skip.Exception, pytest.xfail.Exception) as skip:
             skips.append(skip)
 
     try:

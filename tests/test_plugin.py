@@ -15,6 +15,7 @@ PYTEST = sys.executable, "-P", "-m", "pytest", "-q", "--color=no", "-p", "no:cac
 ALONE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "_mc2emu_pytest,pytest_mpi"}
 ON_MPI = pytest.param(True, marks=pytest.mark.launches, id="job")
 SUITE = """
+import time
 import numpy as np
 import pytest
 from mc2emu.runtime._environment import claimed_place
@@ -40,6 +41,12 @@ def test_skips(comm):
 @pytest.mark.xfail(strict=True)
 def test_known(comm):
     assert comm.rank == 0
+
+def test_hidden(comm):
+    if comm.rank == 0:
+        pytest.xfail("known")
+    time.sleep(0.2)
+    assert comm.rank != 1
 
 @pytest.fixture
 def early(comm):
@@ -82,10 +89,10 @@ def test_each_outcome_is_reported_once(tmp_path, on_mpi):
     job = pytest_on(3 * on_mpi, "--junitxml", "report.xml", cwd=tmp_path)
     assert job.returncode == 1, job.stderr
     counts = "1 passed, 2 skipped" if on_mpi else "2 passed, 1 skipped"
-    assert job.stdout.count(f"3 failed, {counts}, 1 xfailed, 1 error in") == 1, job.stdout
+    assert job.stdout.count(f"4 failed, {counts}, 1 xfailed, 1 error in") == 1, job.stdout
     cases = list(ElementTree.parse(tmp_path / "report.xml").iter("testcase"))
     said = {case.get("name"): "".join(x.get("message") for x in case) for case in cases}
-    assert len(cases) == 8
+    assert len(cases) == 9
     assert said["test_plain"].startswith("rank 2 of 3: ") == on_mpi
     assert said["test_fails"].startswith("rank 1 of 3: AssertionError: the odd one")
     assert said["test_skips"] == "not here"

@@ -59,10 +59,10 @@ def hierarchical(
         raise ValueError(
             "servers_per_supernode and across make a third level; give both or neither"
         )
-    inner, upper = (HALVINGDOUBLING, _LOWER) if first == "between" else (DOUBLING, _TOP)
+    inner, upper = ((), _LOWER) if first == "between" else ((DOUBLING,), _TOP)
     return _hierarchical(
         _server_ranks(ranks_per_server),
-        _level(within, "within", *_LOWER, inner),
+        _level(within, "within", *_LOWER, HALVINGDOUBLING, *inner),
         _level(between, "between", *(upper if across is None else _LOWER)),
         first,
         None if servers is None else whole_number(servers, "servers_per_supernode", 1, RANKS),
@@ -130,6 +130,13 @@ def levels_of(algorithm: Algorithm) -> TwoLevels | None:
     """Return the levels of an algorithm that `hierarchical` made."""
     levels = getattr(algorithm.all_reduce, "__self__", None)
     return levels if isinstance(levels, TwoLevels) else None
+
+
+def adds_on_a_mesh(algorithm: Algorithm) -> bool:
+    """Tell whether a server's ranks all send their terms to the one that adds them."""
+    owner = getattr(algorithm.all_reduce, "__self__", None)
+    within = owner.within if isinstance(owner, TwoLevels) else algorithm
+    return within.reorderable or isinstance(owner, Pipeline)
 
 
 def parse_algorithm(spec: AlgorithmLike | None) -> Algorithm:

@@ -180,7 +180,10 @@ class CollectiveCall(Call):
             return scope.refusals(CallFacts(op, {**facts, "algorithm": levels.within.name}))
         flat = _hccl.across_servers(self.turn, algorithm, self.machine) != algorithm
         lacking = Refusal(op, "algorithm", "has two levels across servers", algorithm.name)
-        return super()._limits(scope) or [lacking] * flat
+        limits, rule = super()._limits(scope), _hccl.ruling(self)
+        if rule and [x.argument for x in limits] == ["algorithm"]:
+            return [Refusal(op, "algorithm", f"runs {rule.algorithm} here", algorithm.name)]
+        return limits or [lacking] * flat
 
     def _rules(self) -> Iterator[Rule]:
         turn, window = self.turn, self.machine.window_mib

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from mc2emu._arguments import number_above, one_of, parse_int, whole_number
 from mc2emu.machines._network import SlowLink, Tier, check_tiers
 from mc2emu.machines._scope import CallFacts, Scope
@@ -187,6 +189,15 @@ class Machine:
                 f"a torus of {list(sides)} has {math.prod(sides)} dies, but ranks_per_server is "
                 f"{self.ranks_per_server}"
             )
+        for slow in self.slow if sides else ():
+            (server, *a), (other, *b) = (
+                np.unravel_index(x, (2**30 + 1, *sides)) for x in (slow.dies * 2)[:2]
+            )
+            gaps = [abs(x - y) for x, y in zip(a, b, strict=True)]
+            if server == other and sum(map(min, gaps, np.subtract(sides, gaps))) > 1:
+                raise ValueError(
+                    f"slow.dies must be neighbours on the torus, got {list(slow.dies)}"
+                )
 
     @property
     def supernode_ranks(self) -> int:

@@ -198,8 +198,9 @@ class _BuiltinOrders(NamedTuple):
         if self.widths and size > (width := self.widths[0]):
             if size % width and (self.between_first or self.levels[0] == "doubling"):
                 raise ValueError(f"this algorithm needs full servers, of {width} ranks")
-            if self.levels[0] == "doubling" and width & width - 1:
-                raise ValueError(f"within=doubling needs a power of two of ranks, got {width}")
+            doubles = self.levels[0].endswith("doubling") and not self.between_first
+            if doubles and any(x & x - 1 for x in (width, size % width)):
+                raise ValueError(f"within={self.levels[0]} needs a power of two of ranks a server")
         blocks = range(math.prod(self.widths) if self.levels[-1] in _UNCUT else size)
         lanes = range(self.lanes)
         sums = [
@@ -259,7 +260,7 @@ def _in_servers(name: str, parameters: Sequence[str], width: int | None = None) 
     allowed = {"ranks_per_server": f"{count}|auto"}
     if name == "hierarchical":
         allowed |= {
-            "within": f"{lower}|{'halvingdoubling' if turned else 'doubling'}",
+            "within": f"{lower}|halvingdoubling" + "|doubling" * (not turned),
             "between": lower if any(x.startswith("across=") for x in parameters) else top,
             "first": "within|between",
             "servers_per_supernode": count,

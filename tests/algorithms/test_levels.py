@@ -166,7 +166,7 @@ def test_trees_that_differ_in_their_level_are_not_equal():
         ({"algorithm": "hierarchical:ranks_per_server=2,within=doublering"}, "ranks_per_server"),
         ({"algorithm": "hierarchical:ranks_per_server=0"}, "ranks_per_server"),
         ({"algorithm": "hierarchical:between=oneshot"}, "between"),
-        ({"algorithm": "hierarchical:within=halvingdoubling"}, "within"),
+        ({"algorithm": "hierarchical:within=oneshot"}, "within"),
         ({"algorithm": "fullmesh:ranks_per_server=2"}, "algorithm must be one of"),
         ({"partial_format": []}, "a format for each level"),
         ({"partial_format": ["int8", None]}, "a format for each level"),

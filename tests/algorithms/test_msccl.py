@@ -226,3 +226,11 @@ def test_in_a_comparison_a_machines_rule_and_a_command(saved, tmp_path):
     done = run(MC2EMU, "run", "all_reduce", *flags.split(), path)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["wire_bytes"] == 12 * (32 + 4)
+
+
+def test_a_case_holds_its_file(report, tmp_path):
+    (path := tmp_path / "mine.xml").write_text(xml("allreduce", 3, 3, ring))
+    report(f"all_reduce --ranks 3 --shape 6,64 --algorithm {path} --save-case case")
+    path.unlink()
+    done = report("all_reduce --case case")
+    assert (done["algorithm"], done["expect"]["mismatches"]) == ("case/algorithm.xml", 0)

@@ -162,6 +162,28 @@ def test_the_report_says_that_another_order_of_arrival_passes(cli, report):
     assert "passes only if you name the machine" in out
 
 
+def test_a_right_dump_of_the_pipeline_passes_in_another_order_and_a_wrong_one_fails(cli, report):
+    Path("m.toml").write_text('base = "atlas-a2"\nranks_per_server = 3')
+    line = "reduce_scatter --ranks 6 --shape 6,16384 --dtype fp16 --machine m.toml --save-case case"
+    assert report(line)["algorithm"].startswith("pipeline")
+    x = np.array([np.fromfile(f"case/x_rank{rank}.bin", "f2") for rank in range(6)])
+    for terms, status in (x[::-1], 0), (x[1:], 1):
+        sum(terms).tofile("d.bin")
+        assert cli(f"run reduce_scatter --case case --expect d.bin {THREADS}")[0] == status
+
+
+def test_a_flag_lets_a_cases_machine_choose_again(report):
+    line = "all_reduce --ranks 4 --shape 4,64 --dtype fp16 --machine atlas-a3 --save-case case"
+    assert report(line)["algorithm"] == report("all_reduce --case case")["algorithm"] == "doubling"
+    assert report("all_reduce --case case --machine atlas-a2")["algorithm"] == "fullmesh"
+    assert report("all_reduce --case case --strict")["deterministic"] == "strict"
+
+
+def test_a_wire_format_takes_no_scale_rule(cli):
+    status, _, err = cli(f"run all_reduce --wire-format mxfp8 --scale-rule ceil {THREADS}")
+    assert (status, "--scale-rule is for a quantized payload" in err) == (2, True)
+
+
 def test_a_case_of_version_1(report):
     done = report("reduce_scatter --case", ROOT / "tests" / "data" / "version1_case")
     assert (done["format"], done["expect"]["elements"]) == ("mxfp4_e2m1", 140)

@@ -97,6 +97,8 @@ def test_deterministic_sums_across_atlas_a2s_servers():
     machine = replace(parse_machine(A2), ranks_per_server=4)
     x, got = summed(RS, machine, 12, 12 * 128 * K, deterministic=True)
     assert_same(got, neighbours(*(neighbours(*x[at : at + 4]) for at in (0, 4, 8))))
+    x, got = summed(AR, machine, 8, 300_000, deterministic=True)
+    assert_same(got, halving(*x[:4]) + halving(*x[4:]))
     for op in AR, RS:
         fixed, usual = (summed(op, machine, 12, 1200, deterministic=x)[1] for x in (True, False))
         assert_same(fixed, usual)

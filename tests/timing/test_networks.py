@@ -107,7 +107,7 @@ FILE = """
 base = "atlas-a2"
 topology = "torus"
 dimensions = [4, 2.0]
-slow = [{dies = [1, 2], share = 0.5}]
+slow = [{dies = [1, 7], share = 0.5}]
 [[network]]
 size = 24
 gb_per_s = 196
@@ -142,7 +142,8 @@ def test_a_network_is_read_and_written():
         ("gb_per_s = 196", "gb_per_s = 0", "network.gb_per_s must be above"),
         ("pooled = false", "supernode = true", "only in the first tier"),
         ("share = 0.5", "share = 50", "slow.share must be above 1e-09 and at most 1"),
-        ("[1, 2]", "[1, 1]", "two different dies"),
+        ("[1, 7]", "[1, 2]", "must be neighbours"),
+        ("[1, 7]", "[1, 1]", "two different dies"),
     ],
 )
 def test_a_bad_network_is_refused(old, new, cause):

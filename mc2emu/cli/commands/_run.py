@@ -50,6 +50,7 @@ def run(
     deterministic: bool | None = _numerics(
         None, "Add the ranks in the same order for every block.", "--deterministic"
     ),
+    strict: bool | None = _numerics(None, 'As deterministic="strict".', "--strict"),
     send_counts: str | None = _data(
         None, "The rows that every rank sends to rank 0, 1, ..., as in 5,0,3."
     ),
@@ -119,4 +120,5 @@ def run(
 
     Unless flags give or describe its data, a collective runs on a sample from GPT-2.
     """
-    return _run.main(context.params)
+    flags = {name: x for name, x in context.params.items() if name != "strict"}
+    return _run.main(flags | ({"deterministic": "strict"} if strict else {}))

@@ -77,6 +77,8 @@ def _experiment(all_flags: Flags, read: Reader) -> Experiment:
         case = _case(operator, flags, options, read)
         # A flag that gives the turns replaces the case's message.
         stored = {n: x for n, x in case.options.items() if n != "msg" or "tile_m" not in flags}
+        if flags.keys() & {"machine", "deterministic"} and case.has_machines_algorithm():
+            del stored["algorithm"]  # so the machine chooses again
         options = {n: x for n, x in stored.items() if n in operator.options} | options
         sizes = {n: x for n, x in stored.items() if n not in {*operator.options, "algorithm"}}
         machine, sources = machine or case.machine, dict[str, Source](case=case)
@@ -133,8 +135,9 @@ def _check_formats(operator: Operator, flags: Flags, options: Arguments) -> None
             "format such as int4_sr"
         )
     may_have_scales = operator.machine or flags.keys() & {"input", "case"}
-    [format, *_] = formats.get("wire_format" if "wire_format" in formats else "comm_format", [None])
+    [format, *_] = formats.get("comm_format", [None])
     quantizes = isinstance(format, Format) or (format is None and may_have_scales)
+    quantizes = quantizes and "wire_format" not in formats  # which has the rule "floor"
     if parse_scale_rule(flags.get("scale_rule")) != "floor" and not quantizes:
         raise ValueError("--scale-rule is for a quantized payload; give a quantized --format")
 

@@ -11,6 +11,7 @@ from itertools import permutations
 
 import numpy as np
 
+from mc2emu.algorithms._builtin import adds_on_a_mesh
 from mc2emu.algorithms._checker import Piece
 from mc2emu.calls._call import Call
 from mc2emu.collectives._ownership import Ownership
@@ -23,7 +24,7 @@ from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._regions import as_floats, tiles, ulp_of_one
 from mc2emu.study.goldens._terms import SumTerms
 
-EXACT_RANKS = 8  # with more, there are too many orders to try
+_EXACT_RANKS = 8  # with more, there are too many orders to try
 _FIRST_ORDERS = 128  # these give nearly all legal elements
 _BATCH = 1 << 16
 # Proving an element wrong takes all orders. After this many the dump has failed beyond doubt.
@@ -34,13 +35,19 @@ _RUN = 32
 def adds_on_arrival(call: Call) -> bool:
     """Tell whether the named chip adds a call's terms in no fixed order."""
     turn, chip = call.turn, call.request.target.chip
-    if not (chip and turn.contract.reduces and turn.algorithm.reorderable and call.ranks > 2):
+    if not (chip and turn.contract.reduces and adds_on_a_mesh(turn.algorithm) and call.ranks > 2):
         return False
     if turn.order or isinstance(turn.payload, Format):
         return False
     in_its_dtype = {*turn.partials, turn.gather, turn.out} == {turn.payload}
-    races = call.engine == "aiv" or (turn.byte_cut is not None and not chip.always_deterministic)
-    return in_its_dtype and races
+    has_levels = not turn.algorithm.reorderable
+    races = (turn.byte_cut is not None or has_levels) and not chip.always_deterministic
+    return in_its_dtype and (races or call.engine == "aiv")
+
+
+def has_few_orders(call: Call) -> bool:
+    """Tell whether all of a call's orders of arrival can be tried."""
+    return call.ranks <= _EXACT_RANKS and call.turn.algorithm.reorderable
 
 
 class ArrivalSearch:
@@ -48,11 +55,12 @@ class ArrivalSearch:
 
     def __init__(self, golden: Golden, terms: SumTerms) -> None:
         self._call, self._terms, self._proven_wrong = golden.call, terms, 0
-        others = range(1, golden.call.ranks if golden.call.ranks <= EXACT_RANKS else 1)
+        others = range(1, golden.call.ranks if has_few_orders(golden.call) else 1)
         self._orders = np.random.default_rng(0).permutation(list(permutations(others)))
         turn = golden.call.turn
         self._shares_sums = turn.contract.regathers and turn.algorithm.gathers
-        self._starts, self._owners = _owners(golden.call) if self._shares_sums else ([0], [0])
+        has_owners = self._shares_sums and has_few_orders(golden.call)
+        self._starts, self._owners = _owners(golden.call) if has_owners else ([0], [0])
 
     @property
     def gave_up(self) -> bool:
@@ -100,7 +108,7 @@ class ArrivalSearch:
         near = (np.abs(got - wanted) <= bound) | may_overflow
         # Beside an element that no rounding explains, one that is near is so by chance.
         near &= ~np.isin(own // _RUN, own[~near] // _RUN)
-        if ranks > EXACT_RANKS:
+        if not has_few_orders(self._call):
             return np.asarray(near)
         owner = np.take(self._owners, np.searchsorted(self._starts, own, "right") - 1)
         first = owner if self._shares_sums else np.full(len(own), rank)

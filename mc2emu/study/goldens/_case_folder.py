@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 from mc2emu._arguments import one_of, parse_deterministic, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu._operators import OPERATORS
+from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.calls._call import Arguments, Call, Operator, bind
 from mc2emu.calls._workload import Sizes, Workload
 from mc2emu.files._notes import MissingCodecError, find_codec
@@ -32,7 +33,7 @@ from mc2emu.tiling._structs import Mc2Msg
 # Stored cases must open in every later release: a new key must be optional, and any other change
 # needs a new version, and a reader for each old one.
 VERSION = 1
-MANIFEST, MESSAGE = "manifest.json", "msg.bin"
+MANIFEST, MESSAGE, SCHEDULE = "manifest.json", "msg.bin", "algorithm.xml"
 GOLDEN = "golden"
 FORMAT_OPTIONS = "comm_format", "wire_format", "partial_format", "gather_format"
 _NEEDED = "version", "op", "ranks", "shape"
@@ -77,6 +78,16 @@ class CaseFolder(Source):
             return False
         seeds = (own.get("seed") or 0 for own in (options, arguments))
         return is_same_call(saved, call) and len(set(seeds)) == 1
+
+    def has_machines_algorithm(self) -> bool:
+        """Tell whether the algorithm that it names is the one that its machine would choose."""
+        options = dict(self.options)
+        if not self.machine or (named := options.pop("algorithm", None)) is None:
+            return False
+        free = bind(
+            self.operator, self.ranks(), {**self.specs[0], **options}, target_of(self.machine)
+        )
+        return bool(named == free.turn.algorithm.name)
 
     def ranks(self) -> int:
         return len(self.specs)
@@ -142,6 +153,8 @@ def open_case(
         scalars = sorted({*known, "algorithm"} - {*specs, *operator.family.tensors, "msg"})
         written = _checked_object(manifest.get("options", {}), "options", (), scalars)
         options = {name: _option(name, x, codecs) for name, x in written.items() if x is not None}
+        if is_msccl(options.get("algorithm")):  # a case names no file outside its folder
+            options["algorithm"] = str(path_of(folder, 0) / SCHEDULE)
         if lacking := [name for name in needed if name not in {**specs, **options}]:
             raise ValueError(f"{operator.name} needs {lacking[0]!r}, under inputs or options")
         if manifest.get("msg") is not None:
@@ -163,6 +176,8 @@ def case_files(folder: str) -> set[Path]:
     goldens = {stem for stem in listed if stem.startswith(GOLDEN) and stem.isidentifier()}
     stems = stems & listed.keys() | goldens if listed else stems
     files = {path_of(file_of(folder, stem), rank) for stem in stems for rank in range(ranks)}
+    if is_msccl(_checked_object(manifest.get("options", {}), "options", (), None).get("algorithm")):
+        files.add(path / SCHEDULE)
     return files | {path / MANIFEST} | ({path / MESSAGE} if manifest.get("msg") else set())
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.study._measures import mismatched
-from mc2emu.study.goldens._arrival import EXACT_RANKS, ArrivalSearch, adds_on_arrival
+from mc2emu.study.goldens._arrival import ArrivalSearch, adds_on_arrival, has_few_orders
 from mc2emu.study.goldens._causes import causes_of
 from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._regions import Differences, Origins, Region, as_floats, is_near
@@ -57,7 +57,7 @@ def compare_dumps(
             wanted |= _tolerated(verdict, got, wanted, near)
         _compare(verdict, golden, name, got, wanted, draws)
     if search:
-        verdict.arrival = "exact" if golden.call.ranks <= EXACT_RANKS else "bounded"
+        verdict.arrival = "exact" if has_few_orders(golden.call) else "bounded"
         verdict.arrival = "stopped" if search.gave_up else verdict.arrival
     elif terms and _may_be_an_order(verdict) and not (target := golden.call.request.target).named:
         races = adds_on_arrival(golden.call.on(target._replace(named=True)))

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from mc2emu._limits import read_small
+from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.calls._call import Call, bind
 from mc2emu.calls._collective import payload_of
 from mc2emu.files._atomic import Writer, check_writable
@@ -25,6 +27,7 @@ from mc2emu.study.goldens._case_folder import (
     GOLDEN,
     MANIFEST,
     MESSAGE,
+    SCHEDULE,
     VERSION,
     case_files,
     file_of,
@@ -73,6 +76,9 @@ def case_writers(folder: str, golden: Golden, asked: Call) -> dict[Path, Writer]
     options = _options(golden, asked, {name: each[0] for name, each in specs.items()})
     if msg := options.pop("msg", None):
         manifest["msg"], writers[root / MESSAGE] = vars(msg), lambda f: f.write(msg.to_bytes())
+    if is_msccl(source := call.turn.algorithm.name):
+        xml, options["algorithm"] = read_small(Path(source).expanduser()), SCHEDULE
+        writers[root / SCHEDULE] = lambda file: file.write(xml)
     manifest |= {"options": options, "machine": _machine(call), "tensors": _listed(arrays, specs)}
     kept = {key: value for key, value in manifest.items() if value not in ({}, None)}
     text = json.dumps(kept, indent=2, default=_as_json) + "\n"
