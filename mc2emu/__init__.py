@@ -9,9 +9,8 @@ PYTEST_DONT_REWRITE, or pytest would warn if a program imports this and then sta
 import lazy_loader as _lazy_loader
 
 from mc2emu import _core  # noqa: F401  It fails early if this is only the source.
+from mc2emu._version import __version__ as __version__
 from mc2emu.runtime import _environment, _excepthook
-
-__version__ = "0.1.0"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 

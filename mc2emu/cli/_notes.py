@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mc2emu._version import __version__
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import Refusal
 from mc2emu.timing._prediction import Prediction
@@ -31,16 +32,17 @@ class Footnotes:
         return " ".join(marks)
 
     def lines(self) -> Iterator[str]:
-        """Yield a footnote for each mark that has been used."""
+        """Yield a footnote for each mark that has been used, and the version."""
         for key, (letter, meaning) in _KINDS.items():
             for reason, number in self._numbers[key].items():
                 yield f"{letter}{number} {meaning}: {reason}"
         if self._errors:
             yield "~ The median error of the model on the measurements that back the prediction."
+        yield f"Version: mc2emu {__version__}"
 
 
 def note_lines(prediction: Prediction, machine: Machine) -> dict[str, str]:
-    """Return a single prediction's calibration and refusals, as labelled lines."""
+    """Return a single prediction's calibration, refusals and version, as labelled lines."""
     taken = "accepts the call" if machine.accepts is not None else "not described"
     refusals, gaps = "; ".join(prediction.refusals), "; ".join(prediction.uncalibrated)
     within = "within what was measured"
@@ -52,6 +54,7 @@ def note_lines(prediction: Prediction, machine: Machine) -> dict[str, str]:
         "real operator": f"would refuse this call; mc2emu runs it anyway: {refusals}"
         if refusals
         else taken,
+        "version": f"mc2emu {__version__}",
     }
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from mc2emu._version import STAMP
 from mc2emu.cli._columns import hanging, table, terminal_width
 from mc2emu.study._input_errors import InputError
 
@@ -70,7 +71,8 @@ def print_json(fields: object) -> None:
 
 
 def as_json(fields: object) -> str:
-    """Return strict JSON, which has no infinity or NaN: those become null."""
+    """Return a report as strict JSON, with null for infinity and NaN. Rows have their own stamp."""
+    fields = {**fields, **STAMP} if isinstance(fields, Mapping) else fields
     return json.dumps(_finite(fields), indent=2) + "\n"
 
 

@@ -53,9 +53,7 @@ def read_own(
     found = _without_extras(found)
     if isinstance(found, dict) and len(found) != 1:
         raise ValueError(f"{path} must hold one tensor, but has {_list_names(found)}")
-    return _checked_shape(
-        next(iter(found.values())) if isinstance(found, dict) else found, shape, path
-    )
+    return _checked(next(iter(found.values())) if isinstance(found, dict) else found, shape, path)
 
 
 def read_all(
@@ -91,7 +89,7 @@ def read_all(
         tensors = _unstack(next(iter(found.values())) if isinstance(found, dict) else found, path)
     if ranks not in (None, len(tensors)):
         raise ValueError(f"{path} holds tensors for {len(tensors)} ranks, but the job has {ranks}")
-    return [_checked_shape(x, shape, path) for x in tensors]
+    return [_checked(x, shape, path) for x in tensors]
 
 
 def write_own(name: str, rank: int, x: Tensor, file: BinaryIO) -> None:
@@ -158,7 +156,9 @@ def _unstack(x: Tensor, path: Path) -> list[Tensor]:
     ]
 
 
-def _checked_shape(x: Tensor, shape: Shape | None, path: Path) -> Tensor:
+def _checked(x: Tensor, shape: Shape | None, path: Path) -> Tensor:
+    if isinstance(x, np.ndarray) and not np.can_cast(x.dtype, "complex128", "same_kind"):
+        raise ValueError(f"{path} must hold numbers, but holds {x.dtype}")
     if shape not in (None, x.shape):
         raise ValueError(f"{path} gives a rank the shape {x.shape}, but the flags say {shape}")
     return x

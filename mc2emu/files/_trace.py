@@ -6,6 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Self
 
+from mc2emu._version import STAMP
+
 _ENGINES = "call", "launch", "cube", "vector", "norm", "comm", "links"
 
 
@@ -34,7 +36,7 @@ def write_trace(ranks: Sequence[Sequence[Slice]], clock: str, file: BinaryIO) ->
     tracks = [*_ENGINES, *(f"link to rank {to}" for to in range(len(ranks)))]
     tracks = list(dict.fromkeys([*tracks, *(piece.track for own in ranks for piece in own)]))
     events = [e for rank, own in enumerate(ranks) for e in _events(rank, own, tracks, origin)]
-    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": clock}}
+    trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"clock": clock} | STAMP}
     file.write(json.dumps(trace).encode())
 
 

@@ -27,8 +27,9 @@ mc2emu.spawn(lambda comm: {}, 1)
 def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
     ms = on_ranks(products, 1)
     for index, (m, k, n, transposed, dtype, target) in enumerate(CASES):
-        work = f"bfloat16 {m} x {k} x {n}" + ", `b` transposed" * transposed
-        yield Row(work, ms[f"ours {index}"], f"NumPy, {dtype}", ms[f"peer {index}"], target)
+        work = f"bfloat16 matmul, {m} x {k} x {n}" + ", `b` transposed" * transposed
+        ours, theirs = ms[f"ours {index}"], ms[f"peer {index}"]
+        yield Row(work, ours, f"NumPy, {dtype}", theirs, target, in_manual=target is not None)
     calls = "comm.matmul_all_reduce(a, b)", "a.copy()"
     used, needed = (usage([sys.executable, "-c", PROGRAM.format(call)]).mib for call in calls)
     work = "Memory besides operands and result, 4096 cubed"

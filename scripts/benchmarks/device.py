@@ -26,14 +26,15 @@ def rows(other_mpis: Sequence[str]) -> Iterator[Row]:
     ms = json.loads(execute([*launcher, sys.executable, "-m", __name__]))
     for width, dtype, tokens, target in MODELS:
         work = f"A {dtype} Llama of 4 layers and width {width} on `npu`, forward on {tokens} tokens"
-        yield Row(work, ms[f"npu {width}"], "The same on `cpu`", ms[f"cpu {width}"], target)
+        yield Row(work, ms[f"npu {width}"], "On `cpu`", ms[f"cpu {width}"], target, in_manual=True)
     work = f"{MANY_VIEWS:,} adds on two streams, each to another row of one tensor"
     yield Row(work, ms[str(MANY_VIEWS)], f"As many, to {FEW_VIEWS} rows", ms[str(FEW_VIEWS)], 1.5)
     torchrun = "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
     ms = json.loads(execute([*launcher, *torchrun, "-m", __name__]))
     for size, (_, calls, target) in SUMS.items():
         ours, theirs = (ms[f"{backend} {size}"] / calls for backend in ("hccl", "gloo"))
-        yield Row(f"`dist.all_reduce` of {size} on `npu`, 2 ranks", ours, "Gloo", theirs, target)
+        work = f"`dist.all_reduce` of {size} on `npu`, 2 ranks"
+        yield Row(work, ours, "Gloo", theirs, target, in_manual=calls == 1)
     yield from dry_runs()
     yield from steps()
 
@@ -48,7 +49,7 @@ def dry_runs() -> Iterator[Row]:
     imports = used(1, "-c", f"import runpy; runpy.run_path({str(example)!r})").seconds
     for model, mode, ranks in ("Llama 70B, TP", "generate", 8), ("Llama 8B, FSDP2", "train", 64):
         work, (seconds, mib) = f"A dry run of {model} on {ranks} ranks", used(ranks, example, mode)
-        yield Row(f"{work}: CPU time", seconds, "Its imports", imports, 3, "s")
+        yield Row(f"{work}: CPU time", seconds, "Its imports", imports, 3, "s", in_manual=True)
         yield Row(f"{work}: memory", mib, "The allowance", 1024, 1, "MiB")
     more = used(10 * ranks, example, mode).seconds
     yield Row(f"The same on {10 * ranks} ranks: CPU time", more, f"{ranks} ranks", seconds, 2, "s")
@@ -61,7 +62,7 @@ def steps() -> Iterator[Row]:
     for phase, sizes in ("decode", "--batch 32 --context 4096"), ("prefill", "--tokens 4096"):
         seconds, mib = usage([*MC2EMU, "step", str(config), *layouts.split(), *sizes.split()])
         work = f"`step` for 20 layouts of DeepSeek-V3.1's {phase}"
-        yield Row(f"{work}: CPU time", seconds, "`import torch`", torch, 5, "s")
+        yield Row(f"{work}: CPU time", seconds, "`import torch`", torch, 5, "s", phase == "decode")
         yield Row(f"{work}: memory", mib, "The allowance", 1024, 1, "MiB")
 
 

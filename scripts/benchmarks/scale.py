@@ -61,7 +61,8 @@ def many_ranks() -> Iterator[Row]:
         command = [*MC2EMU, *words.split(), "--ranks"]
         few = statistics.median(usage([*command, "8"]).seconds for _ in range(3))
         many, work = usage([*command, str(ranks)]), f"`mc2emu {words}`, {ranks:,} ranks"
-        yield Row(f"{work}: CPU time", many.seconds, "8 ranks", few, target, "s", in_manual=True)
+        in_manual = "hierarchical" in words or "--shape" in words
+        yield Row(f"{work}: CPU time", many.seconds, "8 ranks", few, target, "s", in_manual)
         yield Row(f"{work}: peak memory", many.mib, "The allowance", 1024, 1, "MiB")
 
 

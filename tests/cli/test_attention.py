@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 
+import mc2emu
 from mc2emu.cli.commands import _attention
 from mc2emu.cli.figures._fold import draw_fold
 from mc2emu.train import attention_schedule
@@ -29,6 +30,7 @@ def test_json(cli):
         **{"batch": 1, "causal": True, "window": None, "cores": 24, "fold_shape": [16, 34]},
         **{"slot_blocks": 16, "cells_per_loop": 384, "cells": 4352, "wasted": 128, "loops": 12},
         **{"tail": 128, "load": [192] * 8 + [176] * 16, "tail_load": [16] * 8 + [0] * 16},
+        "mc2emu_version": mc2emu.__version__,
     }
 
 

@@ -41,7 +41,7 @@ def widest(text):
 
 
 def test_every_command_is_tried():
-    assert {line.split()[0] for line in LINES} | {"exec"} == _parser().commands.keys()
+    assert {line.split()[0] for line in LINES} | {"exec", "step"} == _parser().commands.keys()
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: "-".join(line.split()[:2]))

@@ -292,8 +292,8 @@ def test_any_order_of_arrival_passes(ranks, dtype):
 
 def test_an_all_reduce_has_owners_and_one_sum_for_all_ranks():
     rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal((64, 1024)).astype("f2") for _ in range(W)]
-    slices = [[x[16 * r : 16 * r + 16] for x in inputs] for r in range(W)]
+    inputs = [rng.standard_normal((256, 1024)).astype("f2") for _ in range(W)]
+    slices = [[x[64 * r : 64 * r + 64] for x in inputs] for r in range(W)]
     first, second = (
         np.vstack([on_arrival(own, r, rng, True) for r, own in enumerate(slices)]) for _ in "12"
     )

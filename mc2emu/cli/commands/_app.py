@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-import mc2emu
+from mc2emu._version import __version__
 from mc2emu.cli._output import emit
 from mc2emu.cli._status import status_of
 from mc2emu.cli.commands._attention import attention
@@ -32,7 +32,7 @@ _app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        emit(f"mc2emu {mc2emu.__version__}\n")
+        emit(f"mc2emu {__version__}\n")
         raise typer.Exit
 
 

@@ -8,6 +8,7 @@ import typer
 
 from mc2emu._limits import read_small
 from mc2emu._plugins import load_algorithm
+from mc2emu._version import __version__
 from mc2emu.algorithms._algorithm import Algorithm
 from mc2emu.calibration import _calibrate
 from mc2emu.calibration._calibrate import FOLDS, Calibration
@@ -71,7 +72,8 @@ def calibrate(
         with progress("Fitting", 1 + FOLDS) as tick:
             done = _calibrate.calibrate(rows, start, tick)
         if target:
-            heading = f"{start.name!a}, fitted to {len(rows)} rows of {[p.name for p in paths]!a}."
+            data = f"{len(rows)} rows of {[p.name for p in paths]!a}"
+            heading = f"{start.name!a}, fitted to {data} by mc2emu {__version__}."
             notes = dict.fromkeys(done.undetermined, "not determined by the rows")
             notes |= dict.fromkeys(done.fitted, "fitted")
             notes = {name: f"{note}; was {before[name]:g}" for name, note in notes.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from importlib import metadata
 
-import mc2emu
+from mc2emu._version import __version__
 from mc2emu.algorithms import BUILTIN
 from mc2emu.cli._output import print_fields, print_json
 from mc2emu.cli.commands._options import JSON
@@ -18,7 +18,7 @@ from mc2emu.runtime.transports._mpi import MpiSetupError, library
 
 def info(as_json: bool = JSON) -> None:
     """Show versions, the MPI library, the kernel path in use, formats, algorithms and machines."""
-    versions = {"mc2emu": mc2emu.__version__, "python": platform.python_version()}
+    versions = {"mc2emu": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "mpi4py")}
     mpi: dict[str, str] = {}
     try:

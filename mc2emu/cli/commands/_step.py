@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._arguments import number_above, one_of, whole_number
+from mc2emu._version import STAMP
 from mc2emu.cli import _step_table
 from mc2emu.cli._flags import check_no_overwrite, parse_counts, split_lists
 from mc2emu.cli._output import emit, print_json, visible
@@ -105,7 +106,7 @@ def step(
     for reason in reasons:
         print(f"mc2emu: left out: {visible(reason)}", file=sys.stderr)
     if as_json:
-        print_json(rows)
+        print_json([row | STAMP for row in rows])
     else:
         emit(_step_table.as_text(title, rows))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+from mc2emu._version import STAMP
 from mc2emu.study._text import counted
 
 Row: TypeAlias = dict[str, Any]
@@ -74,6 +75,7 @@ def ranked(rows: Sequence[Row], baseline: Row) -> list[Row]:
             "baseline": named,
             "baseline_time_us": usual,
             "baseline_refusals": baseline["refusals"],
+            **STAMP,
         }
     return sorted(rows, key=lambda row: row["predicted_time_us"])
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 from mc2emu._arguments import one_of, parse_deterministic, parse_int, whole_number
 from mc2emu._limits import rank_count, read_small
 from mc2emu._operators import OPERATORS
+from mc2emu._version import STAMP, __version__
 from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.calls._call import Arguments, Call, Operator, bind
 from mc2emu.calls._workload import Sizes, Workload
@@ -38,7 +39,7 @@ GOLDEN = "golden"
 FORMAT_OPTIONS = "comm_format", "wire_format", "partial_format", "gather_format"
 _NEEDED = "version", "op", "ranks", "shape"
 _OF_A_TENSOR = "format", "dtype", "scale_rule"
-_OPTIONAL = *_OF_A_TENSOR, "inputs", "options", "msg", "tensors", "machine"
+_OPTIONAL = *_OF_A_TENSOR, "inputs", "options", "msg", "tensors", "machine", *STAMP
 
 
 def file_of(folder: str, stem: str) -> str:
@@ -60,6 +61,7 @@ class CaseFolder(Source):
     specs: Sequence[Mapping[str, Spec]]  # each rank's tensors
     options: Arguments  # all other arguments, any msg among them
     machine: Machine | None  # whose bits its goldens have
+    saved_by: str | None  # the version of mc2emu, if the manifest gives it
 
     def read(self, rank: int, size: int) -> dict[int, dict[str, Tensor]]:
         if size != self.ranks():
@@ -96,7 +98,8 @@ class CaseFolder(Source):
         return case_files(self.folder)
 
     def __str__(self) -> str:
-        return self.folder
+        is_ours = self.saved_by in (None, __version__)
+        return self.folder if is_ours else f"{self.folder} (saved by mc2emu {self.saved_by})"
 
     def _tensor(self, name: str, rank: int) -> Tensor:
         def read(suffix: str, plane: Any) -> Any:
@@ -161,7 +164,8 @@ def open_case(
             operator.check_options(["msg"])
             options["msg"] = Mc2Msg.from_json(manifest["msg"])
         by_rank = [{name: own[rank] for name, own in specs.items()} for rank in range(ranks)]
-        return CaseFolder(folder, operator, by_rank, options, _machine(manifest.get("machine")))
+        machine, saved_by = _machine(manifest.get("machine")), manifest.get("mc2emu_version")
+        return CaseFolder(folder, operator, by_rank, options, machine, saved_by and str(saved_by))
 
 
 def case_files(folder: str) -> set[Path]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu._limits import read_small
+from mc2emu._version import STAMP
 from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.calls._call import Call, bind
 from mc2emu.calls._collective import payload_of
@@ -68,6 +69,7 @@ def case_writers(folder: str, golden: Golden, asked: Call) -> dict[Path, Writer]
     first = operator.family.operands[0]
     manifest = {
         "version": VERSION,
+        **STAMP,
         "op": operator.name,
         "ranks": call.ranks,
         **_entry(specs[first]),
