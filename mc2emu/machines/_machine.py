@@ -67,15 +67,99 @@ def _cost(default: float, fitted_by: str = "", cause: str = "", most: float = _M
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """One NPU die, and its links to the others. The manual's page on timing explains each field.
+    """One NPU die, and its links to the others. Each field is also a key of a machine's file.
 
     Rates are in one direction, and GB are 10^9 bytes. The defaults are round figures for Atlas A2.
+    A share or a penalty is a fraction, not a percentage: a penalty of 0.4 makes work 40% slower.
+    The two efficiencies of the Cube, the two shares of the L2 cache, `issue_overlap` and
+    `contention` are at most 1, and the other fractions at most 10.
+
+    The chip:
+        cube_cores, clock_ghz, l2_mib, memory_gib, memory_gb_per_s: Those of one die.
+        soc: Its name in torch_npu, such as Ascend910B3. It decides the chip's own choices.
+        vector_gops: The rate of vector instructions, in 10^9 elements a second.
+        task_us: The cost of starting any pass of additions or conversions.
+
+    Matmuls:
+        launch_us, grouped_launch_us: The launch of a matmul or fused operator; of a grouped one.
+        mixed_launch_us: What dequantizing on the vector cores adds to a launch: with low-bit
+            weights and 16-bit activations, or with low-bit operands and a bfloat16 result.
+        cube_efficiency, block_us: The share of the peak rate that a block reaches; its fixed cost.
+        unaligned_penalty: For blocks whose rows of b are not a multiple of 128 bytes.
+        l2_penalty: For operands that fill the L2 cache. It scales with their size, and does not
+            apply to copied weights.
+
+    Attention:
+        attention_launch_us, attention_split_us: Its launch; splitting the keys among the cores.
+        attention_efficiency: The share of the Cube's peak rate that a task reaches.
+        attention_wide_penalty: For each 256 by which a key's and a value's head exceed 256.
+        attention_task_us, attention_mask_us: The fixed cost of a task with heads of 128, and of
+            applying a causal mask to it.
+        attention_memory_share: The share of `memory_gb_per_s` that it reaches.
+        attention_l2_share: The share of the L2 cache that already holds its tensors.
+
+    Vector kernels:
+        vector_launch_us: The smallest one's launch. It is twice that from 256 KiB, and for a
+            kernel that works on rows, such as a norm, softmax or a quantizer.
+        vector_spread_us: What starting all cores adds to such a kernel, in full from 128 rows.
+        vector_row_us: Each row that has a scale to find, or is not a multiple of 32 bytes.
+        vector_efficiency, vector_memory_share: Its shares of `vector_gops` and `memory_gb_per_s`.
+        vector_l2_share: The share of the L2 cache that its results may fill, unwritten to memory.
+
+    Links:
+        topology, dimensions: "mesh", "switch" or "torus", and the sides of a server's torus.
+        link_gb_per_s: The rate of a link, or of a switch's port.
+        dies_per_package, package_gb_per_s: The dies in a package, and the link between them.
+        ranks_per_server: The dies in a server.
+        network_gb_per_s, network_step_us: A rank's port, and a step's latency, between servers.
+        network, slow: The tiers between servers, and any slow links.
+
+    The engine that drives transfers, which `engine` names:
+        collective_launch_us: A collective's launch.
+        link_share: The share of every link's nominal rate that it reaches.
+        reduce_gb_per_s: The rate at which the DMA engine adds.
+        step_us, message_us, fan_us: A step's latency, what each of its messages adds, and what each
+            doubling of the ranks that meet in it adds.
+        stage_us_per_mb, copy_us_per_mb: Copying into HCCL's window before a step: with its
+            messages copied in parallel, and one after another.
+        issue_us, issue_step_us, issue_peer_us: The time to issue a collective: a fixed part, a part
+            for each step, and a part for each peer of a rank.
+        issue_overlap: How much issuing each microsecond of the collective hides.
+        unaligned_link_penalty: For slices that do not begin at multiples of 128 bytes.
+        unaligned_sum_us_per_mb: Adding those, for each MB read or written, at an alignment of 16
+            bytes or less. It is 3/7 of that at 32, and 1/7 at 64.
+        window_mib: HCCL_BUFFSIZE. A larger tensor pays the latencies again for each window [NPU].
+
+    Fused operators:
+        turn_us, fused_link_share: A turn's handshake; the share of a link's rate that they reach.
+        row_overhead_bytes: What each row adds to a turn's transfer; four times that for a row that
+            is not a multiple of 32 bytes.
+        stride_penalty: For a turn's transfers, if rows are a multiple of 2 KiB.
+        contention: What a turn's multiply and its transfers each lose to the other, as a share of
+            the shorter.
+
+    MoE:
+        row_us, route_us: What each row adds to a pass, and what routing it adds in dispatch.
+        count_exchange_us: What exchanging its counts adds to a dispatch.
+        supernode_penalty: For its links, if nearly all peers are on other servers.
+
+    A running model:
+        gap_us, wait_us: What it adds to each kernel, and for each peer to a call.
+
+    Choices and limits:
+        mode: HCCL's, as HCCL_OP_EXPANSION_MODE sets it: "default" or "aiv".
+        engines: Other engines, each with the constants that it overrides. dataclasses.replace does
+            not change those. Quantizing before and after a collective uses the top-level ones.
+        auto: Rules that choose an engine and an algorithm.
+        accepts: The calls that the vendor's operators take, or None if that is not known.
+        measured: The calls that the constants were fitted to.
+        places: Each rank's die, numbered across all servers. None puts rank r on die r.
     """
 
     name: str
     cube_cores: int
     l2_mib: float
-    soc: str = ""  # the name by which torch_npu knows the chip
+    soc: str = ""
     memory_gib: float = 64
 
     clock_ghz: float = _rate(1.8, cause="cube")
@@ -118,7 +202,7 @@ class Machine:
     network: tuple[Tier, ...] = ()  # innermost first; with none, one tier joins all servers
     slow: tuple[SlowLink, ...] = ()
 
-    engine: str | None = None  # the name of the engine that these constants describe
+    engine: str | None = None
     link_share: float = _rate(1, most=_FRACTION)
     reduce_gb_per_s: float = _rate(1600, "collective", "vector")
     collective_launch_us: float = _cost(10, "collective", "latency")
@@ -146,17 +230,14 @@ class Machine:
     supernode_penalty: float = _cost(0, "routed", most=_FRACTION)
     count_exchange_us: float = _cost(0, "routed", "latency")
 
-    # What a running model adds to kernels and calls that were measured alone.
     gap_us: float = _cost(0)
     wait_us: float = _cost(0)
 
-    mode: str = "default"  # HCCL's, as HCCL_OP_EXPANSION_MODE sets it
-    engines: tuple[Engine, ...] = ()  # the other engines
+    mode: str = "default"
+    engines: tuple[Engine, ...] = ()
     auto: tuple[AutoRule, ...] = ()  # the first matching rule applies
-    # None if nothing is known of the machine's operators.
     accepts: tuple[Scope, ...] | None = None
     measured: tuple[Scope, ...] = ()
-    # Each rank's die, numbered across all servers. None puts rank r on die r.
     places: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:

@@ -40,9 +40,61 @@ def fixpipe(
 ) -> Any:
     """Move a float32 or int32 accumulator out of L0C, where it lies in NZ order.
 
-    Returns `out`, whose unwritten elements keep their values, or else a new flat array with zeros
-    there. With `to="UB"`, `out` and the result are pairs, one array per vector core. `deq_tensor`
-    holds a scale word per column, and `vector_relu` a multiplier for each column's negative values.
+    Returns `out`, whose unwritten elements keep their values, or else a new flat array, just long
+    enough and with zeros there. [NPU] marks what Ascend's source or manuals say.
+
+    Args:
+        src: L0C's content: flat, or any shape (..., 16).
+        params: Its type chooses architecture 2201 or 3510.
+        layout: Or "NZ" or "COLUMN_MAJOR": the `format` of the vendor's FixpipeConfig.
+        to: Or "L1", or "UB" for isToUB. With "UB", `out` and the result are pairs, one array for
+            each vector core.
+        deq_tensor: `n_size` scale words, for the modes that begin with V.
+        vector_relu: `n_size` floats for VECTOR_RELU; the header's field is their address.
+        clip_max: The bound of CLIP_RELU, in the result's units; an integer for 8-bit results.
+        saturate: A float result stops at the largest finite value, and NaN gives 0. False lets
+            infinity and NaN through, as CTRL[48] = 1 does [NPU], and as the fused operators do.
+        out: An array of any shape, indexed in C order. A new 8-bit result is int8 if every word is
+            signed, else uint8. An `out` of either type gets the same bytes.
+
+    Layouts [NPU]. Column n of row m in matrix h is read at the element offset
+    16 * (h * G + (n // 16) * src_stride + m * r) + n % 16. r is 1, or src_nz_c0_stride by columns.
+
+        layout        G                            written at
+        ROW_MAJOR     src_nd_stride (V220: x 16)   h * dst_nd_stride + m * dst_stride + n
+        COLUMN_MAJOR  src_nz_matrix_stride         h * dst_dn_matrix_stride + n * dst_stride + m
+        NZ            one matrix only              (n // c) * dst_stride + m * c + n % c
+
+    An NZ strip is c = 16 columns wide: 8 with is_channel_split, and 32 for 8-bit results. There, 16
+    leftover columns form a narrow strip [NPU], whose rows we store 16 elements apart. With
+    dual_dst_ctl, we write each half from offset 0 of its own buffer, with the strides as given.
+
+    Where the sources are silent, these are our choices. An int32 beyond 2^24 rounds when it becomes
+    float32, and the product rounds to float32 before the cast; the vendor promises only about 1e-3
+    for QF322F32_PRE. NORMAL_RELU gives +0.0 for all below zero, -inf included; NaN and -0.0 are not
+    below zero. For an 8-bit result, NaN gives the offset. The shift saturates for DEQF16 as for
+    REQ8. relu_scalar and vector_relu replace the scale, and keep 19 bits.
+
+    A call that breaks a rule raises ValueError, or TypeError for a dtype, and writes nothing [NPU]:
+
+    - Each field fits its C type, dst_stride is above 0, and the dtypes are the mode's. Reads stay
+      within L0C: 128 KiB on a V220, 256 KiB on a 3510. No scale is infinite, NaN or subnormal.
+    - A V220 has no COLUMN_MAJOR and no UB. To L1 it takes only NZ, and not NoQuant. Its ROW_MAJOR
+      takes up to 8192 rows, and between matrices a src_nd_stride from 1 to 512.
+    - NZ needs an n_size that is a multiple of 16, or of 8 with is_channel_split.
+    - To L1 or UB, a row (by columns: a column) is a multiple of 32 bytes.
+    - COLUMN_MAJOR takes up to 32767 rows, and a src_nz_c0_stride above 0, or 1 with a unit_flag.
+    - is_channel_split needs float32 to float32, NZ, GM and no unit_flag.
+    - dual_dst_ctl needs UB, NoQuant, no ReLU and no COLUMN_MAJOR. For 1, m_size is even; for 2,
+      n_size is a multiple of 32.
+    - SCALAR_RELU, VECTOR_RELU and CLIP_RELU exclude NoQuant. CLIP_RELU needs NORMAL_RELU, and a
+      finite clip_max above 0.
+
+    We also refuse mistakes that the NPU would accept: writes that overlap, a `src` or `out` that is
+    too short, a deq_scalar of 0 in a mode that reads it, an nd_num or dn_num that the layout
+    ignores, and a tensor or clip_max that no mode reads. Other unused fields are ignored. The
+    alignment of addresses and the capacities of L1 and UB are not checked. The vendor's manuals
+    disagree on whether a row-major n_size must be a multiple of 16; we allow any.
 
     >>> from mc2emu import to_nz
     >>> params = FixpipeParamsV220(

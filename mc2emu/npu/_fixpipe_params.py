@@ -85,9 +85,19 @@ class _Params(FieldSet):
 
 @dataclass(frozen=True, kw_only=True)
 class FixpipeParamsV220(_Params):
-    """One Fixpipe of architecture 2201.
+    """One Fixpipe of architecture 2201, with the header's fields in snake case.
 
+    Modes are given by name, in either case, as the header's ordinals are not the hardware's codes.
     `src_nd_stride` counts fractals of 16 x 16 elements, and an NZ `dst_stride` 32-byte blocks.
+
+    Attributes:
+        n_size, m_size: Columns, up to 4095, and rows. A size or count of 0 writes nothing.
+        src_stride, dst_stride: See the layouts of `fixpipe`.
+        nd_num, src_nd_stride, dst_nd_stride: The matrices of a row-major move, and their strides.
+        quant_pre, deq_scalar: The mode, and its scale word.
+        relu_en: 1 selects NORMAL_RELU.
+        is_channel_split: NZ strips of 8 columns.
+        unit_flag: 0, 2 or 3. It overlaps the move with the multiply, and changes no result.
     """
 
 
@@ -95,7 +105,20 @@ class FixpipeParamsV220(_Params):
 class FixpipeParamsArch3510(_Params):
     """One Fixpipe of architecture 3510, with the fields of its Nz2NdParams and Nz2DnParams.
 
-    Source strides count rows of 16 elements, and destination strides elements.
+    Source strides count rows of 16 elements, and destination strides elements. It has the fields of
+    FixpipeParamsV220, and these:
+
+    Attributes:
+        dn_num, src_nz_matrix_stride, dst_dn_matrix_stride: The matrices of a column-major move, and
+            their strides.
+        src_nz_c0_stride: The step between the rows that such a move takes; 1 transposes.
+        pre_relu_mode: The multiplier below zero, in place of the scale: the scale itself (NO_RELU,
+            unless `relu_en`), 0 (NORMAL_RELU), the scale in the word `relu_scalar` (SCALAR_RELU),
+            or the column's `vector_relu` (VECTOR_RELU). The vendor's C++ library reads only
+            `relu_en`; the other modes and the clip are only in its C API [NPU].
+        pre_clip_relu_mode: With CLIP_RELU, a result above `clip_max` becomes that.
+        dual_dst_ctl: 0 writes to the vector core `sub_block_id`. 1 gives each core half the rows,
+            and 2 half the columns.
     """
 
     dst_nd_stride: int = c_field(U32)

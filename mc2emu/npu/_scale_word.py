@@ -43,6 +43,9 @@ def scale_word(
     and limited to -256..255. `signed` chooses int8 over uint8, and `shift` asks a V220 to shift
     an int32 accumulator right by 1 to 16 bits.
 
+    Bits 13 to 31 are the top 19 of the float32 scale, 32 to 35 the shift minus 1, 36 enables the
+    shift, 37 to 45 are the offset, and 46 is `signed` [NPU]. Fixpipe ignores the others.
+
     >>> hex(scale_word(0.5, 1))
     '0x40203f000000'
     """

@@ -1,6 +1,7 @@
 """The structures that the NPU's host code hands to an MC2 kernel and its communication server.
 
-Fields are in the order of the C layout. docs/fused.md says which of them affect the emulation.
+Fields are in the order of the C layout. Only the Mc2Msg controls an operator. A field that is
+"carried" gets the value that the vendor's host code gives it, but has no effect here.
 """
 
 from __future__ import annotations
@@ -18,6 +19,18 @@ class Mc2Msg(Struct):
     """The turns of a fused operator: `turn_num` in all, of which the last `tail_num` are tails.
 
     Counts are elements in one turn, and offsets are bytes from one turn to the next.
+
+    Attributes:
+        comm_alg: 1 is fullmesh, 2 doublering and 3 switchwing. 0 leaves it to `algorithm`, which
+            Atlas A3 refuses in a gather or a scatter [NPU].
+        debug_mode: 1 runs the cube only, and a sum is this rank's own product. 4 runs the
+            communication only. The disabled engine's output counts as zeros.
+        comm_type, data_type, reduce_op: HCCL's codes, which must be those of the call.
+        has_comm_out: With 0, a rank's own block of the gathered rows is not written [NPU].
+
+    The other fields have no effect here. Atlas A2 and A3 only log or ignore `reuse_mode`,
+    `step_size` and the three policies too [NPU]; the rest place buffers and handshakes there.
+    `to_bytes` saturates `reuse_mode` and the notify counts, and raises if another does not fit.
     """
 
     prepare_position: int = c_field(U32)
@@ -62,7 +75,12 @@ class Mc2Msg(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class RCSTiling(Struct):
-    """One rank's matmul, its cut into tiles, and its workspace."""
+    """One rank's matmul, its cut into tiles, and its workspace.
+
+    A plan reports the cut, the call and the machine in it, and the workspace's sizes by the
+    vendor's formulas. It leaves these 0: rank_id, gather_index, workspace_addr4, need_ub_buffer,
+    add_x3_ub_cnt, comm_work_space_size and dynamic_quant_temp_buff_size.
+    """
 
     rank_dim: int = c_field(U32)
     rank_id: int = c_field(U32)
@@ -96,7 +114,7 @@ class RCSTiling(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class MC2ServerCfg(Struct):
-    """The communication server's settings."""
+    """The communication server's settings. All are carried: version 2, and the message's."""
 
     version: int = c_field(U32, header_name="verseion")
     debug_mode: int = c_field(U8)
@@ -108,7 +126,10 @@ class MC2ServerCfg(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class MC2HcommCfg(Struct):
-    """One communicator's settings."""
+    """One communicator's settings. All are carried, but a plan leaves `group_name` empty.
+
+    So it does `alg_config`, for an algorithm that the NPU has no string for.
+    """
 
     skip_local_rank_copy: int = c_field(U8)
     skip_buffer_window_copy: int = c_field(U8)
@@ -137,7 +158,10 @@ class MC2HcommCfg(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class TileL2Tiling(Struct):
-    """How one turn's base blocks are grouped to fit the L2 cache."""
+    """How one turn's 128 x 256 blocks are grouped to fit the L2 cache; all 0 if they are not.
+
+    The vendor's thresholds are for 192 MiB, and we scale them to the machine.
+    """
 
     m_l2_tile_cnt: int = c_field(U32)
     n_l2_tile_cnt: int = c_field(U32)
@@ -152,7 +176,10 @@ class TileL2Tiling(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class TileInfo(Struct):
-    """How many ways each block of the cores' last round is split."""
+    """How many ways each block of the cores' last round is split, to occupy idle cores.
+
+    The rule is ours. K is never split, and `is_hf32` is 0.
+    """
 
     m_tail_cnt: int = c_field(U32)
     n_tail_cnt: int = c_field(U32)
@@ -162,7 +189,10 @@ class TileInfo(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class MC2MatmulV3TilingData(FieldSet):
-    """The Ascend 950 matmul's tiling. It omits the nested TCubeTiling, and so has no C layout."""
+    """The Ascend 950 matmul's tiling. It omits the nested TCubeTiling, and so has no C layout.
+
+    It has TileInfo's splits, with no rebalancing of edges, and `asw_window_len` from the cores.
+    """
 
     m_tail_cnt: int = c_field(U32)
     n_tail_cnt: int = c_field(U32)

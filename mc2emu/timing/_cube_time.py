@@ -1,4 +1,8 @@
-"""How long the Cube takes."""
+"""How long the Cube takes.
+
+It takes blocks of 128 x 256 in rounds of one for each core [NPU]. A matmul is never faster than
+moving each tensor once at the rate of memory, not of the L2 cache. Bias, scales and x3 are free.
+"""
 
 from __future__ import annotations
 

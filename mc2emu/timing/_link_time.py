@@ -3,6 +3,10 @@
 As in the executor, a message begins once both ranks have reached its step, and a rank adds once
 all messages of its step are over. The messages of a wave that share a resource end
 together, when that resource has moved all their bytes.
+
+Unaligned slices of a gather, a scatter or an all-to-all are slower to move and much slower to add,
+as measured on Atlas A2. An all-reduce is spared, as HCCL chooses its slices. Atlas A3's
+measurements show no such cost, so its constants for that are 0.
 """
 
 from __future__ import annotations

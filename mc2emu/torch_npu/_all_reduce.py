@@ -44,8 +44,28 @@ def npu_mm_all_reduce_base(
 ) -> Tensor:
     """Sum x1 @ x2 + bias + x3 over the ranks. Every rank adds its own bias.
 
-    The manual lists the operand types and their scales. With the comm_quant scales the products are
-    sent as int8, and with `comm_quant_mode=1` in the 8-bit float type of x1.
+    These are the operands [NPU]. x2 is (k, n), and may be a transposed view. "16" is float16 or
+    bfloat16, and "words" are the scales that npu_trans_quant_param returns.
+
+        x1         x2               scales                                  bias     result
+        16         the same                                                 as x1    as x1
+        16         int8; int4 by    antiquant_scale, and optionally         as x1    as x1
+                   x2_dtype         antiquant_offset
+        16         e4m3, HiFloat8   antiquant_scale, for each column        as x1    as x1
+        int8       int8             dequant_scale: bfloat16 or words; with  int32    bfloat16 if
+                                    pertoken_scale, bfloat16 or float32              the scale is,
+                                                                                     else float16
+        fp8, hif8  the same         dequant_scale: words; with              float32  y_dtype
+                                    pertoken_scale, also float32
+        fp8, hif8  the same         both float32, for blocks of 128 x 128   none     y_dtype
+        fp8, e2m1  the same,        both e8m0: (m, k / 64, 2), and          float32  y_dtype
+                   transposed       (n, k / 64, 2) or a transposed view
+
+    Scales for blocks apply to the operands before they are multiplied, and two int4 weights share a
+    byte along the axis that is contiguous in memory; both are our choice.
+
+    With the comm_quant scales the products are sent as int8, and with `comm_quant_mode=1` in the
+    8-bit float type of x1.
     """
     with calling_on(hcom, reduce_op=reduce_op) as group:
         a, b = arg(x1, "x1", x1_dtype), arg(x2, "x2", x2_dtype)

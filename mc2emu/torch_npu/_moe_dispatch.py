@@ -71,7 +71,17 @@ def npu_moe_distribute_dispatch_v2(
 
     Return expand_x, dynamic_scales, assist_info_for_combine, expert_token_nums, ep_recv_counts,
     tp_recv_counts and expand_scales. Elements that the device never writes hold NaN. If the type
-    has no NaN, they hold -1 in an index table and 0 in a token's row.
+    has no NaN, they hold -1 in an index table and 0 in a token's row. e8m0 scales are uint8.
+
+    On Atlas A2 and under "ccu", assist_info_for_combine holds ordinals: for each of this rank's
+    (token, slot) pairs, how many earlier pairs chose the same expert. Otherwise it holds each
+    received row's (rank, token, slot) [NPU]. The ordinals under "ccu" are our choice: the device
+    counts by rank there. Under "any" and "relaxed", combine accepts either layout.
+
+    The hierarchy has servers of 8 ranks on Atlas A2, and 16 on A3. On up to 8 ranks, Atlas A2 runs
+    a full mesh whatever `comm_alg` says. Otherwise, with no `comm_alg`, it takes the hierarchy only
+    with HCCL_INTRA_PCIE_ENABLE=1 and HCCL_INTRA_ROCE_ENABLE=0. The 950's `comm_alg` is empty or
+    "ccu", and only its dispatch takes "fullmesh_v1" and "fullmesh_v2" [NPU].
     """
     return _dispatch(2, locals())
 
@@ -98,7 +108,14 @@ def npu_moe_distribute_dispatch(
     global_bs: int = 0,
     expert_token_nums_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Version 1 of dispatch. Its third result is always the (tokens, top_k) ordinals."""
+    """Version 1 of dispatch. Its third result is always the (tokens, top_k) ordinals.
+
+    It takes at most 512 experts, and has limits of its own [NPU]. Atlas A2 takes multiples of 8
+    ranks up to 256, a hidden size in multiples of 32 up to 7,168, top-16, and on a full mesh 24
+    experts a rank. Atlas A3 takes 8, 16, 32, 64, 128, 144, 256 or 288 ranks, a hidden size of 7,168
+    and top-8; no mask, one shared expert, and shared ranks that divide the ranks. The 950 is like
+    Atlas A3, and also takes 2 or 4 ranks.
+    """
     return _dispatch(1, locals())
 
 

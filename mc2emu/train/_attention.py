@@ -45,6 +45,11 @@ def laser_attention(
     `atten_mask` must be None or equal `causal_mask(S)`. With the mask, query i sees keys
     i - pre_tokens to i, and by default all up to i. `keep_prob`, `next_tokens` and `sparse_mode`
     have no effect, as on the NPU.
+
+    Its other limits are the NPU's too. `head_num` is N, from 1 to 512, and head n reads key head
+    n // (N / G). A mask needs S = Skv. `pre_tokens` is a multiple of 256 up to S, and at head size
+    192 equals S. `scale_value` is above 0 and at most 1, and by default 1 / sqrt(128) at either
+    head size. `inner_precise` is 1.
     """
     call = _AttentionCall(query, key, value, head_num, input_layout, scale_value, inner_precise)
     schedule = call.schedule(atten_mask, pre_tokens, gradient=False)

@@ -14,7 +14,10 @@ BLOCK = 128
 
 
 class Segment(NamedTuple):
-    """`ky` rows of `kx` blocks, starting at (row, column), that one cube core multiplies."""
+    """`ky` rows of `kx` blocks, starting at (row, column), that one cube core multiplies.
+
+    It stands for the vendor's BackWardAddr, ForWardAddrOnline and PhyAddr structures.
+    """
 
     core: int
     batch: int
@@ -39,7 +42,7 @@ class Segment(NamedTuple):
 
 
 class Section(NamedTuple):
-    """Consecutive blocks of one row. The task's vector cores split their lines equally."""
+    """Consecutive blocks of one row [SECTION_INFO]. Vector cores split their lines equally."""
 
     query_line: int  # [globalLinesInHeads] of vector core 0
     start_block: int  # [sectionStartBlock]
@@ -51,7 +54,7 @@ class Section(NamedTuple):
 
 
 class Task(NamedTuple):
-    """What one cube core, or one group of them, does in one loop, in one slot of the workspace."""
+    """What one cube core, or one group of them, does in one loop and one slot [LOCAL_INFO]."""
 
     loop: int
     cores: range
@@ -68,7 +71,7 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSchedule:
-    """Which core does which block of the score matrices in which loop.
+    """Which core does which block of the score matrices in which loop [GLOBAL_INFO].
 
     The fields up to `cores` are the arguments of `attention_schedule`, after defaults.
     """

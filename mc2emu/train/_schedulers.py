@@ -48,6 +48,17 @@ def attention_schedule(
     `scheduler` is "backward", or for the forward pass "online" or "row_group". With a `window`,
     which implies `causal`, query i sees keys i - window to i.
 
+    "backward" and "online" fold pairs of rows, whose upper row ends in a wasted cell: it takes
+    space in the workspace, but is skipped. In each loop a core takes the next 16 cells in the
+    first, and its own next 64 in the second, where pairs go round-robin and stay on one core.
+    "row_group" folds single rows, and each group of cores takes the next. Its cores split the
+    columns equally, and any leftover columns by lines. A group has 1 core up to 4,096 keys, 2 up to
+    8,192, 4 below 16,384, and then 8, or 4 on 20 cores. Each core or group has two slots in the
+    workspace. The NPU uses 20 or 24 cores, and counts 25 as 24. All of that is the vendor's.
+
+    These are ours. Up to 1,024 cores are accepted, and a group is halved until it divides them.
+    With a window the vendor's backward pass uses an older kernel; we fold that by single rows.
+
     >>> s = attention_schedule(seq=4096, heads=8, causal=True)
     >>> s.fold_shape, s.cells, s.loops, s.tail
     ((16, 34), 4352, 12, 128)

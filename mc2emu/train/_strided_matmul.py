@@ -38,7 +38,7 @@ def strided_batch_matmul(
 
     Each list has one entry per batch. In each tensor, a batch starts at the total element count of
     the earlier batches' matrices. From there, stored element (r, c) of head j is at offset
-    j * stride + r * ld + c. Out-of-bounds matrices and overlapping results raise ValueError.
+    j * stride + r * ld + c. We refuse matrices out of bounds, a k of 0 and overlapping results.
 
     >>> x = np.float16([1, 2, 3, 4])  # two tokens, with two heads of size 1
     >>> strided_batch_matmul(x, x, transpose_b=True, head_num=2, m=[2], n=[2], k=[1],

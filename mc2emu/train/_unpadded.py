@@ -38,7 +38,7 @@ def gen_attention_mask(mask: ArrayLike, *, head_num: int = 1, seq_len: Sequence[
 def fast_softmax(x: ArrayLike, *, head_num: int = 0, q_seq_len: Sequence[int] = ()) -> Array:
     """Return the softmax of each row of 1-D scores: for each sequence, `head_num` squares.
 
-    There is no scale and no mask. It works in float32, and rounds once.
+    There is no scale and no mask. A length is at most 4,096, and `x` has under 2^32 elements.
 
     >>> fast_softmax(np.float16([7, 0, 0, 3, -np.inf]), head_num=1, q_seq_len=[1, 2])
     array([1. , 0.5, 0.5, 1. , 0. ], dtype=float16)
@@ -71,7 +71,8 @@ def rope_grad(
     in each sequence. The sum and the product each round to float16.
 
     This is not the true gradient of the rotary embedding, in which sin multiplies the other half of
-    the incoming gradient. The vendor's kernel and its test agree on this formula.
+    the incoming gradient. The vendor's kernel and its test agree on this formula. We require
+    T to be the sum of the lengths.
     """
     dq, dk = tensor(dq, "dq", FLOAT16), tensor(dk, "dk", FLOAT16)
     cos, sin = tensor(cos, "cos", FLOAT16), tensor(sin, "sin", FLOAT16)
@@ -98,7 +99,10 @@ def rope_grad(
 def unpad_with_hidden_state(
     x: ArrayLike, *, q_seq_len: Sequence[int] = (), max_seq_len: int = _LONGEST
 ) -> Array:
-    """Join the first rows of each sequence of (B, max_seq_len, W). No length is rounded up."""
+    """Join the first rows of each sequence of (B, max_seq_len, W). `max_seq_len` is at most 4,096.
+
+    No length is rounded up to 16, whatever the vendor's header says.
+    """
     x, used = tensor(x, "x", FLOAT16), _used_rows(q_seq_len, max_seq_len)
     check_shape(x, "x", "(len(q_seq_len), max_seq_len, W)", *used.shape, None)
     out = new_array((int(used.sum()), x.shape[2]), FLOAT16)
@@ -109,6 +113,8 @@ def pad_with_hidden_state(
     x: ArrayLike, *, q_seq_len: Sequence[int] = (), max_seq_len: int = _LONGEST
 ) -> Array:
     """Spread the rows of (T, W) over (B, max_seq_len, W), with zeros after each sequence.
+
+    W and `max_seq_len` are at most 4,096.
 
     >>> pad_with_hidden_state(np.float16([[1], [2], [3]]), q_seq_len=[1, 2], max_seq_len=2)[..., 0]
     array([[1., 0.],

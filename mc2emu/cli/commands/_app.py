@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
+from inspect import getdoc
 from typing import Annotated
 
 import typer
@@ -26,7 +28,8 @@ from mc2emu.study._input_errors import InputError
 
 _app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in run, compare, bench, plan, step, calibrate, attention, info:
-    _app.command()(_command)
+    # Typer would keep the line breaks of all but the first paragraph.
+    _app.command(help=re.sub(r"(?<=\S)\n(?=\S)", " ", getdoc(_command) or ""))(_command)
 _app.command("exec", context_settings={"allow_interspersed_args": False})(exec_)
 
 

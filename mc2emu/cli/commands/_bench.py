@@ -55,5 +55,19 @@ def bench(
     timeout: float = _ours(300, TIMEOUT_HELP),
     as_json: bool = JSON,
 ) -> int:
-    """Time a collective over a range of sizes: on this host, and as predicted for an NPU."""
+    """Time a collective over a range of sizes: on this host, and as predicted for an NPU.
+
+    A line from nccl-tests or hccl_test can be pasted. Flags that do not apply here, such as -r, -z,
+    -G and -m, are ignored. -d takes only types that MC2 sends: no wider integers, no double and not
+    `all`. `-d mxfp8` is short for `-d bfloat16 --format mxfp8`.
+
+    A size is that of a rank's input or result, whichever is larger, unquantized. But the one-byte
+    types of those tools (int8, f8e4m3, f8e5m2, hif8) count one byte for each element, and travel as
+    that format with its scales. Results have the type of the data, or bfloat16 for a format. Both
+    times include quantizing, and host time is the slowest rank's mean.
+
+    algbw is size / time. busbw is that times 2 (N - 1) / N for all-reduce, and (N - 1) / N for the
+    others. #wrong counts the elements whose bits differ from the reference's. A row is always one
+    line of twelve fields, and notes are in # comments.
+    """
     return _bench.main(context.params)

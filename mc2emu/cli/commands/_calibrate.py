@@ -52,7 +52,48 @@ def calibrate(
     ),
     tile_m: str | None = _default(None, "Rows in a turn or `vendor`; by default the planner's."),
 ) -> None:
-    """Fit a machine to times measured on hardware, starting from --machine."""
+    """Fit a machine to times measured on hardware, starting from --machine.
+
+    The output of hccl_test or nccl-tests is read as it was printed, several runs to a file if you
+    like; from nccl-tests, the out-of-place time. hccl_test prints neither its collective, ranks nor
+    dtype: paste its command above the table, or give --op, --ranks and --dtype. The file's name may
+    give the collective too. A launcher's tags, timestamps and NCCL's log are skipped. A type other
+    than the 16-bit floats counts as float32 of the same bytes. A run whose own check failed is
+    refused, and so is one that reports cputime.
+
+    A table is UTF-8, with commas, semicolons or tabs. A number such as 1.150 is read with the
+    decimal mark that unambiguous numbers show, in its own column or else in another. With none, a
+    point is the decimal mark, unless the table has semicolons and no ungrouped number such as 4096.
+    A time that is still ambiguous is refused. Columns other than these are ignored:
+
+    op, ranks, dtype, time_us: op is any operator, or matmul, grouped_matmul, attention or vector,
+    which need no ranks. A collective's dtype is a format if its input was quantized already.
+
+    bytes, hidden: A collective's size in dtype, as in `bench`, and the length of any rows.
+
+    m, k, n, trans_b, tile_m: m is one rank's rows, and trans_b 1 if b is (n, k).
+
+    tokens, hidden, topk, experts, server_ranks: An MoE operator's sizes, with a uniform router.
+    There the format int8 is the operator's own. server_ranks selects the hierarchy.
+
+    groups, b_dtype: For grouped_matmul, whose groups share the m rows evenly. b_dtype and out_dtype
+    are dtype by default.
+
+    batch, q_len, kv_len, heads, kv_heads, head_dim: For attention. Optional: value_dim, and as 0
+    or 1, causal, backward and shares_cache (key and value are one tensor).
+
+    kernel, read, written, elements, width: For vector: its name, such as add or rms_norm; the bytes
+    that it reads and writes; and its largest operand's elements and last axis.
+
+    algorithm, format, group, gather_format, partial_format, out_dtype, comm_mode: The options of
+    those names, and the format's group size. A table runs no code: load an algorithm with
+    --algorithm, and give its name here.
+
+    servers: Their number, if it is more than the ranks would fill. The ranks are spread evenly.
+
+    clock: `device`, the default, or `host` if the time includes the host's own. Each file gets one
+    constant for that, which is reported (host_us) and not stored.
+    """
     with as_input_error():
         paths = [path_of(name, 0) for name in files]
         target = writable(output, "--output", ".toml")

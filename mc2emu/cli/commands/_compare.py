@@ -102,7 +102,23 @@ def compare(
     """Compare algorithms, formats and schemes: measured error, predicted time and speed-up.
 
     It needs no MPI. For a fused operator it also compares tilings, and the unfused pair. The
-    operator `moe` stands for moe_dispatch and moe_combine.
+    operator `moe` stands for moe_dispatch and moe_combine; it assumes that HCCL_BUFFSIZE is large
+    enough, and reports the least that works. Its algorithm `hierarchy` uses the machine's servers.
+
+    Each combination of sizes gets its own table, with each format on each algorithm. Each row is
+    the call that `run` makes with those flags. Time is predicted at full size. The error is
+    measured on --error-rows rows (at most 65,536), for a fused operator against float32 products
+    and before any norm. Files determine k and n, and --m may differ from theirs. A tiling changes
+    only the time here; `run` gives the error of a chip's own cut.
+
+    A scheme takes algorithm, format, wire_format, partial_format, gather_format, scale_rule,
+    out_dtype, deterministic, comm_mode and tile_m, which is `planned` (the default), `default`,
+    `vendor`, `unfused` or a number of rows. With schemes, the default algorithms and formats are
+    left out, and the baseline has a row too.
+
+    In a figure, colour is the format and the marker the algorithm; a hollow one is refused by the
+    machine. A marker that would hide another is moved aside, with a thin line to its true place.
+    Curves that coincide are one line of two colours.
     """
     with as_input_error():
         if csv == "-" and as_json:

@@ -93,7 +93,16 @@ def plan(
     ),
     as_json: bool = JSON,
 ) -> None:
-    """Predict a call's time on an NPU. A fused operator gets its best tiling."""
+    """Predict a call's time on an NPU. A fused operator gets its best tiling.
+
+    For a fused operator it also predicts the vendor's cut, with the machine's own algorithm unless
+    you name one, and the plan's gain over it. --json has all the tiling structures, and under
+    `vendor` that cut's turns, algorithm, time_us and gain, or null if it is not known.
+
+    A collective's time includes quantizing. --plot draws its steps as arrows up to 4 ranks, and
+    above that as a matrix: at most the first and last 8 steps, and 64 senders. Grey bands around a
+    timeline's end are the model's median and 90th-percentile error, if it is calibrated.
+    """
     with as_input_error():
         targets = writable(msg_out, "--msg-out"), writable(trace, "--trace"), target(plot)
         operator = OPERATORS[parse_op(op, OPERATORS)]

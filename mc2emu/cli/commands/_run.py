@@ -118,7 +118,25 @@ def run(
 
     It starts the ranks itself, or joins the job of your own mpirun or srun.
 
-    Unless flags give or describe its data, a collective runs on a sample from GPT-2.
+    Unless flags give or describe its data, a collective runs on a sample from GPT-2. Generated data
+    is standard normal, and by default float32 (128, 1024); operands are bfloat16, and may also be
+    int8, fp8 or a quantized format. Without --format the input is sent as it is, but summed as
+    float32 if its type is not float16 or bfloat16. A root is rank 0.
+
+    For a fused or MoE operator, --format is `comm_format`. A norm's residual and gamma are
+    generated, and --output stacks y and the norm. Bias, scales and x3 have no flags: use a case or
+    the Python API. For MoE, --input is each rank's x, whose shape gives --hidden and in dispatch
+    --tokens.
+
+    --seed may go with input files if a format is stochastic; MoE's key is fixed. Without files it
+    selects generated data.
+
+    The check is bit for bit, and takes about a second for each 10^9 products. With --accumulate
+    float32, each rank's product must be within (k + 2) * 2^-24 * |a| @ |b| of the ideal one, and
+    the result be what the reference computes from those products.
+
+    A trace has a process for each rank, with tracks for the cube, the vector cores, communication
+    and each link. Ranks on different hosts line up as well as their clocks do.
     """
     flags = {name: x for name, x in context.params.items() if name != "strict"}
     return _run.main(flags | ({"deterministic": "strict"} if strict else {}))

@@ -15,7 +15,18 @@ _CCU_TURNS = 62
 
 
 class UnknownCutError(ValueError):
-    """The vendor's rules do not cover a call. The argument names what they do not cover."""
+    """The vendor's rules do not cover a call. The argument names what they do not cover.
+
+    The cut depends on the chip, on `cube_cores`, and on whether an Atlas A2 has at most 96 MiB of
+    L2. It also depends on four options: `deterministic`, in matmul_reduce_scatter on Atlas A2; the
+    comm_quant scales on Atlas A2; an fp8 `comm_format`, in matmul_all_reduce on the 950; and
+    comm_mode "ccu" on the 950. It is not known for one of those elsewhere, or for two together;
+    but `deterministic` has no effect elsewhere, except in matmul_reduce_scatter on the 950.
+
+    Nor is it known for the operators with an all-to-all; MX, per-block, 4-bit, float32 and
+    weight-only operands; a float32 result; k or n of 0; "aiv"; an 8-bit gather or scatter on Atlas
+    A2 and A3; or an operator, ranks, m, k or n outside the machine's `accepts` table.
+    """
 
     def __str__(self) -> str:
         return f"the vendor's cut is not known for {self.args[0]}"
