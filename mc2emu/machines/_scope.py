@@ -1,4 +1,27 @@
-"""Sets of calls: those that a vendor's operator accepts, and those that measurements cover."""
+"""Sets of calls: those that a vendor's operator accepts, and those that measurements cover.
+
+A machine's `accepts`, `measured` and `auto` tables limit these facts. Names:
+
+    algorithm, dtype, engine
+    format: "plain", "static_int8" or a quantized one.
+    gather_format, partial_format, b_dtype: In `measured`, by default "plain", "same" and "same".
+    placement: "adjacent", which is the default there, or "scattered".
+    input: "quantized" or "unquantized".
+    comm_mode: "default" for a call that has none.
+    router: "balanced", or "unbalanced" if the busiest rank gets over 1.5 times the mean.
+    kernel: A vector kernel, with "elementwise" for all the elementwise ones.
+    phase: Attention's "prefill", "decode" or "backward".
+    deterministic: "false", "true" or "strict".
+
+Numbers:
+
+    ranks, servers, supernodes, m, k, n, tokens, top_k, experts, local_experts, groups, heads,
+    head_dim, kv_len
+    h: The length of a row that travels.
+    bytes: Of a rank's input or result, whichever is larger; in a fused operator, its collective's.
+    bytes_per_rank, bytes_per_rail: `bytes` divided by the ranks, and by a server's ranks.
+    ranks_per_server: Each server's ranks, or 0 if they differ.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +46,6 @@ NAMES: tuple[str, ...] = (
     "router",
 )
 NAMES += ("kernel", "phase", "deterministic")
-# h is the length of a row that travels, and bytes the size of the whole tensor.
 NUMBERS: tuple[str, ...] = ("ranks", "m", "k", "n", "h", "bytes", "bytes_per_rank", "servers")
 NUMBERS += ("tokens", "top_k", "experts", "local_experts", "groups", "heads", "head_dim", "kv_len")
 NUMBERS += ("ranks_per_server", "bytes_per_rail", "supernodes")
