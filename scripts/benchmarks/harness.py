@@ -51,8 +51,12 @@ class Row(NamedTuple):
         target = "" if self.at_most is None else as_text(self.at_most)
         if self.missed:
             target += " **missed**"
-        ours, theirs = (f"{float(f'{x:.3g}'):g} {self.unit}" for x in (self.ours, self.theirs))
+        ours, theirs = (f"{_figure(x)} {self.unit}" for x in (self.ours, self.theirs))
         return f"| {' | '.join([self.work, ours, self.peer, theirs, as_text(ratio), target])} |"
+
+
+def _figure(x: float) -> str:
+    return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
 
 
 def race(
