@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from mc2emu._arguments import whole_number
 from mc2emu._limits import PIECES, PIECES_OF_ALL_RANKS, rank_count
-from mc2emu.algorithms._checker import Trace, trace
-from mc2emu.algorithms._contracts import CONTRACTS, SCHEDULED, Contract
+from mc2emu.algorithms._checker import Piece, Trace, trace
+from mc2emu.algorithms._contracts import CONTRACTS, REDUCE_SCATTER, SCHEDULED, Contract
 from mc2emu.algorithms._orders import FixedOrder, reordered
 from mc2emu.algorithms._rooted import rooted_steps
 from mc2emu.algorithms._schedule import (
@@ -117,9 +117,10 @@ class Algorithm:
     def _phases(self, contract: Contract) -> tuple[ScheduleFunction, ...]:
         """Return the schedule functions that make up a collective; none if it lacks one."""
         phases: list[Any] = [getattr(self, phase.name) for phase in contract.phases]
-        if contract.root is not None:
-            rooted = partial(rooted_steps, contract, self.lanes)
-            phases = [self.reduce_scatter, rooted] if contract.reduces else [rooted]
+        if contract.root is not None and contract.reduces:
+            phases = [self.reduce_scatter, partial(_sums_to_root, self, contract)]
+        elif contract.root is not None:
+            phases = [partial(rooted_steps, contract, self.lanes)]
         elif whole := getattr(self, contract.name):
             phases = [whole]
         return tuple(phases) if all(phases) else ()
@@ -198,3 +199,20 @@ def _trace(
 
 
 _traced = lru_cache(maxsize=32)(_trace)
+
+
+def _sums_to_root(algorithm: Algorithm, contract: Contract, rank: int, size: int) -> Iterator[Step]:
+    """End a reduce. The root lacks no sum that it has finished for another rank, or passed on."""
+    held = _finished_on(algorithm, contract.root or 0, size)
+    for step in rooted_steps(contract, algorithm.lanes, rank, size):
+        yield [action for action in step if (action.block, action.lane) not in held]
+
+
+@lru_cache(maxsize=32)
+def _finished_on(algorithm: Algorithm, rank: int, size: int) -> set[Piece]:
+    """Return the pieces whose complete sums a rank holds after a reduce-scatter."""
+    found = traced(algorithm, REDUCE_SCATTER, size, None)
+    rotation, steps = found.rotation, found.steps[0 if found.rotation else rank]
+    values = (x for step in steps for x in (*step.sums, *(value for _, value in step.receives)))
+    pieces = {value.piece for value in values if value.finished}
+    return {Piece(rotation.block(x, rank), lane) for x, lane in pieces} if rotation else pieces

@@ -84,6 +84,32 @@ def test_a_collective_with_a_root_sends_what_is_predicted(world, op):
             assert sum(x.size for x in got) == got[root].size
 
 
+@pytest.mark.parametrize("gather_format", [None, "int8"])
+@pytest.mark.parametrize(
+    ("ranks", "algorithm"),
+    [
+        (3, "halvingdoubling"),
+        (6, "halvingdoubling"),
+        (6, "hierarchical:ranks_per_server=2:between=halvingdoubling"),
+    ],
+)
+def test_a_reduce_whose_root_finishes_another_ranks_sum(ranks, algorithm, gather_format):
+    xs = payloads(ranks, (7, 300), "float16")
+    options = {"algorithm": algorithm, "gather_format": gather_format}
+    for root in range(ranks):
+
+        def rank_main(comm, root=root):
+            arguments = {"x": xs[comm.rank], "root": root, **options}
+            call, result = perform(
+                comm, bind(ROOTED["reduce"], ranks, arguments, target_of(None)), arguments
+            )
+            return result, comm.stats.bytes_sent, predict(call).bytes_sent
+
+        got, sent, predicted = zip(*mc2emu.spawn(rank_main, ranks), strict=True)
+        assert_same(got[root], reference.all_reduce(xs, **options)[0])
+        assert sent == predicted[0]
+
+
 @pytest.mark.parametrize(
     ("op", "ranks", "steps", "sent"),
     [
