@@ -199,8 +199,11 @@ class _BuiltinOrders(NamedTuple):
             if size % width and (self.between_first or self.levels[0] == "doubling"):
                 raise ValueError(f"this algorithm needs full servers, of {width} ranks")
             doubles = self.levels[0].endswith("doubling") and not self.between_first
-            if doubles and any(x & x - 1 for x in (width, size % width)):
-                raise ValueError(f"within={self.levels[0]} needs a power of two of ranks a server")
+            if doubles and (uneven := [x for x in (width, size % width) if x & x - 1]):
+                raise ValueError(
+                    f"within={self.levels[0]} needs a power of two of ranks in each server, "
+                    f"got {uneven[0]}"
+                )
         blocks = range(math.prod(self.widths) if self.levels[-1] in _UNCUT else size)
         lanes = range(self.lanes)
         sums = [
