@@ -68,7 +68,7 @@ def test_the_output_shown_is_real(command, lines):
 
 
 def test_links():
-    for page in PAGES:
+    for page in *PAGES, ROOT / "CHANGELOG.md":
         for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists()
