@@ -53,6 +53,18 @@ def test_every_row_is_a_point_of_its_formats_colour_and_none_is_hidden(drawn):
         assert np.isclose(starts, place).all(axis=1).any()
 
 
+@pytest.mark.parametrize(("draw", "arguments"), [(draw_tradeoff, ()), (draw_curves, ["m"])])
+def test_no_name_sits_on_a_line(drawn, draw, arguments):
+    schemes = {f"{x} on a mesh": {"format": x} for x in ("int8", "mxfp4")}
+    rows = mc2emu.compare("all_reduce", m=[2048, 4096], schemes=schemes, error_rows=1)
+    for axes in drawn(draw, rows, *arguments).axes:
+        boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
+        assert len(boxes) == 3
+        for line in set(axes.lines) - set(points(axes)):
+            path = line.get_transform().transform_path(line.get_path())
+            assert not any(path.intersects_bbox(box, filled=False) for box in boxes)
+
+
 def test_a_colour_depends_on_the_formats_name_alone():
     assert len(set(_COLOURS.values())) == len(_COLOURS)
     assert (colour_of("int8"), colour_of("sign")) == ("#0072b2", "#20b6a7")

@@ -14,12 +14,16 @@ from mc2emu.cli.figures._style import caption
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.text import Annotation
+    from matplotlib.transforms import Bbox
 
 MOVED = "Points that would overlap are moved aside, with a thin line to their true place."
 _PITCH = 1.45  # between the centres of neighbours, in markers
 # Where to try a point, in pitches: the nearest first, and sideways sooner than up or down.
 _MOVES = sorted(itertools.product(range(-8, 9), repeat=2), key=lambda x: math.hypot(x[0], 2 * x[1]))
 _SIDES = (1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (1, -1), (-1, 1), (-1, -1)
+_DISTANCES = 6, 12, 20, 30, 42  # of a name from its point, in typographic points
+_OFFSETS = [(far * across, far * up) for far in _DISTANCES for across, up in _SIDES]
 
 
 class Point(NamedTuple):
@@ -66,29 +70,33 @@ def _draw_apart(axes: Axes, points: Iterable[Point], size: float) -> bool:
 def _draw_names(
     axes: Axes, names: Iterable[tuple[str, tuple[float, float]]], markers: np.ndarray, pitch: float
 ) -> None:
-    """Put each name on the nearest side of its point that is free."""
+    """Put each name at the nearest place where it covers no marker or name, and then no line."""
     from matplotlib.transforms import Bbox
 
     taken = [Bbox([x - 0.4 * pitch, x + 0.4 * pitch]) for x in markers]
+    drawn = (line for line in axes.lines if line.get_linestyle() != "None")
+    lines = [line.get_transform().transform_path(line.get_path()) for line in drawn]
     for name, place in names:
-        for distance, (across, up) in itertools.product((6, 16, 28, 42), _SIDES):
-            label = axes.annotate(
-                caption(name, width=24),
-                place,
-                (distance * across, distance * up),
-                textcoords="offset points",
-                ha=("center", "left", "right")[across],
-                va=("center", "bottom", "top")[up],
-                fontsize=8,
-                bbox={"fc": "white", "ec": "none", "pad": 0.5, "alpha": 0.8},
-                zorder=2.8,
-            )
-            box = label.get_window_extent()
-            inside = all(axes.bbox.contains(*corner) for corner in box.get_points())
-            if (inside and not box.count_overlaps(taken)) or (distance, up, across) == (42, -1, -1):
+        label = axes.annotate(
+            caption(name, width=24), place, (0, 0), textcoords="offset points", fontsize=8
+        )
+        faults = {}
+        for offset in _OFFSETS:
+            box = _move(label, offset).padded(1)
+            outside = not all(axes.bbox.contains(*corner) for corner in box.get_points())
+            crossed = sum(line.intersects_bbox(box, filled=False) for line in lines)
+            faults[offset] = outside + box.count_overlaps(taken), crossed
+            if not any(faults[offset]):
                 break
-            label.remove()
-        taken.append(box.padded(2))
-        if distance > 6:
+        taken.append(_move(label, best := min(faults, key=faults.__getitem__)).padded(1))
+        if math.hypot(*best) > _DISTANCES[0]:
             line = {"arrowstyle": "-", "color": "0.6", "lw": 0.5, "shrinkA": 0, "shrinkB": 4}
-            axes.annotate("", place, label.xyann, textcoords="offset points", arrowprops=line)
+            axes.annotate("", place, best, textcoords="offset points", arrowprops=line)
+
+
+def _move(label: Annotation, offset: tuple[int, int]) -> Bbox:
+    """Put a label at an offset from its point, facing away from it, and return its extent."""
+    across, up = np.sign(offset)
+    label.xyann = offset
+    label.set(ha=("center", "left", "right")[across], va=("center", "bottom", "top")[up])
+    return label.get_window_extent()
