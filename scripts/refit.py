@@ -4,7 +4,7 @@ python scripts/refit.py DATA_FOLDER
 
 docs/accuracy.md lists the tables that the folder must hold. In the machines' files, a constant
 with the comment "fitted to TABLE; starts at X" is fitted anew from X, so a second run changes
-nothing. The errors are printed as that page's tables.
+nothing. It prints the errors by table, by kind of kernel and by size.
 """
 
 import re

@@ -41,7 +41,7 @@ class Algorithm:
     before it first runs.
 
     Attributes:
-        lanes: How many pieces a block is cut into.
+        lanes: How many pieces a block is cut into. Its units are split as by np.array_split.
         blocks: How many blocks the `all_reduce` schedule uses; by default one per rank.
         gathers: False if the `all_reduce` schedule has no all-gather phase, so that
             `gather_format` does not apply.

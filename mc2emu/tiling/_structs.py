@@ -1,7 +1,6 @@
 """The structures that the NPU's host code hands to an MC2 kernel and its communication server.
 
-Fields are in the order of the C layout. Only the Mc2Msg controls an operator. A field that is
-"carried" gets the value that the vendor's host code gives it, but has no effect here.
+Fields are in the order of the C layout. Only the Mc2Msg controls an operator.
 """
 
 from __future__ import annotations
@@ -28,8 +27,10 @@ class Mc2Msg(Struct):
         comm_type, data_type, reduce_op: HCCL's codes, which must be those of the call.
         has_comm_out: With 0, a rank's own block of the gathered rows is not written [NPU].
 
-    The other fields have no effect here. Atlas A2 and A3 only log or ignore `reuse_mode`,
-    `step_size` and the three policies too [NPU]; the rest place buffers and handshakes there.
+    A plan gives the other fields the vendor's values, but they have no effect here. Atlas A2 and A3
+    only log or ignore `reuse_mode`, `step_size` and the three policies too [NPU]; the rest place
+    buffers and handshakes there.
+
     `to_bytes` saturates `reuse_mode` and the notify counts, and raises if another does not fit.
     """
 
@@ -114,7 +115,7 @@ class RCSTiling(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class MC2ServerCfg(Struct):
-    """The communication server's settings. All are carried: version 2, and the message's."""
+    """The communication server's settings: version 2, and copies from the message."""
 
     version: int = c_field(U32, header_name="verseion")
     debug_mode: int = c_field(U8)
@@ -126,9 +127,9 @@ class MC2ServerCfg(Struct):
 
 @dataclass(frozen=True, kw_only=True)
 class MC2HcommCfg(Struct):
-    """One communicator's settings. All are carried, but a plan leaves `group_name` empty.
+    """One communicator's settings. A plan has the vendor's values, which have no effect here.
 
-    So it does `alg_config`, for an algorithm that the NPU has no string for.
+    It leaves `group_name` empty, and `alg_config` too if the NPU has no string for the algorithm.
     """
 
     skip_local_rank_copy: int = c_field(U8)

@@ -101,6 +101,7 @@ def npu_quant_matmul(
 
     int8 operands take an int32 bias, before the scales, and give float16 or bfloat16. 8-bit and
     4-bit floats take the scales of npu_mm_all_reduce_base, and a float32 bias after them.
+    An int8 result, which is the default `output_dtype`, is not emulated.
     """
     a, b = arg(x1, "x1", x1_dtype), arg(x2, "x2", x2_dtype)
     others = optional_args(bias=bias) | {"dequant_scale": arg(scale, "scale", scale_dtype)}

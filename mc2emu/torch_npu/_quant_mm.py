@@ -47,6 +47,7 @@ def npu_all_gather_quant_mm(
 
     The scales are per tensor, per block of 128 x 128, or MX. With per-tensor scales, the bias is
     added before scaling, and each rank applies its own `x1_scale` to all gathered rows.
+    Before the 950 it needs comm_mode "aiv".
     """
     arguments = dict(locals())
     with calling_on(hcom, world_size) as group:
