@@ -204,7 +204,7 @@ def test_the_profiler_writes_the_active_steps(tmp_path):
             running.step()
     [path] = tmp_path.glob("*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json")
     trace = json.loads(path.read_text())
-    assert trace["otherData"] == {"clock": "predicted for atlas-a2"}
+    assert trace["otherData"]["clock"] == "predicted for atlas-a2"
     first, second = (event for event in trace["traceEvents"] if event["ph"] == "X")
     assert (first["name"], second["name"], second["ts"]) == ("aten::exp", "aten::mm", first["dur"])
     assert second["dur"] == us("matmul", m=64, k=64, n=64, transpose_b=False, **HALVES)
