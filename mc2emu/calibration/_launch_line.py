@@ -42,11 +42,11 @@ class Launch:
         """Count the ranks, if the command leaves no doubt."""
         return self.processes and self.per_process and self.processes * self.per_process
 
-    def cells(self, given: int | None) -> dict[str, str]:
-        """Return the ranks and servers that are known. `given` is the user's number of ranks."""
+    def cells(self, users_ranks: int | None) -> dict[str, str]:
+        """Return the ranks and servers that are known, from the command or from the user."""
         alone = (self.per_server or self.per_process) if self.is_alone else None
         # Only -p or -g above 1 shows that a command with no launcher is complete.
-        ranks = self.ranks() or given or (alone if alone != 1 else None)
+        ranks = self.ranks() or users_ranks or (alone if alone != 1 else None)
         servers = ceil_div(ranks, self.per_server) if ranks and self.per_server else self.nodes
         return {name: str(x) for name, x in (("ranks", ranks), ("servers", servers)) if x}
 

@@ -77,8 +77,8 @@ def printed_rows(lines: Sequence[str], ranks: str | None) -> dict[int, Cells]:
             raise ValueError(f"line {number}: {error}") from None
     if start:
         raise ValueError(f"line {len(lines)}: the output ends in the middle of a line")
-    given = None if ranks is None else int(ranks)
-    return {number: cells for run in runs for number, cells in _finished(run, given)}
+    users_ranks = None if ranks is None else int(ranks)
+    return {number: cells for run in runs for number, cells in _finished(run, users_ranks)}
 
 
 def op_in(name: str) -> Cells:

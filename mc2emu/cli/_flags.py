@@ -43,9 +43,9 @@ def check_no_overwrite(
     _atomic.check_no_overwrite(filter(None, outputs), [*machine_files(machine), *files])
 
 
-def split_lists(given: Iterable[str] | None) -> list[str]:
+def split_lists(texts: Iterable[str] | None) -> list[str]:
     """Split the values of a repeatable flag at commas, except within file.py:name:k=v,k=v."""
-    items = (item for text in given or () for item in re.split(r",(?![^,:]*=)", text))
+    items = (item for text in texts or () for item in re.split(r",(?![^,:]*=)", text))
     return [item.strip() for item in items if item.strip()]
 
 

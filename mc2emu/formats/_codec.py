@@ -140,17 +140,17 @@ def _fingerprint(codec: Codec) -> str:
     return f"{codec.name} ({codec.group} in {codec.nbytes} bytes, #{digest.hexdigest()})"
 
 
-def _call_checked(codec: Codec, role: str, given: Array, width: int) -> Array:
-    wanted = len(given), width
-    if not len(given):
+def _call_checked(codec: Codec, role: str, groups: Array, width: int) -> Array:
+    wanted = len(groups), width
+    if not len(groups):
         return np.empty(wanted, np.uint8)
     try:
-        result = getattr(codec, role)(given.copy())
+        result = getattr(codec, role)(groups.copy())
     except Exception as error:
         raise ValueError(f"codec {codec.name}: {role} raised {error!r}") from error
     if (shape := getattr(result, "shape", None)) is None or tuple(shape) != wanted:
         raise ValueError(
             f"codec {codec.name}: {role} must return an array of shape {wanted} for one of shape "
-            f"{given.shape}, got {describe(result) if shape is None else tuple(shape)}"
+            f"{groups.shape}, got {describe(result) if shape is None else tuple(shape)}"
         )
     return as_array(result)

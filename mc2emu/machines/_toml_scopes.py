@@ -132,25 +132,25 @@ def _error(table: Mapping[str, Any], place: str) -> FitError | None:
     return FitError(whole_number(parse_int(table.get(rows)), place + rows, 1), median, p90)
 
 
-def _allowed(name: str, given: Any, place: str) -> Allowed:
+def _allowed(name: str, entry: Any, place: str) -> Allowed:
     kind = str if name in NAMES else int
-    if kind is int and isinstance(given, list):
-        given = list(map(parse_int, given))
-    if isinstance(given, list) and given and all(type(item) is kind for item in given):
+    if kind is int and isinstance(entry, list):
+        entry = list(map(parse_int, entry))
+    if isinstance(entry, list) and entry and all(type(item) is kind for item in entry):
         try:
-            return tuple(_canonical(name, item) for item in given)
+            return tuple(_canonical(name, item) for item in entry)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
-    if kind is int and isinstance(given, dict):
-        check_keys(given, Range._fields, f"{place}.")
-        given = {key: parse_int(value) for key, value in given.items()}
-        least = whole_number(given.get("min", 0), f"{place}.min", 0)
-        most = whole_number(given.get("max", _NO_LIMIT), f"{place}.max", least)
+    if kind is int and isinstance(entry, dict):
+        check_keys(entry, Range._fields, f"{place}.")
+        entry = {key: parse_int(value) for key, value in entry.items()}
+        least = whole_number(entry.get("min", 0), f"{place}.min", 0)
+        most = whole_number(entry.get("max", _NO_LIMIT), f"{place}.max", least)
         return Range(
-            least, most, whole_number(given.get("multiple_of", 1), f"{place}.multiple_of", 1)
+            least, most, whole_number(entry.get("multiple_of", 1), f"{place}.multiple_of", 1)
         )
     form = "a list of names" if kind is str else "a list of whole numbers, or {min = 1, max = 8}"
-    raise TypeError(f"{place} must be {form}, got {given!r}")
+    raise TypeError(f"{place} must be {form}, got {entry!r}")
 
 
 def _canonical(key: str, value: Any) -> Any:

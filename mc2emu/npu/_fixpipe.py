@@ -13,12 +13,12 @@ from mc2emu.npu._scale_word import EXPONENT_BITS, ScaleFields, scales_in
 
 def column_scales(scale: ArrayLike, n: int) -> Array:
     """Return `dequant_scale` as float32. NumPy's 64-bit integers are read as packed words."""
-    given = shaped(scale, "dequant_scale", (1,), (n,))
-    is_words = given.dtype.name in ("int64", "uint64")
+    array = shaped(scale, "dequant_scale", (1,), (n,))
+    is_words = array.dtype.name in ("int64", "uint64")
     if not (is_words and isinstance(scale, np.ndarray | np.generic)):
-        return floats(given, "dequant_scale", given.shape)
+        return floats(array, "dequant_scale", array.shape)
     # The NPU takes no subnormal scale, so a word with a zero exponent is a plain integer.
-    words = given.astype(np.uint64)
+    words = array.astype(np.uint64)
     if np.any((words & EXPONENT_BITS == 0) & (words.astype(np.uint32) > 0)):
         raise ValueError(
             "dequant_scale must be floats or the NPU's packed 64-bit words, not integers"

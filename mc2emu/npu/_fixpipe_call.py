@@ -188,20 +188,20 @@ def _destinations(move: Move, values: Array, out: object) -> list[tuple[str, obj
     return [(f"out[{core}]", out[core], shares[core]) for core in (0, 1)]
 
 
-def _prepare_write(move: Move, argument: str, given: object, values: Array) -> _Write:
+def _prepare_write(move: Move, argument: str, buffer: object, values: Array) -> _Write:
     """Check or allocate a destination, and return the write without performing it."""
     offsets = destination_offsets(move, values.shape)
     reach = int(offsets.max(initial=-1)) + 1
-    if given is None:
+    if buffer is None:
         require_memory(reach * values.itemsize, f"a destination of {reach:,} elements")
         return _Write(np.zeros(reach, values.dtype), offsets, values)
-    if not isinstance(given, np.ndarray) or given.dtype.name not in move.results:
+    if not isinstance(buffer, np.ndarray) or buffer.dtype.name not in move.results:
         raise TypeError(
             f"{move.params.quant_pre} of {move.source} needs {argument} to be an array of "
-            f"{' or '.join(move.results)}, got {describe(given)}"
+            f"{' or '.join(move.results)}, got {describe(buffer)}"
         )
-    if not given.flags.writeable:
+    if not buffer.flags.writeable:
         raise ValueError(f"{argument} must be writable, got a read-only array")
-    if given.size < reach:
-        raise ValueError(f"params write {reach} elements, but {argument} has {given.size}")
-    return _Write(given, offsets, values.astype(given.dtype, copy=False))
+    if buffer.size < reach:
+        raise ValueError(f"params write {reach} elements, but {argument} has {buffer.size}")
+    return _Write(buffer, offsets, values.astype(buffer.dtype, copy=False))

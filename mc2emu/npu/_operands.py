@@ -117,8 +117,8 @@ def floats(x: ArrayLike, argument: str, *shapes: tuple[int, ...]) -> Array:
 
 def check_leading(axes: tuple[int, ...], argument: str, leading: tuple[int, ...]) -> None:
     """Raise if rows are laid out as (s, b) where those of a are (b, s)."""
-    given, wanted = ([length for length in shape if length != 1] for shape in (axes, leading))
-    if len(given) > 1 and len(leading) > 1 and given != wanted:
+    found, wanted = ([length for length in shape if length != 1] for shape in (axes, leading))
+    if len(found) > 1 and len(leading) > 1 and found != wanted:
         raise ValueError(f"{argument} has the leading axes {axes}, but a has {leading}")
 
 

@@ -53,8 +53,8 @@ class Antiquantized(Weights):
         self._steps = []
         for name, step in ("antiquant_offset", np.add), ("antiquant_scale", np.multiply):
             if options.get(name) is not None:
-                given = np.atleast_2d(floats(options[name], name, *shapes))
-                self._steps.append((step, np.broadcast_to(given, (len(given), self.n))))
+                table = np.atleast_2d(floats(options[name], name, *shapes))
+                self._steps.append((step, np.broadcast_to(table, (len(table), self.n))))
 
     @np.errstate(all="ignore")
     def _decoded(self, columns: slice) -> Array:

@@ -39,12 +39,14 @@ def all_to_all(
     return results
 
 
-def split_rows(x: Tensor, given: Any, size: int) -> list[Tensor]:
+def split_rows(x: Tensor, send_counts: Any, size: int) -> list[Tensor]:
     rows = x.shape[0]
     even = [len(part) for part in np.array_split(np.arange(rows), size)]
-    counts: Array = as_array(even if given is None else given)
+    counts: Array = as_array(even if send_counts is None else send_counts)
     if counts.shape != (size,) or counts.min() < 0 or counts.sum() != rows:
-        raise ValueError(f"send_counts must be {size} counts that add up to {rows}, got {given}")
+        raise ValueError(
+            f"send_counts must be {size} counts that add up to {rows}, got {send_counts}"
+        )
     edges = np.cumsum(counts)[:-1]
     if not isinstance(x, QuantizedTensor):
         return list(np.split(x, edges))

@@ -30,9 +30,9 @@ def weights_of(a: Tensor, b: Tensor, own: Mapping[str, Any]) -> Array:
         return values
 
     def spread(name: str) -> Array:
-        given = np.asarray(own[name], np.float32)
+        table = np.asarray(own[name], np.float32)
         group = own.get("antiquant_group_size")
-        return np.repeat(np.atleast_2d(given), group, axis=0)[: len(values)] if group else given
+        return np.repeat(np.atleast_2d(table), group, axis=0)[: len(values)] if group else table
 
     values = values.astype(np.float32)
     if "antiquant_offset" in own:
@@ -87,8 +87,9 @@ def finish(accumulator: Array, dtype: DType, own: Mapping[str, Any]) -> Array:
     """Scale and cast an accumulator, and add x3."""
     values = accumulator.astype(np.float32)
     if "dequant_scale" in own:
-        scale = np.ravel(given := own["dequant_scale"])
-        if isinstance(given, np.ndarray | np.generic) and scale.dtype.name in ("int64", "uint64"):
+        scale = np.ravel(own["dequant_scale"])
+        has_dtype = isinstance(own["dequant_scale"], np.ndarray | np.generic)
+        if has_dtype and scale.dtype.name in ("int64", "uint64"):
             scale = (scale.astype(np.uint32) >> 13 << 13).view(np.float32)
         values = values * scale.astype(np.float32)
     if "pertoken_scale" in own:

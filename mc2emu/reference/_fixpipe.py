@@ -50,8 +50,8 @@ def fixpipe(
         written[core][_target(p, layout, v220, dtype, h, row, column, columns)] = y
 
     buffers = []
-    for given, cells in zip((out or (None, None)) if to_ub else [out], written, strict=False):
-        buffer = np.zeros(max(cells, default=-1) + 1, dtype) if given is None else given
+    for target, cells in zip((out or (None, None)) if to_ub else [out], written, strict=False):
+        buffer = np.zeros(max(cells, default=-1) + 1, dtype) if target is None else target
         for offset, y in cells.items():
             buffer.flat[offset] = np.array(y).astype(buffer.dtype)
         buffers.append(buffer)

@@ -41,8 +41,8 @@ def matmul_all_reduce_add_rms_norm(
     **options: Any,
 ) -> list[tuple[Array, Array]]:
     """Compute what Communicator.matmul_all_reduce_add_rms_norm returns on each rank."""
-    given = {**options, "residual": residual, "gamma": gamma}
-    return _AllReduceNorm(a, b, given).results()
+    arguments = {**options, "residual": residual, "gamma": gamma}
+    return _AllReduceNorm(a, b, arguments).results()
 
 
 def matmul_all_to_all(a: Sequence[Tensor], b: Sequence[Tensor], **options: Any) -> list[Array]:
@@ -63,11 +63,11 @@ class _AllReduce(FusedReference):
         return [total.reshape(*self._a[0].shape[:-1], total.shape[1]) for total in sums]
 
     def _all_reduce(self, products: list[Array]) -> list[Array]:
-        given = self._options
-        if "comm_quant_scale_1" in given:
-            scales = given["comm_quant_scale_1"], given["comm_quant_scale_2"]
+        options = self._options
+        if "comm_quant_scale_1" in options:
+            scales = options["comm_quant_scale_1"], options["comm_quant_scale_2"]
             return [_cube.static_int8_sum(products, *scales)] * self._size
-        gather = given.get("comm_format") if self._algorithm.gathers else None
+        gather = options.get("comm_format") if self._algorithm.gathers else None
         turns = [
             self._reduction(
                 (p[start:stop] for p in products), self._chip_sum(), turn, gather_format=gather

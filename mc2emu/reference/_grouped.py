@@ -52,10 +52,10 @@ def gmm_alltoallv(
     return results
 
 
-def _counts(given: Sequence[ArrayLike], options: Mapping[str, Any]) -> Array:
+def _counts(send_counts: Sequence[ArrayLike], options: Mapping[str, Any]) -> Array:
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"the operator has no option {min(unknown)!r}")
-    return np.array([as_array(own).reshape(len(given), -1) for own in given], np.int64)
+    return np.array([as_array(own).reshape(len(send_counts), -1) for own in send_counts], np.int64)
 
 
 def _widened(x: Array) -> Array:
@@ -76,6 +76,6 @@ def _product(rows: Array, b: Array, options: Mapping[str, Any], *others: Array) 
 def _extra_matmul(options: Mapping[str, Any], rank: int) -> Array | None:
     if options.get("mm_a") is None:
         return None
-    given = options["mm_a"], options["mm_b"]
-    a, b = (as_array(x[rank] if isinstance(x, list | tuple) else x) for x in given)
+    operands = options["mm_a"], options["mm_b"]
+    a, b = (as_array(x[rank] if isinstance(x, list | tuple) else x) for x in operands)
     return _product(_widened(a), b, {"accumulate": options.get("accumulate")}, a).astype(a.dtype)

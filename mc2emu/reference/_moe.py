@@ -48,7 +48,7 @@ def moe_dispatch(
             counts[route.local, route.source] += 1
         sources = np.array([route[2:5] for route in routes], np.int32).reshape(-1, 3)
         weights = None
-        if "weights" in layer.given:
+        if "weights" in layer.options:
             weights = np.array([layer.weight(route, np.nan) for route in routes], np.float32)
         rows = _dispatched(layer, xs, routes)
         results.append((*rows, counts, sources, weights, layer.ordinals(rank)))
@@ -80,14 +80,14 @@ def moe_combine_add_rms_norm(
     **options: Any,
 ) -> list[tuple[Array, Array, Array]]:
     """Compute what Communicator.moe_combine_add_rms_norm returns on each rank."""
-    given = {**options, "weights": weights, "residual": residual, "gamma": gamma}
-    layer, rows, results = _Layer(expert_ids, experts, given), list(map(as_array, x)), []
+    arguments = {**options, "weights": weights, "residual": residual, "gamma": gamma}
+    layer, rows, results = _Layer(expert_ids, experts, arguments), list(map(as_array, x)), []
     dtype = rows[0].dtype
     for rank, total in enumerate(_combined(layer, rows)):
         wide = total.dtype.type
         z = total + layer.own("residual", rank).reshape(total.shape).astype(wide)
         mean = np.sum(z * z * (wide(1) / wide(z.shape[1])), axis=1, keepdims=True)
-        factor = 1 / np.sqrt(mean + wide(layer.given.get("epsilon", 1e-6)))
+        factor = 1 / np.sqrt(mean + wide(layer.options.get("epsilon", 1e-6)))
         norm = (z * factor).astype(dtype).astype(wide) * layer.own("gamma", rank).astype(wide)
         results.append((z.astype(dtype), norm.astype(dtype), factor))
     return results
@@ -97,17 +97,17 @@ class _Layer:
     def __init__(self, ids: Sequence[ArrayLike], experts: int, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - _TENSORS - _OTHERS:
             raise TypeError(f"the reference has no option {min(unknown)!r}")
-        self.given = given = {name: x for name, x in options.items() if x is not None}
+        self.options = options = {name: x for name, x in options.items() if x is not None}
         self.ids, self.experts, self.size = list(map(as_array, ids)), experts, len(ids)
-        self.chip = chip_of(named_machine(given.get("machine")))
-        self.shared_ranks = given.get("shared_ranks", 0)
-        self.shared = given.get("shared_experts", 1) if self.shared_ranks else 0
+        self.chip = chip_of(named_machine(options.get("machine")))
+        self.shared_ranks = options.get("shared_ranks", 0)
+        self.shared = options.get("shared_experts", 1) if self.shared_ranks else 0
         self.local, self.top_k = experts // (self.size - self.shared_ranks), self.ids[0].shape[1]
         self.routes = sorted(route for rank in range(self.size) for route in self._routes(rank))
 
     def own(self, name: str, rank: int) -> Any:
-        given = self.given.get(name)
-        own = given[rank] if isinstance(given, list | tuple) else given
+        value = self.options.get(name)
+        own = value[rank] if isinstance(value, list | tuple) else value
         return None if own is None else as_array(own)
 
     def slots(self, rank: int, token: int) -> list[int]:
@@ -117,8 +117,8 @@ class _Layer:
 
     def weight(self, route: _TokenRoute, otherwise: float) -> np.float32:
         weights = self.own("weights", route.source)
-        given = weights is not None and route.slot < self.top_k
-        return np.float32(weights[route.token, route.slot] if given else otherwise)
+        has_weight = weights is not None and route.slot < self.top_k
+        return np.float32(weights[route.token, route.slot] if has_weight else otherwise)
 
     def ordinals(self, rank: int) -> Array:
         ordinals, seen = np.zeros(self.ids[rank].shape, np.int32), dict[int, int]()
@@ -140,7 +140,7 @@ class _Layer:
             for expert in range(self.shared if slots else 0):
                 copies = shared_ranks // self.shared
                 target = expert * copies + rank % copies
-                if self.given.get("spread_shared") and rank >= shared_ranks:
+                if self.options.get("spread_shared") and rank >= shared_ranks:
                     end = (token + 1 + rank * len(ids) // shared_ranks) * shared_ranks
                     target = math.ceil(end / len(ids)) - 1 - rank
                 yield _TokenRoute(target, 0, rank, token, self.top_k + expert, expert)
@@ -157,21 +157,21 @@ def _dispatched(
     if isinstance(first := xs[0], QuantizedTensor):
         planes = zip(*(parts_of(x) for x in xs if isinstance(x, QuantizedTensor)), strict=True)
         return from_parts(map(picked, planes), first, len(routes)), None
-    if "scales" in layer.given:
+    if "scales" in layer.options:
         return picked(xs), picked([layer.own("scales", rank) for rank in range(layer.size)])
-    if (spec := layer.given.get("comm_format")) is None:
+    if (spec := layer.options.get("comm_format")) is None:
         return picked(xs), None
     rows = picked(xs).astype(np.float32)
-    for row, route in zip(rows, routes, strict=True) if "smooth_scales" in layer.given else ():
+    for row, route in zip(rows, routes, strict=True) if "smooth_scales" in layer.options else ():
         row *= layer.own("smooth_scales", route.source)[route.expert].astype(np.float32)
-    return encoded_rows(rows, spec, layer.given.get("scale_rule"), layer.chip is A950)
+    return encoded_rows(rows, spec, layer.options.get("scale_rule"), layer.chip is A950)
 
 
 def _combined(layer: _Layer, xs: list[Array]) -> list[Array]:
     """Return each rank's sums, not yet rounded. Rows of float64 give sums of float64."""
-    dtype, relayed = xs[0].dtype, bool(layer.given.get("server_ranks"))
+    dtype, relayed = xs[0].dtype, bool(layer.options.get("server_ranks"))
     wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
-    spec, rule = layer.given.get("comm_format"), layer.given.get("scale_rule")
+    spec, rule = layer.options.get("comm_format"), layer.options.get("scale_rule")
     returned: dict[tuple[int, int], dict[int, tuple[_TokenRoute, np.float32, Array]]] = {}
     for rank, x in enumerate(xs):
         routes = [route for route in layer.routes if route.target == rank]
@@ -182,7 +182,7 @@ def _combined(layer: _Layer, xs: list[Array]) -> list[Array]:
             returned.setdefault(route[2:4], {})[route.slot] = route, weight, rows[number]
 
     totals = [np.zeros((len(ids), xs[0].shape[1]), wide) for ids in layer.ids]
-    first_copy = layer.experts + layer.given.get("zero_experts", 0)
+    first_copy = layer.experts + layer.options.get("zero_experts", 0)
     for rank, sums in enumerate(totals):
         for token, total in enumerate(sums):
             own, slots = returned.get((rank, token), {}), layer.slots(rank, token)
@@ -194,7 +194,7 @@ def _combined(layer: _Layer, xs: list[Array]) -> list[Array]:
                 elif slot in slots and layer.ids[rank][token, slot] >= first_copy:
                     weight = layer.weight(_TokenRoute(0, 0, rank, token, slot, 0), 1)
                     total += layer.own("original", rank)[token].astype(wide) * weight
-            if slots and "shared_output" in layer.given:
+            if slots and "shared_output" in layer.options:
                 total += layer.own("shared_output", rank).reshape(sums.shape)[token].astype(wide)
     return totals
 
@@ -202,7 +202,7 @@ def _combined(layer: _Layer, xs: list[Array]) -> list[Array]:
 def _by_servers(
     layer: _Layer, terms: list[tuple[_TokenRoute, np.float32, Array]], total: Array, dtype: DType
 ) -> Array:
-    size, spec = layer.given["server_ranks"], layer.given.get("comm_format")
+    size, spec = layer.options["server_ranks"], layer.options.get("comm_format")
     terms.sort(key=lambda term: term[0].slot if layer.chip is A3 else term[0].expert)
     in_halves = str(spec).lower() == "combine_int8" and dtype == np.float16
     for server in sorted({route.target // size for route, _, _ in terms}):
@@ -210,7 +210,7 @@ def _by_servers(
         part = row * weight
         for weight, row in later:
             part = _add_rounding_once(row.astype(np.float64) * weight, part, part.dtype)
-        [got] = decoded_rows(part[None], spec, layer.given.get("scale_rule"), dtype, relayed=True)
+        [got] = decoded_rows(part[None], spec, layer.options.get("scale_rule"), dtype, relayed=True)
         total = (
             _add_rounding_once(got, total, dtype).astype(total.dtype) if in_halves else total + got
         )

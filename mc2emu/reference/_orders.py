@@ -117,8 +117,8 @@ def _halved(terms: Sequence[int | Tree], owner: int, level: int) -> int | Tree:
     ]
     place = owner // 2 if owner < 2 * pairs else owner - pairs
     while half := len(held) // 2:
-        kept, given = (held[:half], held[half:]) if place < half else (held[half:], held[:half])
-        held = [_SumNode([a, _sent(b, level)]) for a, b in zip(kept, given, strict=True)]
+        kept, sent = (held[:half], held[half:]) if place < half else (held[half:], held[:half])
+        held = [_SumNode([a, _sent(b, level)]) for a, b in zip(kept, sent, strict=True)]
         place %= half
     return held[0]
 
@@ -269,23 +269,23 @@ def _in_servers(name: str, parameters: Sequence[str], width: int | None = None) 
             "servers_per_supernode": count,
             "across": top,
         }
-    given = {"ranks_per_server": "auto" if name == "pipeline" else "8"}
+    chosen = {"ranks_per_server": "auto" if name == "pipeline" else "8"}
     for text in parameters:
         key, _, value = text.partition("=")
         if key not in allowed or not re.fullmatch(allowed[key], value):
             choices = ", ".join(f"{key}={x}".replace(count, "N") for key, x in allowed.items())
             raise ValueError(f"{name} takes {choices}; got {text!r}")
-        given[key] = value
-    if ("across" in given) != ("servers_per_supernode" in given):
+        chosen[key] = value
+    if ("across" in chosen) != ("servers_per_supernode" in chosen):
         raise ValueError(
             "servers_per_supernode and across make a third level; give both or neither"
         )
-    is_open = width is None and given["ranks_per_server"] == "auto"
-    widths = [width or (8 if is_open else int(given["ranks_per_server"]))]
-    levels = [given.get("within", "fullmesh"), given.get("between", "fullmesh")]
-    if "across" in given:
-        widths.append(int(given["servers_per_supernode"]))
-        levels.append(given["across"])
+    is_open = width is None and chosen["ranks_per_server"] == "auto"
+    widths = [width or (8 if is_open else int(chosen["ranks_per_server"]))]
+    levels = [chosen.get("within", "fullmesh"), chosen.get("between", "fullmesh")]
+    if "across" in chosen:
+        widths.append(int(chosen["servers_per_supernode"]))
+        levels.append(chosen["across"])
     return _BuiltinOrders(
         name,
         (name,) if name == "pipeline" else tuple(levels),

@@ -83,13 +83,13 @@ def laser_attention_grad(
     """
     call = _AttentionCall(query, key, value, head_num, input_layout, scale_value, inner_precise)
     schedule = call.schedule(atten_mask, pre_tokens, gradient=True)
-    given = (
+    saved = (
         call.output(out_grad, "out_grad"),
         call.statistic(softmax_max, "softmax_max"),
         call.statistic(softmax_sum, "softmax_sum"),
         call.output(out, "out"),
     )
-    dq, dk, dv = backward(schedule, call.scale, *call.operands(), *given)
+    dq, dk, dv = backward(schedule, call.scale, *call.operands(), *saved)
     dk = np.pad(dk, [(0, 0), (0, _KEY_SIZES[call.size] - call.size)])
     return call.stored(dq, call.heads), call.stored(dk, call.groups), call.stored(dv, call.groups)
 

@@ -155,7 +155,7 @@ def _squares(scores: Array, heads: int, lengths: list[int]) -> list[Array]:
 
 
 def _score_rows(
-    head_num: object, q_seq_len: object, **given: ArrayLike
+    head_num: object, q_seq_len: object, **tensors: ArrayLike
 ) -> tuple[Array, Iterator[list[Array]]]:
     """Allocate the result, and return it with an iterator over bands of rows.
 
@@ -164,8 +164,8 @@ def _score_rows(
     heads, lengths = _heads(head_num), _lengths(q_seq_len, "q_seq_len", _LONGEST)
     rule = "head_num * sum(q_seq_len^2)"
     count = whole_number(_score_count(heads, lengths), rule, 1, 2**32 - 1)
-    inputs = [tensor(x, argument, FLOAT16) for argument, x in given.items()]
-    for x, argument in zip(inputs, given, strict=True):
+    inputs = [tensor(x, argument, FLOAT16) for argument, x in tensors.items()]
+    for x, argument in zip(inputs, tensors, strict=True):
         check_shape(x, argument, f"1-D with {rule} elements", count)
     result = new_array((count,), FLOAT16)
     sequences = zip(*(_squares(x, heads, lengths) for x in (result, *inputs)), strict=True)
