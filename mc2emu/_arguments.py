@@ -56,11 +56,12 @@ def number_above(value: object, argument: str, bound: float, most: float = math.
 
 
 def one_of(value: object, argument: str, names: Collection[str]) -> str:
-    """Check that `value` is one of some names, in either case, and return it in lower case."""
-    if str(value).lower() not in names:
-        choices = either_of([*map(repr, names)]) if len(names) < 3 else f"one of {', '.join(names)}"
-        raise ValueError(f"{argument} must be {choices}, got {value!r}")
-    return str(value).lower()
+    """Check that `value` is one of some names, in either case, and return that name."""
+    for name in names:
+        if name.lower() == str(value).lower():
+            return name
+    choices = either_of([*map(repr, names)]) if len(names) < 3 else f"one of {', '.join(names)}"
+    raise ValueError(f"{argument} must be {choices}, got {value!r}")
 
 
 def either_of(values: Sequence[object]) -> str:

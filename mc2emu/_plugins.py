@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+from mc2emu._limits import read_small
 from mc2emu.algorithms import Algorithm
 from mc2emu.algorithms._msccl import is_msccl, read_msccl
 from mc2emu.files import _atomic
@@ -24,7 +25,7 @@ _T = TypeVar("_T")
 _modules_beside: list[str] = []
 
 
-def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
+def load_algorithm(spec: str, read: Reader = read_small) -> str | Algorithm:
     """Load file.py:name[:key=value,...] or file.xml, or return a built-in name as it is."""
     if is_msccl(spec):
         _atomic.protect([path_of(spec, 0)])
@@ -32,7 +33,7 @@ def load_algorithm(spec: str, read: Reader) -> str | Algorithm:
     return _load(spec, read, Algorithm, "--algorithm {} must name an Algorithm")
 
 
-def load_format(spec: str, read: Reader) -> str | Format:
+def load_format(spec: str, read: Reader = read_small) -> str | Format:
     """Load a format from file.py:name[:key=value,...], or return a built-in name as it is."""
     return _load(spec, read, Format, "the format {} must name a Codec, a Format")
 

@@ -15,7 +15,7 @@ from mc2emu import _memory
 SMALLEST = 256 << 10
 _MOST_BLOCKS, _SHARE_OF_FREE = 128, 1 / 16
 _LOOSEST_FIT = 1.5
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 _Block = NDArray[np.uint8]
 
@@ -71,8 +71,8 @@ class Pool:
 
 def aligned_bytes(size: int) -> _Block:
     """Allocate bytes that are aligned to a cache line."""
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % _CACHE_LINE :][:size]
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % CACHE_LINE :][:size]
 
 
 @cache

@@ -10,12 +10,12 @@ import numpy as np
 from mc2emu._arguments import one_of, whole_number
 from mc2emu._operators import OPERATORS
 from mc2emu.calls._call import Operator
-from mc2emu.formats._tensor import Tensor, as_tensor
+from mc2emu.formats._tensor import Tensor, as_tensor, decoded
 from mc2emu.machines._files import BUILTIN_MACHINES, MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
 from mc2emu.machines._target import target_of
 from mc2emu.study._inputs import gpt2_sample
-from mc2emu.study._measures import Errors, decoded, measure
+from mc2emu.study._measures import Errors, measure
 from mc2emu.study.goldens._dumps import compare_dumps
 from mc2emu.study.goldens._golden import Golden, parameters
 

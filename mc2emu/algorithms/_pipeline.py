@@ -12,6 +12,7 @@ from itertools import chain
 
 from mc2emu.algorithms._schedule import Receive, Send, Step, Sum
 from mc2emu.algorithms._symmetric import Rotation, Symmetric
+from mc2emu.formats._layout import ceil_div
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,12 @@ class Pipeline(Symmetric):
 
     def _server(self, rank: int, size: int, ahead: int = 0) -> range:
         width = self.ranks_per_server
-        first = (rank // width + ahead) % -(-size // width) * width
+        first = (rank // width + ahead) % ceil_div(size, width) * width
         return range(first, min(first + width, size))
 
     def _stages(self, rank: int, size: int, way: int) -> list[range]:
         """List each server's blocks, going one way around from the rank's own server."""
-        count = -(-size // self.ranks_per_server)
+        count = ceil_div(size, self.ranks_per_server)
         return [self._server(rank, size, way * ahead) for ahead in range(count)]
 
     def _holder(self, block: int, rank: int, ahead: int, size: int) -> int:

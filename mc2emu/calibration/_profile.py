@@ -18,14 +18,13 @@ from mc2emu.calibration._measurement import Measurement
 from mc2emu.calibration._numbers import Numbers
 from mc2emu.calibration._table_row import TableRow
 from mc2emu.calls import _profiled as names
-from mc2emu.calls._kernels import Shaped, vector_sizes
+from mc2emu.calls._kernels import CAUSAL_MASK, Shaped, vector_sizes
 from mc2emu.calls._vector_kernels import is_listed
 from mc2emu.machines._machine import Machine
 from mc2emu.timing._kernels import kernel_call
 
 _Kernel = tuple[str, dict[str, Any]]
 _LINKS = "HCCS", "PCIE", "SIO", "RDMA"  # the file's SDMA is the sum of the first three
-_CAUSAL_MASK = 2048, 2048
 # These skip the rows that no expert has, which their shapes do not show.
 _SPARSE = "moe_", "dequant_swiglu_quant"
 
@@ -47,9 +46,8 @@ class Profile:
     def __init__(self, paths: Sequence[Path], machine: Machine, ranks: int | None) -> None:
         self._machine, self._ranks = machine, ranks
         self.rows: list[Measurement] = []
-        self.left_out = defaultdict[str, float](
-            float
-        )  # the microseconds of what the tables do not describe
+        # The microseconds of what the tables do not describe.
+        self.left_out = defaultdict[str, float](float)
         kernels, calls = defaultdict[Any, list[float]](list), defaultdict[Any, list[float]](list)
         for path in paths:
             file_size(path)
@@ -206,7 +204,7 @@ def _attention(inputs: Sequence[Shaped], outputs: Sequence[Shaped], back: bool) 
         "head_dim": head_dim,
         "value_dim": math.prod(value) // (batch * rows * kv_heads),
         "dtype": dtype,
-        "causal": any(shape == _CAUSAL_MASK for shape, _ in others),
+        "causal": any(shape == CAUSAL_MASK for shape, _ in others),
         "backward": back,
         "shares_cache": False,
     }

@@ -22,7 +22,8 @@ Shaped = tuple[Sequence[int], str]  # a shape and a dtype
 _NO_COLLECTIVE = collective(ALL_GATHER, 1, (0,), BFLOAT16, "floor", {})
 _VECTOR_BLOCK_BYTES = 32
 # Speculative decoding checks a few tokens at once, with the kernel that decodes one.
-_MOST_DECODED = 16
+MOST_DECODED = 16
+CAUSAL_MASK = 2048, 2048  # the shape of the causal mask that stands for one of any size
 
 
 @cache
@@ -116,7 +117,7 @@ class AttentionKernel(KernelCall):
 
     def _facts(self) -> dict[str, str | int]:
         sizes, sequences = self._sizes, self._sizes["sequences"]
-        decodes = all(q_len <= _MOST_DECODED for _, q_len, _ in sequences)
+        decodes = all(q_len <= MOST_DECODED for _, q_len, _ in sequences)
         return {name: sizes[name] for name in ("dtype", "heads", "head_dim")} | {
             "phase": "backward" if sizes["backward"] else "decode" if decodes else "prefill",
             "tokens": sum(count * q_len for count, q_len, _ in sequences),

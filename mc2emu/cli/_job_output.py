@@ -8,13 +8,13 @@ from typing import Any
 
 from mc2emu.cli._notes import Footnotes
 from mc2emu.cli._output import as_paragraphs, as_table
+from mc2emu.job._ledger import MESSAGE
 from mc2emu.job._settings import FEWEST_QUANTIZED
 from mc2emu.study._text import counted
 
 _HEADINGS = "call", "group", "format", "algorithm", ">count", ">bytes", ">wire MB", ">predicted us"
 _DEVICE = ">rank", ">device us", ">compute us", ">exposed comm us", ">idle us", ">peak memory"
 _OPERATORS = "operator", ">count", ">predicted us", ">typical error", ">uncalibrated"
-_MESSAGES = {"send"}
 _MOST_ROWS = 10
 
 
@@ -55,7 +55,7 @@ def notes(report: Mapping[str, Any]) -> Iterator[str]:
             "This is a dry run: no value is to be trusted, and every rank is taken to do what "
             "rank 0 does, at the same time."
         )
-    if report["dry_run"] and any(x["op"] in _MESSAGES for x in report["calls"]):
+    if report["dry_run"] and any(x["op"] == MESSAGE.name for x in report["calls"]):
         yield "Rank 0 has messages. A pipeline's other stages and its bubble are not in the time."
 
 

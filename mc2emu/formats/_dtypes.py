@@ -20,6 +20,7 @@ DType: TypeAlias = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+UINT8: DType = np.dtype(np.uint8)
 PLAIN_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
 
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

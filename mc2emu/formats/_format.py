@@ -12,7 +12,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mc2emu._arguments import number_above, one_of, whole_number
-from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, PLAIN_DTYPES, DType, parse_dtype
+from mc2emu.formats._dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    PLAIN_DTYPES,
+    UINT8,
+    DType,
+    parse_dtype,
+)
 
 
 class Element(NamedTuple):
@@ -34,20 +42,18 @@ class Scale(NamedTuple):
     group: int  # the default group size
 
 
-_UINT8 = np.dtype(np.uint8)
-
 _NPU_ELEMENTS = {
     "int8": Element(8, 127, 127, np.dtype(np.int8), "int8"),
     "fp8_e4m3": Element(8, 448, 448, np.dtype(ml_dtypes.float8_e4m3fn), "float8_e4m3fn"),
     "fp8_e5m2": Element(8, 57344, 57344, np.dtype(ml_dtypes.float8_e5m2), "float8_e5m2"),
     # HiFloat8 keeps three mantissa bits only below 16.
-    "hif8": Element(8, 15, 32768, _UINT8, "hifloat8"),
-    "fp4_e2m1": Element(4, 6, 6, _UINT8, "float4_e2m1fn"),
-    "fp4_e1m2": Element(4, 1.75, 1.75, _UINT8, "float4_e1m2"),
-    "int4": Element(4, 7, 7, _UINT8, "int4"),
+    "hif8": Element(8, 15, 32768, UINT8, "hifloat8"),
+    "fp4_e2m1": Element(4, 6, 6, UINT8, "float4_e2m1fn"),
+    "fp4_e1m2": Element(4, 1.75, 1.75, UINT8, "float4_e1m2"),
+    "int4": Element(4, 7, 7, UINT8, "int4"),
 }
 ELEMENTS = _NPU_ELEMENTS | {
-    name: Element(bits, largest, largest, _UINT8, name, offset)
+    name: Element(bits, largest, largest, UINT8, name, offset)
     for bits in range(2, 9)
     for name, largest, offset in [
         (f"int{bits}", 2 ** (bits - 1) - 1, None),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mc2emu.formats._codec import Codec
-from mc2emu.formats._dtypes import Array, Bytes, DType
+from mc2emu.formats._dtypes import UINT8, Array, Bytes, DType
 from mc2emu.formats._format import ELEMENTS, SCALES, Encoding, Format
 
 _NIBBLE_DTYPES = {element.dtype_name for element in ELEMENTS.values() if element.bits == 4}
@@ -93,7 +93,7 @@ def planes_of(format: Format, shape: tuple[int, ...]) -> tuple[Plane, Plane]:
     *rows, width = shape
     data = *rows, data_width(format, width)
     if isinstance(format, Codec):
-        return Plane(data, np.dtype(np.uint8)), Plane((*rows, 0), np.dtype(np.uint8))
+        return Plane(data, UINT8), Plane((*rows, 0), UINT8)
     element, scales = ELEMENTS[format.element], (*rows, ceil_div(width, format.group))
     scales = (*scales, 2) if element.offset else scales
     return Plane(data, element.storage), Plane(scales, SCALES[format.scale].storage)

@@ -163,6 +163,11 @@ def as_tensor(x: Tensor) -> Tensor:
     return x if isinstance(x, QuantizedTensor) else as_array(x)
 
 
+def decoded(x: Tensor) -> Array:
+    """Return a tensor's values."""
+    return x.dequantize() if isinstance(x, QuantizedTensor) else x
+
+
 def seed_of(x: Tensor) -> int:
     """Return the default seed for stochastic rounding of a tensor's sums."""
     return x.seed if isinstance(x, QuantizedTensor) else 0
@@ -248,12 +253,12 @@ def _checked_scales(scales: Array, format: Format, shape: tuple[int, ...]) -> Ar
     )
 
 
-def _checked_array(given: Array, argument: str, dtype_name: str, format: Format) -> Array:
-    array = contiguous(given)
+def _checked_array(original: Array, argument: str, dtype_name: str, format: Format) -> Array:
+    array = contiguous(original)
     if array.dtype != np.uint8 and array.dtype.name != dtype_name:
         raise TypeError(
             f"{argument} for {format} must be an array of {dtype_name} or uint8, "
-            f"got {describe(given)}"
+            f"got {describe(original)}"
         )
     if array.ndim == 0:
         raise ValueError(f"{argument} must have at least one axis")

@@ -18,7 +18,7 @@ from mc2emu.formats._convert import convert
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT32, Array, contiguous
 from mc2emu.formats._format import Format
 from mc2emu.formats._rows import take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
+from mc2emu.formats._tensor import Spec, decoded
 from mc2emu.fused._call import Factors, Fused
 from mc2emu.fused._matmul_reduce import PRODUCTS_IN_FLIGHT
 from mc2emu.fused._work import FusedWork
@@ -136,7 +136,7 @@ class _MatmulAllToAllWork(FusedWork):
             blocks = np.concatenate(np.split(product, shape[0], axis=1))
             self._in_flight[job.turn] = self._payload(blocks, call.turn, job.turn)
         else:
-            got = _values(self._device.communicate(job.collective, self._in_flight.pop(job.turn)))
+            got = decoded(self._device.communicate(job.collective, self._in_flight.pop(job.turn)))
             by_source = self._result.reshape(call.ranks, call.problem.m, *call.turn.shape)
             by_source[:, rows] = convert(got, call.out).reshape(shape)
 
@@ -153,17 +153,13 @@ class _AllToAllMatmulWork(FusedWork):
             self._result[rows] = self._product(self._in_flight.pop(job.turn), rows, call.out)
             return
         own = self._payload(np.concatenate(self._by_target[:, rows]), job.collective, job.turn)
-        got = _values(self._device.communicate(job.collective, own))
+        got = decoded(self._device.communicate(job.collective, own))
         self._in_flight[job.turn] = joined = np.hstack(np.split(got, call.problem.ranks))
         if self._gathered is not None:
             self._gathered[rows] = convert(joined, self._gathered.dtype)
 
     def result(self) -> Array | tuple[Array, Array]:
         return self._result if self._gathered is None else (self._result, self._gathered)
-
-
-def _values(x: Tensor) -> Array:
-    return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
 def _share(length: int, name: str, ranks: int) -> int:

@@ -25,7 +25,7 @@ import numpy as np
 from mc2emu._operators import ROOTED
 from mc2emu.calls._call import Call, bind
 from mc2emu.files._trace import Slice
-from mc2emu.formats._dtypes import Array
+from mc2emu.formats._dtypes import UINT8, Array
 from mc2emu.formats._tensor import Spec
 from mc2emu.job._settings import JobSettings
 from mc2emu.machines._machine import Machine, driven_by
@@ -37,6 +37,7 @@ from mc2emu.timing._timetable import Timetable
 
 # The sums of the squares of a result and of its error, and the largest error.
 Energies = tuple[float, float, float]
+MESSAGE = ROOTED["send"]  # the operator that both a send and a receive are logged as
 _RAW = "uint8", "uint16", "uint32", "uint64"  # what stands in for a tensor that only moves
 _REASONS = "refusals", "uncalibrated"
 
@@ -154,26 +155,31 @@ class Ledger:
     def _write(
         self, entry: Entry, pace: Pace, rank: int, places: tuple[int, ...], copies: int
     ) -> None:
-        at = Placement("", pace.span)
+        at, folders = Placement("", pace.span), (*self._job.ledgers, *PROFILED)
         if pace.stream:
+            us = _predicted(entry.call).time_us if folders else _time_us(entry.call)
             # Ranks leave a call together, and drift apart only as they run kernels.
             has_drifted = self._job.drifts and pace.now != Ledger._last_stop
-            at = pace.place(_nanoseconds(entry.call), _drift(entry.call) if has_drifted else 0)
+            at = pace.place(round(1000 * us), _drift(entry.call) if has_drifted else 0)
             Ledger._last_stop = at.stop
-        for folder in *self._job.ledgers, *PROFILED:
+        for folder in folders:
             entry = entry._replace(group=self.description, group_ranks=self.places)
             _log_file(folder).write(entry, at, rank, places, copies)
 
 
 @lru_cache(maxsize=256)
 def _message(size: int, machine: Machine, places: tuple[int, ...]) -> Call:
-    x = Spec((size,), np.dtype(np.uint8))
-    return bind(ROOTED["send"], 2, {"x": x}, target_of(machine, places))
+    x = Spec((size,), UINT8)
+    return bind(MESSAGE, 2, {"x": x}, target_of(machine, places))
+
+
+_predicted = lru_cache(maxsize=256)(predict)
 
 
 @lru_cache(maxsize=256)
-def _nanoseconds(call: Call) -> int:
-    return round(1000 * Timetable(call.graph(), call.machine).time())
+def _time_us(call: Call) -> float:
+    """Return only the time of a call that is not logged, which is quicker than a Prediction."""
+    return Timetable(call.graph(), call.machine).time()
 
 
 def _drift(call: Call) -> int:
@@ -238,7 +244,7 @@ def profiled() -> Iterator[Path]:
 
 def _cost_of(entry: Entry, rank: int, places: tuple[int, ...], copies: int) -> CallCost:
     """In a dry run, this rank stands for all ranks of some `copies` of the call."""
-    call, got, (op, facts) = entry.call, predict(entry.call), entry.call.facts
+    call, got, (op, facts) = entry.call, _predicted(entry.call), entry.call.facts
     how, kind = call.describe(), entry.kind or op
     cost = CallCost(
         rank=places[rank],

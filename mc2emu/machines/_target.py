@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from mc2emu._arguments import whole_number
+from mc2emu.formats._layout import ceil_div
 from mc2emu.machines._chips import Chip, chip_of
 from mc2emu.machines._files import MachineLike, parse_machine
 from mc2emu.machines._machine import Machine
@@ -76,8 +77,8 @@ def call_facts(machine: Machine, ranks: int, own: Mapping[str, str | int]) -> di
     return facts | {
         "ranks_per_server": 0 if ranks % width else width,
         "supernodes": len({die // machine.supernode_ranks for die in places_of(machine, ranks)}),
-        "bytes_per_rank": -(-size // ranks),
-        "bytes_per_rail": -(-size // width),
+        "bytes_per_rank": ceil_div(size, ranks),
+        "bytes_per_rail": ceil_div(size, width),
     }
 
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from mc2emu.calls import _hccl
 from mc2emu.calls._call import Call, Request
 from mc2emu.calls._costs import DECODE, ENCODE, NORM, VectorPass
 from mc2emu.calls._jobs import Job
 from mc2emu.collectives._collective import Collective, collective
 from mc2emu.formats._codec import Codec
-from mc2emu.formats._dtypes import Array, plain_dtype
+from mc2emu.formats._dtypes import UINT8, Array, plain_dtype
 from mc2emu.formats._tensor import Tensor
 from mc2emu.machines._scope import PLAIN
 from mc2emu.machines._target import Target
@@ -122,4 +120,4 @@ def all_to_all_of(request: Request) -> Collective:
     """Return the all-to-all of bytes that a request's rows travel in, without its shape."""
     options = {"algorithm": _hccl.given_algorithm(request)}
     contract = request.operator.contract
-    return collective(contract, request.ranks, (0, 0), np.dtype(np.uint8), "floor", options)
+    return collective(contract, request.ranks, (0, 0), UINT8, "floor", options)

@@ -13,7 +13,7 @@ import numpy as np
 from mc2emu.calls._row_exchange import Arrivals
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._convert import convert
-from mc2emu.formats._dtypes import FLOAT32, Array, DType, contiguous, new_array
+from mc2emu.formats._dtypes import FLOAT32, UINT8, Array, DType, contiguous, new_array
 from mc2emu.formats._format import (
     COMBINE_INT8,
     ROW_FORMATS,
@@ -95,7 +95,7 @@ class RowWire:
         """Quantize or cast some rows, by default all, and return their bytes."""
         if self._quantizer:
             used = x if rows is None else x[: rows.max(initial=-1) + 1]
-            data = new_array((len(used), self.row_bytes), np.dtype(np.uint8))
+            data = new_array((len(used), self.row_bytes), UINT8)
             step = max(len(used) if self.codec else _BLOCK_ELEMENTS // max(x.shape[1], 1), 1)
             for block in (slice(start, start + step) for start in range(0, len(used), step)):
                 data[block] = self.pack(self._quantizer(convert(contiguous(used[block]), FLOAT32)))
@@ -104,7 +104,7 @@ class RowWire:
         if unchanged and rows is None:
             return self.pack(Payload(x))
         rows = np.arange(len(x)) if rows is None else rows
-        data = allocate((len(rows), self.row_bytes), np.dtype(np.uint8))
+        data = allocate((len(rows), self.row_bytes), UINT8)
         if unchanged:
             # In "clip" mode, take() writes directly into `out` without a temporary.
             np.take(x, rows, 0, data.view(x.dtype), "clip")

@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 import numpy as np
 
+from mc2emu._arguments import one_of
 from mc2emu.formats._dtypes import DType
 from mc2emu.npu._fixpipe_params import (
     QUANT_MODES,
     FixpipeParamsArch3510,
     FixpipeParamsV220,
-    one_of,
 )
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
-from mc2emu._arguments import whole_number
+from mc2emu._arguments import one_of, whole_number
 from mc2emu.tiling._field_set import U8, U16, U32, U64, FieldSet, c_field
 
 
@@ -45,14 +44,6 @@ QUANT_MODES = {
 _RELU_MODES = ("NO_RELU", "NORMAL_RELU", "SCALAR_RELU", "VECTOR_RELU")
 _CLIP_MODES = ("NOCLIP_RELU", "CLIP_RELU")
 _ENUM = "I"
-
-
-def one_of(value: object, argument: str, names: Collection[str]) -> str:
-    """Return the entry of `names` that matches `value`, ignoring case."""
-    for name in names:
-        if isinstance(value, str) and value.upper() == name.upper():
-            return name
-    raise ValueError(f"{argument} must be one of {', '.join(names)}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

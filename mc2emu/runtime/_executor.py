@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from mc2emu._pool import CACHE_LINE
 from mc2emu.collectives._adder import Adder
 from mc2emu.collectives._collective import Collective
 from mc2emu.collectives._ownership import ownership_of
@@ -31,7 +32,7 @@ from mc2emu.runtime._neighbours import Neighbours
 from mc2emu.runtime._routine import Routine
 from mc2emu.runtime._sharing import Sharing
 from mc2emu.runtime._tape import Tape
-from mc2emu.runtime._transfers import CACHE_LINE, MessageTransfer, SharedTransfer
+from mc2emu.runtime._transfers import MessageTransfer, SharedTransfer
 
 _WINDOW_ELEMENTS = 1 << 21  # of one piece
 _SCRATCH_BYTES = 64 << 20

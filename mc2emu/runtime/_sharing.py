@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mc2emu._pool import Pool
-from mc2emu.formats._dtypes import Array, Bytes, DType, new_array
+from mc2emu.formats._dtypes import UINT8, Array, Bytes, DType, new_array
 from mc2emu.formats._rows import row_arrays
 from mc2emu.formats._tensor import as_tensor
 from mc2emu.runtime._control import share_record
@@ -73,7 +73,7 @@ class Sharing:
 
     def outbox(self, size: int) -> Bytes:
         """Allocate a temporary staging buffer of `size` bytes."""
-        return self.temporary((size,), np.dtype(np.uint8))
+        return self.temporary((size,), UINT8)
 
     def holds(self, *tensors: Any) -> bool:
         """Tell whether any of these tensors is in memory shared by new_array(). None is not."""

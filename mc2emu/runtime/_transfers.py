@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mc2emu._pool import CACHE_LINE
 from mc2emu.collectives._program import Home, Transfer
 from mc2emu.formats._dtypes import Array, Bytes
 from mc2emu.formats._layout import Stored, round_up
@@ -17,7 +18,6 @@ from mc2emu.runtime._links import CONTROL, Links
 from mc2emu.runtime._routine import Routine
 from mc2emu.runtime.transports._shared_memory import SharedMemory
 
-CACHE_LINE = 64
 SIGNAL: Bytes = np.empty(0, np.uint8)
 
 # cuts[window][slot] has the byte range of each plane within the slot's home.

@@ -8,6 +8,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from mc2emu.calls._kernels import CAUSAL_MASK
 from mc2emu.formats._layout import ceil_div
 from mc2emu.step._layout import Layout
 from mc2emu.step._model import Latents
@@ -74,7 +75,7 @@ def requests_of(shard: Shard, layout: Layout) -> Requests:
         torch.nn.functional.pad(slots, padding, value=-1).to("npu"),
         torch.arange(batch * each, dtype=torch.int32).view(batch, each).to("npu"),
         placed(torch.cat([angles.cos(), angles.sin()], 1)),
-        placed(torch.ones(2048, 2048, dtype=torch.int8, device=angles.device).triu(1), torch.int8),
+        placed(torch.ones(CAUSAL_MASK, dtype=torch.int8, device=angles.device).triu(1), torch.int8),
     )
 
 

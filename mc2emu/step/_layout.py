@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mc2emu._limits import RANKS
+from mc2emu.calls._kernels import MOST_DECODED
 from mc2emu.formats._layout import ceil_div, round_up
 from mc2emu.machines._chips import A2, Chip
 from mc2emu.step._model import Model
@@ -14,8 +15,6 @@ WEIGHTS = "bf16", "w8a8"
 GATHER, DISPATCH, EXCHANGE = "all-gather", "dispatch", "all-to-all"
 # The description of the groups that carry tokens, and so may take a format.
 TOKENS = "tokens"
-# A step of more tokens for each request is a prefill. Fewer are drafts that one step checks.
-_MOST_DECODED = 16
 _MOST_TOKENS = 1 << 20
 
 
@@ -41,7 +40,7 @@ class Layout(NamedTuple):
     @property
     def decodes(self) -> bool:
         """Whether it is a decode step, in which every token has logits."""
-        return self.tokens <= (_MOST_DECODED if self.context else 1)
+        return self.tokens <= (MOST_DECODED if self.context else 1)
 
     @property
     def rows(self) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from mc2emu._limits import read_small
 from mc2emu._plugins import load_format
 from mc2emu.formats._format import Encoding, parse_encoding
 from mc2emu.job._ledger import CallCost, ProcessLog
@@ -17,7 +16,7 @@ from mc2emu.machines._machine import Machine
 from mc2emu.machines._scope import WINDOW
 from mc2emu.step._layout import Layout
 from mc2emu.step._model import Model
-from mc2emu.study._inputs import Gpt2Sample
+from mc2emu.study._inputs import gpt2_sample
 from mc2emu.study.compare._compare import compare
 
 MATMULS, EXPERTS, ATTENTION, VECTOR, TRANSFERS, WAITS, IDLE = PARTS = (
@@ -98,7 +97,7 @@ def row_of(
 
 def _format_error(spec: str, calls: Sequence[CallCost]) -> float | None:
     """Measure the sum that stands for the longest call in a format, if any call took it."""
-    format = parse_encoding(load_format(spec, read_small), "format")
+    format = parse_encoding(load_format(spec), "format")
     if not (own := [x for x in calls if x.format == str(format)]):
         return None
     longest = max(own, key=lambda x: x.predicted_us)
@@ -111,7 +110,7 @@ def _format_error(spec: str, calls: Sequence[CallCost]) -> float | None:
 def _sqnr_db(op: str, ranks: int, algorithm: str | None, format: Encoding) -> float:
     scheme = {"format": format, "algorithm": algorithm or "fullmesh"}
     scheme |= {"gather_format": "same"} if op == _SUMS[0] else {}
-    sample = [Gpt2Sample().read(rank, ranks)[rank] for rank in range(ranks)]
+    sample = gpt2_sample(ranks)
     rows = compare(op, schemes={"own": scheme}, baseline="own", input=sample, ranks=ranks)
     return float(rows[0]["median_row_sqnr_db"])
 

@@ -21,7 +21,7 @@ from mc2emu.files._tensors import suffix_of
 from mc2emu.files._trace import write_trace
 from mc2emu.formats._codec import Codec
 from mc2emu.formats._format import Format
-from mc2emu.formats._tensor import spec_of
+from mc2emu.formats._tensor import decoded, spec_of
 from mc2emu.machines._files import MachineLike, machine_files
 from mc2emu.reference._checks import reference_for
 from mc2emu.runtime._communicator import Communicator, links_of, perform
@@ -29,13 +29,7 @@ from mc2emu.runtime._control import exchange_objects
 from mc2emu.runtime._timeline import HostTimeline
 from mc2emu.study._input_errors import InputError, on_all_ranks, on_rank_0
 from mc2emu.study._inputs import Source
-from mc2emu.study._measures import (
-    CHECKED_BYTES,
-    count_mismatches,
-    decoded,
-    measure,
-    share_differing,
-)
+from mc2emu.study._measures import CHECKED_BYTES, count_mismatches, measure, share_differing
 from mc2emu.study._text import counted
 from mc2emu.study.goldens._case_folder import CaseWorkload
 from mc2emu.study.goldens._golden import Golden

@@ -10,7 +10,7 @@ import numpy as np
 
 from mc2emu.formats._dtypes import Array, contiguous
 from mc2emu.formats._rows import row_arrays
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor
 
 # A check holds each element of the inputs and results at least twice, on its rank and on rank 0,
 # and works in float32. This is a lower bound; a larger need fails when it is allocated.
@@ -64,11 +64,6 @@ def share_differing(results: Iterable[Array]) -> float:
     for other in others:
         marks |= mismatched(first, other)
     return float(marks.mean()) if marks.size else 0.0
-
-
-def decoded(x: Tensor) -> Array:
-    """Return a tensor's values."""
-    return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
 def count_mismatches(result: Any, wanted: Any) -> int:

@@ -107,16 +107,15 @@ def price(op: str, signature: Sequence[int]) -> tuple[int, int]:
     for role, code, axes in zip(numbers, numbers, numbers, strict=True):
         layout = tuple(islice(numbers, axes)), tuple(islice(numbers, axes))
         roles[role].append(code if role == _FLAG else Operand(_DTYPES[code], *layout))
-    shown = op.replace(CPU_ATTENTION, "scaled_dot_product_attention")
-    return _priced(shown.replace("_local_scalar_dense", "item"), kernel_of(op, *roles))
+    return _priced(op.replace(CPU_ATTENTION, "scaled_dot_product_attention"), kernel_of(op, *roles))
 
 
 def _priced(name: str, kernel: Kernel | None) -> tuple[int, int]:
     if kernel is None:
         return _FREE
     us, error, reasons = _timed(machine := usual_machine(), kernel.op, **kernel.sizes)
-    if "convolution" in name:
-        error, reasons = None, ("no convolution was measured, so it is timed as a matmul",)
+    if kernel.uncalibrated:
+        error, reasons = None, (kernel.uncalibrated,)
     cells = (kernel.type, *cells_of(kernel.inputs), *cells_of(kernel.outputs)) if PROFILED else ()
     with _lock:
         kind = _kinds.setdefault(KernelCost(name, error, reasons, cells), len(_kinds))

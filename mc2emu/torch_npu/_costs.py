@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mc2emu.calls._kernels import Shaped, vector_sizes
+from mc2emu.calls._kernels import CAUSAL_MASK, Shaped, vector_sizes
 from mc2emu.calls._profiled import MATMUL, QUANT_MATMUL, TRAINING_ATTENTION, type_of_kernel
 from mc2emu.formats._layout import ceil_div
 
@@ -32,6 +32,7 @@ class Kernel(NamedTuple):
     type: str
     inputs: Sequence[Shaped] = ()
     outputs: Sequence[Shaped] = ()
+    uncalibrated: str | None = None  # why the measurements of `op` do not cover it, if they do not
 
     def backward(self) -> Kernel:
         """Return its backward pass."""
@@ -150,7 +151,7 @@ def attention(
     [(batch, rows, _)], kind = sequences, sizes["dtype"]
     widths = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
     inputs: list[Shaped] = [((batch, count, rows, size), kind) for count, size in widths]
-    inputs += [((2048, 2048), "bool")] * sizes["causal"]
+    inputs += [(CAUSAL_MASK, "bool")] * sizes["causal"]
     maxima = (batch, heads[0], rows, 8), "float32"
     return Kernel("attention", sizes, TRAINING_ATTENTION, inputs, [maxima])
 
@@ -169,7 +170,8 @@ def _unfolded(reads: Operands, out: Operand, is_transposed: bool, backward: bool
     batch, _, *positions = (x if is_transposed else out).shape
     n, k = weight.shape[0], math.prod(weight.shape[1:])
     m = batch * math.prod(positions) * (1 + backward)
-    return matmul(x._replace(shape=(m, k)), Operand(weight.dtype, (k, n), (1, k)), x.kind)
+    kernel = matmul(x._replace(shape=(m, k)), Operand(weight.dtype, (k, n), (1, k)), x.kind)
+    return kernel._replace(uncalibrated="no convolution was measured, so it is timed as a matmul")
 
 
 def _types(b: Operand, out: str, a_kind: str, b_kind: str) -> dict[str, Any]:

@@ -69,6 +69,11 @@ def on_host(x: Tensor) -> Tensor:
     return torch.ops.mc2emu.host_alias(x.detach()) if x.device.type == "npu" else x.detach()
 
 
+def npu_format(x: Tensor) -> int:
+    """Return the format that npu_format_cast has marked a tensor's storage with."""
+    return int(getattr(x.untyped_storage(), "npu_format", ND))
+
+
 def arg(x: Tensor, name: str, code: DTypeCode | None = None) -> TensorArg:
     """Wrap a tensor argument. A `code` reinterprets its bytes as another element type."""
     if not isinstance(x, torch.Tensor):
@@ -80,8 +85,7 @@ def arg(x: Tensor, name: str, code: DTypeCode | None = None) -> TensorArg:
     if dtype.itemsize != x.element_size() or dtype.kind == "c":
         raise ValueError(f"{name} is {x.dtype}, which cannot be read as {kind}")
     array = on_host(x).view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
-    is_nz = getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ
-    return TensorArg(name, array, kind, is_nz, kind_of(x.dtype, name))
+    return TensorArg(name, array, kind, npu_format(x) == FRACTAL_NZ, kind_of(x.dtype, name))
 
 
 def optional_args(**tensors: Tensor | None) -> dict[str, TensorArg]:

@@ -315,3 +315,14 @@ def test_bad_flags(arguments, words):
     done = run(MC2EMU, "exec", *arguments.split())
     assert done.returncode == 2
     assert words in done.stderr
+
+
+def test_a_convolution_is_marked_as_uncalibrated(tmp_path):
+    source = "nn.functional.conv2d(empty(2, 8, 16, 16), empty(8, 8, 3, 3)).sum().item()"
+    report, _, _ = job(tmp_path, source, 1, dry=True)
+    rows = {x["op"]: x for x in report["operators"]}
+    assert "aten::item" in rows
+    assert rows["aten::convolution"]["typical_error"] is None
+    assert rows["aten::convolution"]["uncalibrated"] == [
+        "no convolution was measured, so it is timed as a matmul"
+    ]

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from mc2emu._limits import read_small
 from mc2emu._plugins import load_algorithm
 from mc2emu._version import __version__
 from mc2emu.algorithms._algorithm import Algorithm
@@ -102,8 +101,8 @@ def calibrate(
         profiled = {path: profile_files(path) for path in paths}
         tables = [file for own in profiled.values() for file in own]
         check_no_overwrite([target], machine, *files, *map(str, tables))
-        given = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": usual, "tile_m": tile_m}
-        defaults = {name: str(value) for name, value in given.items() if value is not None}
+        flags = {"op": op, "ranks": ranks, "dtype": dtype, "algorithm": usual, "tile_m": tile_m}
+        defaults = {name: str(value) for name, value in flags.items() if value is not None}
         profile = Profile(tables, start, ranks)
         others = (path for path in paths if not profiled[path])
         rows = profile.rows + [
@@ -150,7 +149,7 @@ def calibrate(
 
 def _own_algorithms(specs: Sequence[str]) -> dict[str, str | Algorithm]:
     """Load what --algorithm names. A row may give such an algorithm's name, but loads no code."""
-    loaded = {spec: load_algorithm(spec, read_small) for spec in specs}
+    loaded = {spec: load_algorithm(spec) for spec in specs}
     return {own.name: own for own in loaded.values() if isinstance(own, Algorithm)} | loaded
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from mc2emu._arguments import parse_int
-from mc2emu._limits import read_small
 from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.calls._workload import FORMATS, VENDOR
 from mc2emu.cli._comparison_table import as_text
@@ -132,10 +131,8 @@ def compare(
             heights = parse_counts(rest, "tile_m") if rest or not vendors else None
             arguments["tile_m"] = [*(heights or ()), *([VENDOR] if vendors else [])]
         arguments["shape"] = None if shape is None else parse_shape(shape)
-        arguments["algorithms"] = [
-            load_algorithm(x, read_small) for x in split_lists(algorithms)
-        ] or None
-        arguments["formats"] = [load_format(x, read_small) for x in split_lists(formats)] or None
+        arguments["algorithms"] = [load_algorithm(x) for x in split_lists(algorithms)] or None
+        arguments["formats"] = [load_format(x) for x in split_lists(formats)] or None
         arguments |= {x: parse_formats(arguments[x]) for x in ("partial_format", "gather_format")}
         arguments["schemes"] = _schemes(schemes) if schemes else None
         if baseline and "=" in baseline:
@@ -182,7 +179,7 @@ def _scheme_options(text: str, flag: str) -> dict[str, Any]:
 
 def _value(name: str, text: str) -> Any:
     if name == "algorithm":
-        return load_algorithm(text, read_small)
+        return load_algorithm(text)
     if name.endswith("format"):
         return parse_formats(text)
     return {"true": True, "false": False}.get(text.lower(), parse_int(text))

@@ -15,7 +15,7 @@ import typer
 
 from mc2emu._arguments import number_above, one_of
 from mc2emu._extras import require_extra
-from mc2emu._limits import rank_count, read_small
+from mc2emu._limits import rank_count
 from mc2emu._plugins import load_algorithm, load_format
 from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.algorithms._msccl import is_msccl
@@ -213,7 +213,7 @@ def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
     """Check --algorithm, and return it with an absolute path, since the program may chdir."""
     if spec is None or is_auto(spec):
         return spec
-    algorithm = parse_algorithm(load_algorithm(spec, read_small))
+    algorithm = parse_algorithm(load_algorithm(spec))
     if gather_format and not algorithm.gathers:
         raise ValueError(
             f"--gather-format does not apply: {algorithm.name} has no all-gather phase"
@@ -223,7 +223,7 @@ def _algorithm(spec: str | None, gather_format: str | None) -> str | None:
 
 def format_spec(spec: str, flag: str) -> str:
     """Check a format, and return its name, or for a codec file.py:name with an absolute path."""
-    encoding = parse_encoding(load_format(spec, read_small), flag)
+    encoding = parse_encoding(load_format(spec), flag)
     return _with_absolute_path(spec) if fingerprints(encoding) else str(encoding)
 
 

@@ -17,13 +17,13 @@ from mc2emu.formats._dtypes import PLAIN_DTYPES, Array, contiguous, kernel_input
 from mc2emu.formats._format import Encoding, Format
 from mc2emu.formats._noise import rounding_seed
 from mc2emu.formats._rows import as_rows, take_rows
-from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, decoded
 from mc2emu.npu._cube import Cube
 from mc2emu.npu._matmul import Matmul
 from mc2emu.npu._operands import accumulation_of, values_of
 from mc2emu.npu._weights import Weights
 from mc2emu.reference._checks import reference_for
-from mc2emu.study._measures import Errors, decoded, measure
+from mc2emu.study._measures import Errors, measure
 from mc2emu.study.compare._replay import replayed_sums
 from mc2emu.study.compare._user_data import UserData
 

@@ -22,6 +22,7 @@ from mc2emu.npu._fixpipe import largest
 from mc2emu.study._measures import mismatched
 from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._regions import as_floats, tiles, ulp_of_one
+from mc2emu.study.goldens._sample import RUN
 from mc2emu.study.goldens._terms import SumTerms
 
 _EXACT_RANKS = 8  # with more, there are too many orders to try
@@ -29,7 +30,6 @@ _FIRST_ORDERS = 128  # these give nearly all legal elements
 _BATCH = 1 << 16
 # Proving an element wrong takes all orders. After this many the dump has failed beyond doubt.
 _ENOUGH_WRONG = 1024
-_RUN = 32
 
 
 def adds_on_arrival(call: Call) -> bool:
@@ -107,7 +107,7 @@ class ArrivalSearch:
         may_overflow = ~np.isfinite(got + wanted) & ~(size < largest(dump.dtype) / 2)
         near = (np.abs(got - wanted) <= bound) | may_overflow
         # Beside an element that no rounding explains, one that is near is so by chance.
-        near &= ~np.isin(own // _RUN, own[~near] // _RUN)
+        near &= ~np.isin(own // RUN, own[~near] // RUN)
         if not has_few_orders(self._call):
             return np.asarray(near)
         owner = np.take(self._owners, np.searchsorted(self._starts, own, "right") - 1)

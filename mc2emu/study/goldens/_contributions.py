@@ -14,7 +14,7 @@ from mc2emu.formats._codec import Codec
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, contiguous
 from mc2emu.formats._format import ELEMENTS, FORMAT_NAMES
 from mc2emu.formats._layout import ceil_div, round_up
-from mc2emu.formats._tensor import QuantizedTensor, Tensor
+from mc2emu.formats._tensor import QuantizedTensor, Tensor, decoded
 from mc2emu.reference._elements import values
 from mc2emu.reference._scales import scale_values
 
@@ -107,7 +107,7 @@ class Misreadable:
 
     @cached_property
     def _decoded(self) -> Array:
-        return self._x.dequantize() if isinstance(self._x, QuantizedTensor) else self._x
+        return decoded(self._x)
 
 
 class Contributions:

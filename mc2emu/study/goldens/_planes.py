@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mc2emu.formats._codec import Codec
-from mc2emu.formats._dtypes import FLOAT32, Array, contiguous
+from mc2emu.formats._dtypes import FLOAT32, UINT8, Array, contiguous
 from mc2emu.formats._format import ELEMENTS, Format, has_tensor_scale
 from mc2emu.formats._layout import (
     Plane,
@@ -22,7 +22,6 @@ from mc2emu.formats._tensor import QuantizedTensor, Spec, Tensor, by_row
 
 # What follows a tensor's name in the name of each of its arrays.
 SUFFIXES = "", "_scales", "_tensor_scale"
-_UINT8 = np.dtype(np.uint8)
 
 
 def device_arrays(x: Tensor) -> dict[str, Array]:
@@ -42,14 +41,14 @@ def device_layout(spec: Spec) -> dict[str, Plane]:
     if not isinstance(encoding, Format):
         packed = shape and element_size(encoding) < 1
         return {
-            "": Plane((*shape[:-1], ceil_div(shape[-1], 2)), _UINT8)
+            "": Plane((*shape[:-1], ceil_div(shape[-1], 2)), UINT8)
             if packed
             else Plane(shape, encoding)
         }
     data, scales = planes_of(encoding, shape)
-    planes = [Plane(data.shape, _UINT8), scales]
+    planes = [Plane(data.shape, UINT8), scales]
     if _is_paired(encoding):
-        planes[1] = Plane((*shape[:-1], ceil_div(scales.shape[-1], 2), 2), _UINT8)
+        planes[1] = Plane((*shape[:-1], ceil_div(scales.shape[-1], 2), 2), UINT8)
     if has_tensor_scale(encoding):
         planes.append(Plane(scales.shape[:1], FLOAT32))
     return dict(zip(SUFFIXES, planes[:1] if isinstance(encoding, Codec) else planes, strict=False))

@@ -17,7 +17,8 @@ from mc2emu.study.goldens._contributions import NO_SCALES, TYPES, Misreadable
 from mc2emu.study.goldens._golden import Golden
 from mc2emu.study.goldens._result_faults import LATE, TAIL, UNCLEARED
 from mc2emu.study.goldens._sample import Fault, Runs
-from mc2emu.study.goldens._sum_faults import FEW_RANKS
+from mc2emu.study.goldens._sum_faults import FEW_RANKS, MISSING
+from mc2emu.study.goldens._terms import SumTerms
 
 _SCALES = "dequant_scale", "pertoken_scale", "antiquant_scale"
 _ADDED = "antiquant_offset", "bias", "late_bias", "x3"
@@ -65,10 +66,8 @@ class ProductFaults:
         self._operands, self._runs, self._read = operands, runs, dict[Any, Array]()
         self._columns, self._block = np.unique(runs.own % runs.width, axis=0, return_inverse=True)
         self._right = self._terms(_Bug(), runs.rows)
-        residual = operands.golden.arguments[runs.rank].get("residual")
-        self._residual = (
-            0 if residual is None else contiguous(residual).take(runs.own).astype(FLOAT32)
-        )
+        residual = SumTerms(operands.golden).residual(runs.rank, runs.own)
+        self._residual = 0 if residual is None else residual
         self._noise = runs.noise_of(self._total(self._right))
 
     def in_timing(self) -> Iterator[Fault]:
@@ -86,7 +85,7 @@ class ProductFaults:
             for term in [absent[s], 0 * right[s]][: len(right)]:
                 yield self._fault(LATE, f"the rows from rank {s} are missing", right | {s: term})
             what = f"rank {s} is added twice"
-            yield self._fault("a rank missing or doubled", what, right | {s: 2 * right[s]})
+            yield self._fault(MISSING, what, right | {s: 2 * right[s]})
             if earlier:
                 what = f"the rows from rank {s} are stale, from the previous turn"
                 yield self._fault(LATE, what, right | {s: earlier[0][s]})

@@ -17,7 +17,7 @@ from mc2emu.study.goldens._result_faults import TWICE, UNCLEARED, describe_offse
 from mc2emu.study.goldens._sample import Fault, Runs
 from mc2emu.study.goldens._terms import SumTerms
 
-ORDER = "another order"
+ORDER, MISSING = "another order", "a rank missing or doubled"
 # With more ranks than this, faults of a pair of ranks or in reading one rank are too many to try.
 FEW_RANKS = 16
 # With up to this many ranks, every order of summation is tried.
@@ -42,7 +42,7 @@ class SumFaults:
 
     def in_reading(self, whole_payloads: bool) -> Iterator[Fault]:
         """Yield the faults that change terms. Some need `whole_payloads`, not just sampled rows."""
-        tried = {"a rank missing or doubled": self._missing_or_doubled()}
+        tried = {MISSING: self._missing_or_doubled()}
         if whole_payloads:
             tried["the wrong slice"] = self._wrong_slices()
         tried["shifted scales"] = self._shifted_scales(whole_payloads)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mc2emu._limits import read_small
 from mc2emu._operators import EVERY_COLLECTIVE
 from mc2emu._plugins import load_algorithm
 from mc2emu.algorithms._algorithm import Algorithm, offers
@@ -18,7 +17,7 @@ from mc2emu.algorithms._builtin import is_auto, parse_algorithm
 from mc2emu.algorithms._contracts import ALL_REDUCE
 from mc2emu.calls._call import Call, bind
 from mc2emu.formats._dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
-from mc2emu.formats._tensor import QuantizedTensor, Spec
+from mc2emu.formats._tensor import Spec, decoded
 from mc2emu.job._ledger import Energies, Ledger, Pace
 from mc2emu.job._settings import ALL_TO_ALLS, JOINED, SUMS, JobSettings
 from mc2emu.machines._machine import AIV
@@ -98,7 +97,7 @@ class Calls:
         arguments = plain | self.format.options(EVERY_COLLECTIVE[op], None, self._comm.rank)
         purpose = _purpose(op, like, None)
         call, (got, counts) = self._perform(op, arguments | {"return_counts": True}, purpose)
-        got = (got.dequantize() if isinstance(got, QuantizedTensor) else got).astype(like.dtype)
+        got = decoded(got).astype(like.dtype)
         error = self.format.error(self._comm, got, self._bound(op, plain), plain)
         self._note(call, error=error, size=rows.nbytes)
         return fill(targets, bytes_of(got), [count * width * like.itemsize for count in counts])
@@ -258,4 +257,4 @@ def _mean(total: Array, count: int) -> Array:
 
 @cache
 def _algorithm(spec: str | None) -> Algorithm | None:
-    return parse_algorithm(load_algorithm(spec, read_small)) if spec and not is_auto(spec) else None
+    return parse_algorithm(load_algorithm(spec)) if spec and not is_auto(spec) else None

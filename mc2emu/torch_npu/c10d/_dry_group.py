@@ -13,7 +13,7 @@ from torch import distributed
 from mc2emu._operators import EVERY_COLLECTIVE
 from mc2emu.calls._call import Call
 from mc2emu.calls._collective import CollectiveCall
-from mc2emu.formats._dtypes import Array
+from mc2emu.formats._dtypes import UINT8, Array
 from mc2emu.formats._tensor import Spec
 from mc2emu.runtime._communicator import Communicator
 from mc2emu.runtime.transports._socket_transport import SocketTransport
@@ -21,7 +21,6 @@ from mc2emu.torch_npu.c10d._arrays import words_of
 from mc2emu.torch_npu.c10d._calls import Calls, Reducer
 from mc2emu.torch_npu.c10d._messages import Post
 
-_BYTE = np.dtype(np.uint8)
 # The largest results that are written. Integers may be counts or a pickle.
 _MOST_FLOATS, _MOST_BYTES = 1 << 16, 1 << 25
 
@@ -144,7 +143,7 @@ class DryCalls(Calls):
 
     def _uneven(self, op: str, lengths: tuple[int, ...], root: int | None = None) -> Call:
         own = sum(lengths[: self._comm.size]) if len(lengths) > self._comm.size else lengths[0]
-        call = self._bound(op, {"x": Spec((own,), _BYTE), "root": root})
+        call = self._bound(op, {"x": Spec((own,), UINT8), "root": root})
         return cast(CollectiveCall, call).with_lengths(lengths)
 
 

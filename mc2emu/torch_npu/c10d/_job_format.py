@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mc2emu._limits import read_small
 from mc2emu._plugins import load_format
 from mc2emu.calls._call import Arguments, Call, Operator, bind
 from mc2emu.formats._dtypes import Array
 from mc2emu.formats._format import Encoding, parse_encoding
 from mc2emu.formats._noise import derived
-from mc2emu.formats._tensor import QuantizedTensor
+from mc2emu.formats._tensor import decoded
 from mc2emu.job._ledger import Energies, Ledger
 from mc2emu.job._settings import QUANTIZED, JobSettings
 from mc2emu.runtime._communicator import Communicator, links_of, perform
@@ -74,12 +73,11 @@ class JobFormat:
 
 @cache
 def _parsed(spec: str) -> Encoding:
-    return parse_encoding(load_format(spec, read_small), "format")
+    return parse_encoding(load_format(spec), "format")
 
 
 def _values(result: Any) -> Array:
-    first = result[0] if isinstance(result, tuple) else result
-    return first.dequantize() if isinstance(first, QuantizedTensor) else np.asarray(first)
+    return np.asarray(decoded(result[0] if isinstance(result, tuple) else result))
 
 
 @np.errstate(all="ignore")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from mc2emu.torch_npu._rules import require_feature, rule
-from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND, Tensor
+from mc2emu.torch_npu._tensors import FRACTAL_NZ, Tensor, npu_format
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 _INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
@@ -72,7 +72,7 @@ def _check_on_npu(x: Tensor, layout: _Layout | None) -> None:
         rule(False, f"Tensors must be {layout[1]}, got strides {x.stride()} for {tuple(x.shape)}")
     if x.dtype not in _MOVED:
         rule(False, f"Unsupported data type for HCCL: {x.dtype}; view it as torch.uint8")
-    if x.storage_offset() and getattr(x.untyped_storage(), "npu_format", ND) == FRACTAL_NZ:
+    if x.storage_offset() and npu_format(x) == FRACTAL_NZ:
         # Programs match torch_npu's words.
         rule(False, "For a tensor of internal format, it's storage_offset must be 0")
 

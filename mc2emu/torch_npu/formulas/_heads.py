@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from mc2emu.calls._kernels import CAUSAL_MASK
+from mc2emu.formats._layout import ceil_div
 from mc2emu.torch_npu._rules import NotEmulatedError, rule
 from mc2emu.torch_npu._tensors import Tensor
 from mc2emu.torch_npu.formulas._common import expect, wide
-
-_COMPRESSED = 2048, 2048  # the shape of the causal mask that stands for one of any size
 
 
 def _axes(layout: str) -> str:
@@ -41,7 +41,7 @@ def pages(cache: Tensor, heads: int, block_size: int, blocks: Tensor, length: in
     own = to_heads(cache, "the cache", "BSH" if cache.dim() == 3 else "BNSD", heads)
     if own.shape[2] != block_size:
         raise ValueError(f"block_size is {block_size}, but the cache has blocks of {own.shape[2]}")
-    own = own.index_select(0, blocks[: -(-length // block_size)])
+    own = own.index_select(0, blocks[: ceil_div(length, block_size)])
     return own.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
@@ -56,29 +56,29 @@ class Mask(NamedTuple):
     @staticmethod
     def of_one_row(tensor: Tensor | None, mode: int) -> Mask:
         """Return the mask of a decode step, which has a row for each batch."""
-        if tensor is None or (mode > 1 and tensor.shape[-2:] == _COMPRESSED):
+        if tensor is None or (mode > 1 and tensor.shape[-2:] == CAUSAL_MASK):
             return Mask(None, 0, 0, 0)
         return Mask(tensor[:, None, None] if tensor.dim() == 2 else tensor, 1, 0, 0)
 
     def hidden(self, rows: int, columns: int, device: torch.device) -> Tensor | None:
         """Return which keys each row may not see."""
-        if (given := self.tensor) is None:
+        if (mask := self.tensor) is None:
             return None
         if self.mode not in range(5):
             raise NotEmulatedError(f"sparse_mode {self.mode} is not emulated; 0 to 4 are")
-        expect(torch.bool, torch.int8, torch.uint8, axes=(2, 3, 4), atten_mask=given)
+        expect(torch.bool, torch.int8, torch.uint8, axes=(2, 3, 4), atten_mask=mask)
         # From mode 3 on, the diagonal ends in the last row and the last column.
         ahead = torch.arange(columns, device=device) - torch.arange(rows, device=device)[:, None]
         ahead -= (columns - rows) * (self.mode > 2)
         outside = (ahead > self.after) | (ahead < -self.before)
         if self.mode > 1:
-            wanted = f"atten_mask must be {_COMPRESSED} under sparse_mode {self.mode}"
-            rule(given.shape[-2:] == _COMPRESSED, f"{wanted}, got {tuple(given.shape)}")
+            wanted = f"atten_mask must be {CAUSAL_MASK} under sparse_mode {self.mode}"
+            rule(mask.shape[-2:] == CAUSAL_MASK, f"{wanted}, got {tuple(mask.shape)}")
             return outside if self.mode == 4 else ahead > 0
-        if given.shape[-2] < rows or given.shape[-1] < columns:
-            raise ValueError(f"atten_mask must cover {rows} x {columns}, got {tuple(given.shape)}")
-        given = (given[:, None] if given.dim() == 3 else given)[..., :rows, :columns].bool()
-        return given if self.mode else given | outside
+        if mask.shape[-2] < rows or mask.shape[-1] < columns:
+            raise ValueError(f"atten_mask must cover {rows} x {columns}, got {tuple(mask.shape)}")
+        mask = (mask[:, None] if mask.dim() == 3 else mask)[..., :rows, :columns].bool()
+        return mask if self.mode else mask | outside
 
 
 def attend(

@@ -10,7 +10,7 @@ import mc2emu
 from mc2emu.torch_npu import _clock
 from mc2emu.torch_npu._codes import *  # noqa: F403
 from mc2emu.torch_npu._registration import FUNCTIONS
-from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND
+from mc2emu.torch_npu._tensors import FRACTAL_NZ, ND, npu_format
 from mc2emu.torch_npu.c10d import _backends
 from mc2emu.torch_npu.device import _handover, _library, _native, _schemas
 
@@ -28,7 +28,7 @@ __getattr__ = _missing.top_level_getattr
 
 
 def get_npu_format(tensor: Any) -> int:
-    return int(getattr(tensor.untyped_storage(), "npu_format", ND))
+    return npu_format(tensor)
 
 
 def set_machine(machine: Any) -> None:

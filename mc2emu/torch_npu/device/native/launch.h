@@ -29,10 +29,6 @@ inline const std::string* lasting(const std::string& name) {
   return &*names.insert(name).first;
 }
 
-inline std::string shown(const std::string& op) {
-  return op == "aten::_local_scalar_dense" ? "aten::item" : op;
-}
-
 // While this lives, the thread's operators are parts of one kernel.
 struct Fused {
   explicit Fused(const std::string& name) : outer(function_name) { function_name = outer ?: &name; }

@@ -10,6 +10,11 @@
 
 namespace mc2emu {
 
+// An operator's name in messages and reports.
+inline std::string shown(const std::string& op) {
+  return op == "aten::_local_scalar_dense" ? "aten::item" : op;
+}
+
 // All that an operator's cost depends on: its tensors' layouts, and its boolean arguments.
 struct Signature {
   enum Role { kRead, kUpdated, kWritten, kFlag };
@@ -49,7 +54,8 @@ struct Timeline {
       Order::Lock lock(order.mutex);
       if (auto found = prices.find(key); found != prices.end()) return found->second;
     }
-    const auto price = ask_python<std::vector<int64_t>>("mc2emu::price", std::string_view(op),
+    const std::string name = shown(op);
+    const auto price = ask_python<std::vector<int64_t>>("mc2emu::price", std::string_view(name),
                                                         c10::IntArrayRef(signature.numbers));
     Order::Lock lock(order.mutex);
     return prices[key] = {price[0], price[1]};
