@@ -219,7 +219,7 @@ def test_algorithms_from_files(report):
         ("matmul_all_reduce --msg old.npy", "neither the 128 bytes of an Mc2Msg (it has 3)"),
         ("all_reduce --input raw.npy", "give their dtype (--dtype)"),
         ("all_reduce --input flat.npy", "needs an axis of ranks"),
-        ("all_reduce --input text.npy", "real numbers"),
+        ("all_reduce --input text.npy", "text.npy must hold numbers"),
         ("all_reduce --input gap.npz", "it has 'rank0', 'rank2'"),
         ("all_reduce --input ragged.npz", "(6, 64) on rank 0, (5, 64) on rank 1"),
         ("all_reduce --input q.npz --format int4", "already int8"),
