@@ -99,7 +99,7 @@ def test_sdp4bit_against_its_source_which_also_quantizes_the_sum_that_stays(stud
 
     ours = rows["reduce_scatter", "SDP4Bit"]["median_row_sqnr_db"]
     assert ours == pytest.approx(decibels(np.where(owned, sums, sent)), abs=0.05)
-    assert f"SDP4Bit {decibels(sent):.1f} dB" in PAGE
+    assert f"reduce-scatter to {decibels(sent):.1f} dB" in PAGE
 
 
 def test_the_manual_has_the_errors_on_the_sample(rows):
