@@ -157,8 +157,8 @@ def _unstack(x: Tensor, path: Path) -> list[Tensor]:
 
 
 def _checked(x: Tensor, shape: Shape | None, path: Path) -> Tensor:
-    if isinstance(x, np.ndarray) and not np.can_cast(x.dtype, "complex128", "same_kind"):
-        raise ValueError(f"{path} must hold numbers, but holds {x.dtype}")
+    if isinstance(x, np.ndarray) and not np.can_cast(x.dtype, "float64", "same_kind"):
+        raise ValueError(f"{path} must hold real numbers, but holds {x.dtype}")
     if shape not in (None, x.shape):
         raise ValueError(f"{path} gives a rank the shape {x.shape}, but the flags say {shape}")
     return x

@@ -219,7 +219,8 @@ def test_algorithms_from_files(report):
         ("matmul_all_reduce --msg old.npy", "neither the 128 bytes of an Mc2Msg (it has 3)"),
         ("all_reduce --input raw.npy", "give their dtype (--dtype)"),
         ("all_reduce --input flat.npy", "needs an axis of ranks"),
-        ("all_reduce --input text.npy", "text.npy must hold numbers"),
+        ("all_reduce --input text.npy", "text.npy must hold real numbers"),
+        ("all_gather --input complex.npy", "but holds complex64"),
         ("all_reduce --input gap.npz", "it has 'rank0', 'rank2'"),
         ("all_reduce --input ragged.npz", "(6, 64) on rank 0, (5, 64) on rank 1"),
         ("all_reduce --input q.npz --format int4", "already int8"),
@@ -238,6 +239,7 @@ def test_bad_usage_gets_one_line_and_status_2(cli, flags, message):
     np.save("raw.npy", X)
     np.save("flat.npy", np.ones(8))
     np.save("text.npy", [["a"]])
+    np.save("complex.npy", np.ones((2, 4), np.complex64))
     save("gap.npz", {"rank0": X, "rank2": X})
     save("ragged.npz", {"rank0": X[0], "rank1": X[1, :5]})
     save("q.npz", quantize(X, "int8"))
