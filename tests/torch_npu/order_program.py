@@ -5,6 +5,7 @@ import gc
 import os
 import threading
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import numpy as np
@@ -191,6 +192,32 @@ def test_a_message_that_is_passed_back_with_no_wait():
         assert back.tolist() == [2] * 4
     else:
         dist.irecv(x, 1), dist.isend(x, 1).wait()
+
+
+@on_npu
+@pytest.mark.parametrize("machine", ["atlas-a2", "relaxed"])
+def test_two_ranks_that_both_receive_first(group, machine, monkeypatch):
+    monkeypatch.setenv("MC2EMU_MACHINE", machine)
+    x, got = full(RANK), full(-1)
+    for start in [dist.isend, dist.irecv][:: 1 if RANK else -1] * 2:
+        start(x if start is dist.isend else got, PEER, group).wait()
+    hangs = pytest.raises(RuntimeError, match=f"recv from rank {PEER}: both ranks receive before")
+    receive, send = dist.irecv(got, PEER, group), dist.isend(x, PEER, group)
+    with nullcontext() if machine == "relaxed" else hangs:
+        receive.wait()
+    send.wait()
+
+
+@on_npu
+def test_values_that_are_still_on_their_way_serve_as_indices_and_through_an_alias():
+    x, at = torch.arange(4, device=DEVICE), full(1, 1)
+    alias, side = torch.from_dlpack(at), torch.npu.Stream()
+    side.wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(side):
+        x[1].fill_(7)
+    be_late(1)
+    dist.all_reduce(at, async_op=True).get_future().wait()
+    assert x[alias].tolist() == [2]
 
 
 def test_a_message_of_the_wrong_size():

@@ -6,6 +6,8 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -140,6 +142,100 @@ def test_one_row_among_many_is_found(side):
                 row.add_(1)
     with races("add_ writes"):
         rows[1234].sum()
+
+
+EVERY = torch.ones(5, 5, dtype=torch.bool)
+WRITES = {
+    "a slice": lambda x, at, first: x[:, :, first].fill_(1),
+    "index_put_": lambda x, at, first: x.__setitem__(at, 1),
+    "two indices": lambda x, at, first: x.__setitem__((at[:, None] - 5, slice(None), at), 1),
+    "a mask beside them": lambda x, at, first: x.__setitem__((EVERY, at[:1]), 1),
+    "index_fill_": lambda x, at, first: x.index_fill_(-2, at, 1),
+    "index_copy_": lambda x, at, first: x.index_copy_(2, at, x.new_ones(5, 5, len(at))),
+    "index_add_": lambda x, at, first: x.index_add_(0, at.int(), x.new_ones(len(at), 5, 5)),
+    "scatter_": lambda x, at, first: x.scatter_(1, at[:, None].expand(5, -1, 5), 1),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_writes_by_indices_race_exactly_if_they_share_a_byte(side, name):
+    rng, seen = random.Random(0), set()
+    for other in [*WRITES.values()] * 20:
+        x, calls, marks = torch.zeros(7, 5, 5).npu(), [], torch.zeros(2, 5, 5, 5)
+        for write, marked in zip([WRITES[name], other], marks, strict=True):
+            at = rng.sample(range(5), rng.randint(1, 2))
+            write(marked.mT, torch.tensor(at), at[0])
+            calls.append(partial(write, x[2:].mT, torch.tensor(at).npu(), at[0]))
+        seen.add(shared := bool(marks.all(0).any()))
+        with torch.npu.stream(side):
+            calls[0]()
+        with races() if shared else nullcontext():
+            calls[1]()
+    assert seen == {False, True}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, at: x[at],
+        lambda x, at: torch.nn.functional.embedding(at, x),
+        lambda x, at: x.gather(0, at[:, None].expand(-1, 4)),
+    ],
+)
+def test_a_read_by_indices_has_the_rows_that_they_named_then(side, read):
+    x, at = torch.zeros(6, 4).npu(), torch.tensor([4, 1]).npu()
+    with torch.npu.stream(side):
+        for _ in range(2):
+            read(x, at), at.add_(1)
+    x[0].fill_(1), x[3].fill_(1), x.sum()
+    for row in 1, 2, 4, 5:
+        with races("reads", "fill_ writes"):
+            x[row].fill_(1)
+
+
+def test_two_streams_fill_their_own_slots_of_one_cache(side):
+    caches, rows = torch.zeros(2, 3, 2, 1, 4).npu(), torch.ones(2, 1, 4).npu()
+    odd, even = torch.tensor([[1, 5], [0, 4]]).npu()
+    store = partial(torch_npu.npu_scatter_pa_kv_cache, rows, rows, *caches, cache_mode="Norm")
+    with torch.npu.stream(side):
+        store(odd)
+    store(even)
+    with races("npu_scatter_pa_kv_cache writes"):
+        store(odd)
+    torch.npu.synchronize()
+    assert caches[1, ..., 0].flatten().tolist() == [1, 1, 0, 0, 1, 1]
+
+
+def test_indices_that_are_wrong_get_torchs_error(side):
+    x, at = torch.zeros(4, 4).npu(), torch.arange(3).npu()
+    with torch.npu.stream(side):
+        for wrong in (at, at[:2]), at + 9:
+            with pytest.raises(IndexError):
+                x[wrong]
+    assert x[0].fill_(1).tolist() == [1] * 4
+    with pytest.raises(IndexError):
+        x.index_select(2, at)
+
+
+ALIASES = {
+    "DLPack": lambda x: torch.from_dlpack(x[2:4]),
+    "twice": lambda x: torch.from_dlpack(torch.from_dlpack(x[1:])[1:3]),
+    "a part of its storage": lambda x: x.new_empty(0).set_(x.untyped_storage()[8:16]),
+}
+
+
+@pytest.mark.parametrize("kind", ALIASES)
+def test_another_storage_on_the_same_memory(side, kind):
+    x, held = torch.zeros(6).npu(), torch.npu.memory_allocated()
+    middle = ALIASES[kind](x)
+    with torch.npu.stream(side):
+        x[:2].fill_(1), x[4:].fill_(3)
+    middle.fill_(2)
+    assert torch.npu.memory_allocated() == held
+    with races("fill_ writes it on stream"):
+        x[1].neg_()
+    with torch.npu.stream(side), races("fill_ writes it on the default"):
+        x[3].neg_()
 
 
 def test_the_vendors_functions_are_named(side):

@@ -39,7 +39,11 @@ Tensors = Sequence[Tensor]
 Arrays = Sequence[Array]
 Tasks = Iterable[Callable[[], object]]
 _EXIT_SECONDS = 10.0  # that a process which ends waits for the calls of its open groups
-_ARRIVALS = -1  # the tag of the messages that hold predicted times
+_STAMPS = -1  # the tag of what goes with each message of an NPU tensor
+_DEADLOCK = (
+    "both ranks receive before they send, which hangs an NPU, as two ranks' messages run in order "
+    "on one stream. Let one rank send first, or use batch_isend_irecv"
+)
 
 _open_groups: weakref.WeakSet[GroupBase] = weakref.WeakSet()
 
@@ -65,6 +69,8 @@ class GroupBase(distributed.ProcessGroup):
             self._calls = Calls(comm, self._places, variables or {})
             self._messages = Messages(Sockets(rank, connections))
         self._link_free = Counter[tuple[int, bool]]()  # by peer and direction, in predicted time
+        self._posted = Counter[tuple[int, bool]]()  # by the same, how many messages have begun
+        self._receives_ahead = Counter[int]()  # by peer, the last receive on the stream for it
         self._title = (
             f"the stream of process group {settings.group_id} ({name_ranks(self._places)})"
         )
@@ -197,17 +203,27 @@ class GroupBase(distributed.ProcessGroup):
             return queue.run(work, self._timed(post, peer, work), in_background=True)
 
     def _timed(self, post: Post, peer: int, work: Handle) -> Callable[[], None]:
-        """Start a message, and one with its sender's arrival. Return what waits for them."""
-        arrival = np.array(cast(QueueEntry, work.entry).clock[:1])
-        stamp = post._replace(x=arrival, tag=_ARRIVALS, work=Handle(work.name, [], self._timeout))
+        """Start a message and its stamp, and return what waits for them.
+
+        A stamp has the sender's arrival, and how many receives its stream must finish first.
+        """
+        link, is_alone = (peer, post.sends), not self._is_batching
+        sends_before, ahead = self._posted[peer, True], self._receives_ahead[peer]
+        self._posted[link] += 1
+        if is_alone and not post.sends:
+            self._receives_ahead[peer] = self._posted[link]
+        words = np.array([cast(QueueEntry, work.entry).clock[0], ahead * (is_alone and post.sends)])
+        stamp = post._replace(x=words, tag=_STAMPS, work=Handle(work.name, [], self._timeout))
         self._messages.post(post)
         self._messages.post(stamp)
 
         def wait() -> None:
             post.work.join()
             stamp.work.join()
-            pace, link = work.pace, (peer, post.sends)
-            pace.now, pace.last_arrival = max(pace.now, self._link_free[link]), arrival.item
+            arrival, ahead = words.tolist()
+            rule(post.sends or not is_alone or ahead <= sends_before, _DEADLOCK)
+            pace = work.pace
+            pace.now, pace.last_arrival = max(pace.now, self._link_free[link]), lambda: arrival
             self._calls.ledger.note_message(peer, post.x.nbytes, post.sends, pace)
             self._link_free[link] = pace.now
 

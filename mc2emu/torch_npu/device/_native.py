@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.dlpack import DLDeviceType
 
 import mc2emu
 from mc2emu._core._native import MULTIPLY
@@ -73,6 +74,7 @@ def install(npu: ModuleType) -> None:
     aten.impl("_grouped_mm", _never_compiled(_composites.grouped_mm), "PrivateUse1")
 
     _bypass_inductor()
+    _name_for_dlpack()
     _start_clock(job)
 
 
@@ -112,6 +114,16 @@ def _bypass_inductor() -> None:
         return generate(self, module, inputs, **options)
 
     torch._TorchCompileInductorWrapper.__call__ = compiled
+
+
+def _name_for_dlpack() -> None:
+    """Let `from_dlpack` take an NPU tensor. torch knows the device only by its former name."""
+    others = torch.Tensor.__dlpack_device__
+
+    def device(x: torch.Tensor) -> tuple[Any, int]:
+        return (DLDeviceType.kDLExtDev, x.device.index) if x.is_npu else others(x)
+
+    torch.Tensor.__dlpack_device__ = device
 
 
 def _run_on_cpu(op: Callable[..., Any], *arguments: Any) -> Any:

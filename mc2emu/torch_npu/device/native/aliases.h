@@ -37,7 +37,8 @@ class Aliases {
       if (const c10::Storage& own = npu.storage(); own.data() != host.storage().data()) {
         Order::Lock lock(order.mutex);
         const c10::DataPtr old = own.set_data_ptr(as_block(host.storage(), own.device()));
-        block_of(own).history = std::move(static_cast<Block*>(old.get_context())->history);
+        block_of(own).history = static_cast<Block*>(old.get_context())->history;
+        block_of(own).history->bytes = host.storage().nbytes();
         own.set_nbytes(host.storage().nbytes());
       }
       if (npu.sizes() != host.sizes() || npu.strides() != host.strides()) copy_layout(host, npu);

@@ -5,6 +5,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <cstring>
+#include <mutex>
 
 #include "devices.h"
 #include "history.h"
@@ -28,26 +29,53 @@ inline Usage usages[kMostDevices];
 // but are computed at any usual size.
 enum class Values { kKnown, kUnknown, kRouted };
 
+// A storage on another's memory, as DLPack makes, has a block that shares the other's history.
 struct Block {
-  Block(c10::Storage storage, c10::Device device)
+  Block(c10::Storage storage, c10::Device device, bool may_alias)
       : host(std::move(storage)), usage(usages[npu(device.index()).index()]) {
-    usage.bytes += bytes = Usage::rounded(host.nbytes());
+    const std::lock_guard lock(mutex);
+    if (const Block* owner = may_alias ? holding(host) : nullptr) {
+      history = owner->history, values = owner->values;
+      offset = owner->offset + start_of(host) - start_of(owner->host);
+    } else {
+      (history = std::make_shared<History>())->bytes = host.nbytes();
+      usage.bytes += bytes = Usage::rounded(host.nbytes());
+    }
     ++usage.blocks;
     if (!function_name) usage.note_peak();
+    place_ = all_.insert(all_.end(), this);
   }
-  ~Block() { usage.bytes -= bytes, --usage.blocks; }
+  ~Block() {
+    usage.bytes -= bytes, --usage.blocks;
+    const std::lock_guard lock(mutex);
+    all_.erase(place_);
+  }
   static void release(void* block) { delete static_cast<Block*>(block); }
 
+  static inline std::mutex mutex;  // for the list of all blocks
   c10::Storage host;
   Usage& usage;
-  int64_t bytes;
-  History history;
+  int64_t bytes = 0, offset = 0;  // what it adds to the usage, and where it begins in its history
+  std::shared_ptr<History> history;
   Values values = Values::kKnown;
+
+ private:
+  static intptr_t start_of(const c10::Storage& x) { return reinterpret_cast<intptr_t>(x.data()); }
+  static const Block* holding(const c10::Storage& part) {
+    for (const Block* each : all_)
+      if (const intptr_t at = start_of(part) - start_of(each->host);
+          at >= 0 && at + part.nbytes() <= each->host.nbytes())
+        return each;
+    return nullptr;
+  }
+
+  static inline auto& all_ = *new std::list<const Block*>;
+  std::list<const Block*>::iterator place_;
 };
 
-inline c10::DataPtr as_block(c10::Storage host, c10::Device device) {
+inline c10::DataPtr as_block(c10::Storage host, c10::Device device, bool may_alias = false) {
   void* data = host.mutable_data();
-  return {data, new Block(std::move(host), device), &Block::release, device};
+  return {data, new Block(std::move(host), device, may_alias), &Block::release, device};
 }
 
 inline c10::Storage host_storage(size_t size, c10::DataPtr data) {
@@ -60,7 +88,7 @@ inline Block& block_of(const c10::Storage& storage) {
   if (data.get_deleter() != &Block::release) {
     const c10::Device device = data.device();
     data.unsafe_set_device(c10::kCPU);
-    data = as_block(host_storage(storage.nbytes(), std::move(data)), device);
+    data = as_block(host_storage(storage.nbytes(), std::move(data)), device, /*may_alias=*/true);
   }
   return *static_cast<Block*>(data.get_context());
 }

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <bit>
+#include <list>
 #include <map>
 
-#include "regions.h"
+#include "picks.h"
 #include "sites.h"
 
 namespace mc2emu {
@@ -12,8 +13,10 @@ namespace mc2emu {
 struct Access {
   // Accesses sort by kind and by the magnitude of their extent, and then by where they begin. So
   // those in reach of a region are a short range of each group.
-  Access(Region own, bool writes)
-      : group(2 * std::bit_width(uint64_t(own.extent)) + writes), region(std::move(own)) {}
+  Access(Region own, bool writes, std::shared_ptr<Picks> picks = nullptr)
+      : group(2 * std::bit_width(uint64_t(own.extent)) + writes),
+        region(std::move(own)),
+        picks(std::move(picks)) {}
   Access(int group, int64_t begin) : group(group), region(begin, 0) {}
   bool writes() const { return group % 2; }
   bool operator<(const Access& other) const {
@@ -23,7 +26,19 @@ struct Access {
 
   int group;
   Region region;
+  std::shared_ptr<Picks> picks;  // if it touches only some parts of the region
 };
+
+inline bool overlap(const Access& a, const Region& b) {
+  auto meets = [&](const Region& part) { return overlap(part, b); };
+  return meets(a.region) && (!a.picks || a.picks->any(a.region, b, meets));
+}
+
+inline bool overlap(const Access& a, const Access& b) {
+  auto meets = [&](const Region& part) { return overlap(b, part); };
+  return a.picks ? overlap(a.region, b.region) && a.picks->any(a.region, b.region, meets)
+                 : meets(a.region);
+}
 
 // What made an access, and its time on its stream.
 struct Origin {
@@ -47,19 +62,40 @@ struct Track {
         at = of_parts.lower_bound({group, region.begin - (int64_t(1) << group / 2)});
         for (const Access end(group, region.begin + region.extent);
              at != of_parts.end() && at->first < end; ++at)
-          if (at->second.time > time && overlap(at->first.region, region))
+          if (at->second.time > time && overlap(at->first, access))
             visit(at->second, at->first.writes());
       }
       at = of_parts.lower_bound({group + 1, 0});
     }
+    for (auto at = of_picks.rbegin(); at != of_picks.rend() && at->origin.time > time; ++at)
+      if ((access.writes() || at->access.writes()) && overlap(at->access, access))
+        visit(at->origin, at->access.writes());
   }
+
+  // Accesses by indices are seldom alike, so only the latest are kept.
+  void add_picked(const Access& access, const Origin& origin) {
+    constexpr int64_t kLeast = 64, kMost = 1 << 18;  // the indices of one, and of all
+    while (indices > kMost) indices -= of_picks.front().indices, of_picks.pop_front();
+    indices +=
+        of_picks.emplace_back(access, origin, std::max(access.picks->keep(), kLeast)).indices;
+  }
+
+  struct Picked {
+    Access access;
+    Origin origin;
+    int64_t indices;
+  };
 
   size_t slot;
   int64_t last = 0;
   Origin of_all[2];  // the last read and the last write of the whole block, as most are
   std::map<Access, Origin> of_parts;
+  std::list<Picked> of_picks;
+  int64_t indices = 0;
 };
 
-using History = c10::SmallVector<Track, 1>;
+struct History : c10::SmallVector<Track, 1> {
+  int64_t bytes = 0;  // of the memory
+};
 
 }  // namespace mc2emu

@@ -39,6 +39,21 @@ inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> ar
   });
 }
 
+// Return what an operator picks from its first argument, or nothing if it may touch all of it.
+inline std::shared_ptr<Picks> picks_of(const c10::FunctionSchema& schema,
+                                       std::span<c10::IValue> arguments) {
+  std::vector<Picks::Index> indices = indices_of(schema, arguments);
+  if (indices.empty() || !arguments[0].toTensor().is_privateuseone()) return nullptr;
+  for (auto& [axis, x] : indices) {
+    if (values_of(x) != Values::kKnown || (is_dry && is_large(x))) {
+      x = at::empty({0}, at::kLong);  // a dry run cannot tell which parts
+    } else if (x.is_privateuseone()) {
+      x = tensor_on(block_of(x.storage()).host, x);
+    }
+  }
+  return std::make_shared<Picks>(arguments[0].toTensor(), std::move(indices));
+}
+
 // Run the CPU's kernel in a dry run, or skip it. Return what is known of its results.
 // A kernel that fails on unknown values is skipped after all, as it may take the real ones.
 inline Values run_or_skip(const c10::OperatorHandle& op, const Outcome* outcome, Values values,
@@ -76,6 +91,7 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
   const bool trains_norm = schema.name() == "aten::native_batch_norm" && arguments[5].toBool();
   const bool is_dense_work = !resizes && kernel == c10::DispatchKey::CPU;
   const Outcome* outcome = is_dry && is_dense_work ? outcome_of(op, arguments) : nullptr;
+  const auto picks = is_dense_work ? picks_of(schema, arguments) : nullptr;
   c10::SmallVector<at::Tensor, 2> written;
   Values values = Values::kKnown;
   for (size_t index = 0; index < arguments.size(); ++index) {
@@ -85,7 +101,9 @@ void on_host(const c10::OperatorHandle& op, Stack* stack) {
     if (argument.isBool()) launch.signature.add(argument.toBool());
     map_tensors(argument, [&](const at::Tensor& x) {
       if (resizes && !is_idle) settle(x.storage());
-      if (!is_idle) launch.uses(x, is_out ? Signature::kWritten : Signature::Role(writes));
+      if (!is_idle)
+        launch.uses(x, is_out ? Signature::kWritten : Signature::Role(writes),
+                    index ? nullptr : picks);
       if (is_dry && x.is_privateuseone()) {
         values = std::max(values, values_of(x));
         if (writes) written.push_back(x);

@@ -2,6 +2,7 @@
 // for.
 #pragma once
 
+#include <ranges>
 #include <unordered_set>
 
 #include "timeline.h"
@@ -15,7 +16,7 @@ inline void settle(const c10::Storage& storage) {
   std::vector<Position> unfinished;
   {
     Order::Lock lock(order.mutex);
-    for (const Track& track : block_of(storage).history)
+    for (const Track& track : *block_of(storage).history)
       if (auto& stream = order.streams[track.slot]; stream.is_queue && stream.finished < track.last)
         unfinished.emplace_back(track.slot, track.last);
   }
@@ -45,10 +46,11 @@ class Launch {
                     ?: name.starts_with("aten::") ? &name
                                                   : lasting(name)} {}
 
-  void uses(const at::Tensor& x, Signature::Role role) {
+  void uses(const at::Tensor& x, Signature::Role role, std::shared_ptr<Picks> picks = nullptr) {
     if (!x.is_privateuseone() || !x.has_storage()) return;
     signature.add(x, role);
-    if (x.numel()) operands_.emplace_back(x.storage(), Access(Region(x), role != Signature::kRead));
+    if (x.numel())
+      operands_.emplace_back(x.storage(), access_to(x, role != Signature::kRead, picks));
   }
 
   // Raise if it races, or else record it and wait for the communication that it conflicts with.
@@ -62,8 +64,10 @@ class Launch {
       Order::Lock lock(order.mutex);
       stream_ = &order.of(current);
       if (queue) order.at(*queue).clock.join(stream_->clock), stream_ = &order.streams[*queue];
-      for (const auto& [storage, access] : operands_) {
-        for (const Track& track : block_of(storage).history) {
+      // The first operand's indices are later ones, and may be read only once those are ready.
+      for (const auto& [storage, access] : std::views::reverse(operands_)) {
+        if (access.picks && !unfinished.empty()) break;
+        for (const Track& track : *block_of(storage).history) {
           if (track.slot == stream_->slot && !overtakes) continue;
           const Stream& other = order.streams[track.slot];
           const int64_t ordered = checks_races ? stream_->clock.of(other.slot) : track.last;
@@ -91,7 +95,7 @@ class Launch {
     if (x.numel() && std::ranges::none_of(operands_, is_its)) {
       signature.add(x, Signature::kWritten);
       Order::Lock lock(order.mutex);
-      record(x.storage(), Access(Region(x), true));
+      record(x.storage(), access_to(x, true));
     }
     return x;
   }
@@ -103,9 +107,16 @@ class Launch {
   Signature signature;
 
  private:
+  static Access access_to(const at::Tensor& x, bool writes,
+                          std::shared_ptr<Picks> picks = nullptr) {
+    Region region(x);
+    region.begin += block_of(x.storage()).offset;
+    return {std::move(region), writes, std::move(picks)};
+  }
+
   void record(const c10::Storage& storage, const Access& access) {
-    History& history = block_of(storage).history;
-    const bool is_all = size_t(access.region.width) == storage.nbytes();
+    History& history = *block_of(storage).history;
+    const bool is_all = access.region.width == history.bytes && !access.picks;
     // Whatever conflicts with an earlier access also conflicts with a write of everything.
     if (is_all && access.writes()) history.clear();
     auto own = std::ranges::find(history, stream_->slot, &Track::slot);
@@ -115,8 +126,10 @@ class Launch {
     } else {
       // What the host has waited for can race with nothing.
       const bool is_finished = !stream_->is_queue || own->last <= stream_->finished;
-      if (is_finished && own->last <= order.host.of(own->slot)) own->of_parts.clear();
-      own->of_parts.insert_or_assign(access, origin_);
+      if (is_finished && own->last <= order.host.of(own->slot))
+        own->of_parts.clear(), own->of_picks.clear(), own->indices = 0;
+      access.picks ? own->add_picked(access, origin_)
+                   : void(own->of_parts.insert_or_assign(access, origin_));
     }
     own->last = std::max(own->last, origin_.time);
   }

@@ -255,8 +255,9 @@ void register_collectives(torch::Library& c10d) {
 void start(int64_t devices, int64_t multiply, bool checks, std::vector<std::string> libraries) {
   checks_races = checks;
   library_paths = std::move(libraries);
-  pthread_atfork([] { order.mutex.lock(); }, [] { order.mutex.unlock(); },
-                 [] { order.mutex.unlock(), admitted = 0; });
+  pthread_atfork([] { order.mutex.lock(), Block::mutex.lock(); },
+                 [] { Block::mutex.unlock(), order.mutex.unlock(); },
+                 [] { Block::mutex.unlock(), order.mutex.unlock(), admitted = 0; });
   cube = reinterpret_cast<Multiply>(multiply);
   device_count = static_cast<c10::DeviceIndex>(std::min<int64_t>(devices, kMostDevices));
   c10::SetAllocator(kNpu, device_memory);

@@ -13,15 +13,18 @@ struct Region {
 
   Region(int64_t begin, int64_t width) : begin(begin), width(width), extent(width) {}
 
-  explicit Region(const at::Tensor& x) : Region(x.storage_offset() * x.itemsize(), x.itemsize()) {
-    if (x.is_contiguous()) {
+  explicit Region(const at::Tensor& x) : Region(x, x.sizes()) {}
+
+  // The corner of `x` that has these sizes.
+  Region(const at::Tensor& x, c10::IntArrayRef sizes)
+      : Region(x.storage_offset() * x.itemsize(), x.itemsize()) {
+    if (x.is_contiguous() && sizes == x.sizes()) {
       extent = width *= x.numel();
       return;
     }
     c10::SmallVector<Axis, 5> all;
     for (int64_t axis = 0; axis < x.dim(); ++axis)
-      if (x.size(axis) > 1 && x.stride(axis))
-        all.emplace_back(x.stride(axis) * width, x.size(axis));
+      if (sizes[axis] > 1 && x.stride(axis)) all.emplace_back(x.stride(axis) * width, sizes[axis]);
     std::sort(all.begin(), all.end());
     for (auto [stride, length] : all) {
       extent += stride * (length - 1);
