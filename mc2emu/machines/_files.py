@@ -78,13 +78,14 @@ def _builtin(name: str) -> Machine:
     return _read(BUILTIN_MACHINES[name])
 
 
-def machine_from(text: str, name: str) -> Machine:
-    """Read a machine's TOML. `name` is its name unless it gives one."""
+def machine_from(text: str, name: str, folder: Path | None = None) -> Machine:
+    """Read a machine's TOML. `name` is its name unless it gives one, and `folder` is its file's."""
     table = {"name": name, **migrated(tomllib.loads(text))}
     scopes.check_keys(table, [*_KEYS, "base", "version"], "")
     _refuse_booleans(table, "")
     table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
-    table |= {key: read(table[key]) for key, read in _READERS.items() if key in table}
+    readers = _READERS | {"auto": partial(scopes.read_auto, folder=folder)}
+    table |= {key: read(table[key]) for key, read in readers.items() if key in table}
     if table.get("dimensions"):
         table.setdefault("ranks_per_server", math.prod(torus_sides(table["dimensions"])))
     if "base" not in table:
@@ -97,7 +98,7 @@ def machine_from(text: str, name: str) -> Machine:
 def _read(path: Path) -> Machine:
     raw = read_small(path)
     try:
-        return machine_from(raw.decode("utf-8-sig"), path.stem)
+        return machine_from(raw.decode("utf-8-sig"), path.stem, path.absolute().parent)
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8, as TOML must be: {error}") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
@@ -147,7 +148,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "engines": _engines,
     "network": partial(_records, Tier, "network"),
     "slow": partial(_records, SlowLink, "slow"),
-    "auto": scopes.read_auto,
     "accepts": scopes.read_accepts,
     "measured": scopes.read_measured,
 }

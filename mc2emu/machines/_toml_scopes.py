@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from mc2emu._arguments import number_above, one_of, parse_int, whole_number
 from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu.algorithms._msccl import is_msccl
 from mc2emu.formats._dtypes import parse_dtype
 from mc2emu.formats._format import ROW_FORMATS, distinct_name, parse_encoding
 from mc2emu.machines._machine import CHOICES, AutoRule
@@ -66,8 +68,8 @@ def read_measured(table: Any) -> tuple[Scope, ...]:
     return tuple(scopes)
 
 
-def read_auto(tables: Any) -> tuple[AutoRule, ...]:
-    """Read `auto`, which is a list of rules."""
+def read_auto(tables: Any, folder: Path | None) -> tuple[AutoRule, ...]:
+    """Read `auto`, which is a list of rules. They may name files only relative to a `folder`."""
     if not isinstance(tables, list):
         raise TypeError("auto must be a list of tables; begin each with [[auto]]")
     facts = [name for name in NAMES + NUMBERS if name not in ("input", *AutoRule._fields)]
@@ -77,7 +79,11 @@ def read_auto(tables: Any) -> tuple[AutoRule, ...]:
         if not isinstance(ops := own.get("ops"), list) or not ops:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
         check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")
-        algorithm = parse_algorithm(own["algorithm"]).name if "algorithm" in own else None
+        if is_msccl(spec := own.get("algorithm")):
+            if folder is None:
+                raise ValueError(f"auto.algorithm cannot be a file here, got {spec!r}")
+            spec = folder / Path(str(spec)).expanduser()
+        algorithm = None if spec is None else parse_algorithm(spec).name
         engine = str(own["engine"]).lower() if "engine" in own else None
         slices, mode, order = (
             one_of(own[key], f"auto.{key}", names) if key in own else None

@@ -10,8 +10,9 @@ import mc2emu
 from mc2emu import reference
 from mc2emu.algorithms import ScheduleError, Send
 from mc2emu.algorithms._builtin import parse_algorithm
+from mc2emu.machines._files import machine_from
 
-from support import MC2EMU, assert_same, bound, payloads, run
+from support import MC2EMU, TORCHRUN, assert_same, bound, payloads, run
 
 STEP = (
     '<step s="{}" type="{}" srcbuf="{}" srcoff="{}" dstbuf="{}" dstoff="{}" cnt="{}" depid="{}" '
@@ -214,11 +215,12 @@ def test_a_huge_file_is_not_read(saved):
         parse_algorithm(path)
 
 
+RULE = 'base = "atlas-a2"\n[[auto]]\nops = ["all_reduce"]\nalgorithm = "{}"\n'
+
+
 def test_in_a_comparison_a_machines_rule_and_a_command(saved, tmp_path):
     path = saved(RING)
-    (machine := tmp_path / "mine.toml").write_text(
-        f'base = "atlas-a2"\n[[auto]]\nops = ["all_reduce"]\nalgorithm = "{path}"\n'
-    )
+    (machine := tmp_path / "mine.toml").write_text(RULE.format(path.name))
     sizes = {"shape": (3, 64), "ranks": 3, "formats": "bfloat16"}
     rows = mc2emu.compare("all_reduce", **sizes, machine=machine)
     assert [row["algorithm"] for row in rows if row["is_baseline"]] == [str(path)]
@@ -228,9 +230,37 @@ def test_in_a_comparison_a_machines_rule_and_a_command(saved, tmp_path):
     assert json.loads(done.stdout)["wire_bytes"] == 12 * (32 + 4)
 
 
-def test_a_case_holds_its_file(report, tmp_path):
-    (path := tmp_path / "mine.xml").write_text(xml("allreduce", 3, 3, ring))
-    report(f"all_reduce --ranks 3 --shape 6,64 --algorithm {path} --save-case case")
+@pytest.mark.parametrize("flag", ["--algorithm mine.xml", "--machine mine.toml"])
+def test_a_case_holds_its_file(report, tmp_path, flag):
+    (path := tmp_path / "mine.xml").write_text(RING)
+    path.with_suffix(".toml").write_text(RULE.format(path.name))
+    report(f"all_reduce --ranks 3 --shape 6,64 {flag} --save-case case")
     path.unlink()
     done = report("all_reduce --case case")
     assert (done["algorithm"], done["expect"]["mismatches"]) == ("case/algorithm.xml", 0)
+
+
+def test_a_machine_within_a_case_names_no_file(saved):
+    with pytest.raises(ValueError, match=r"auto\.algorithm cannot be a file here"):
+        machine_from(RULE.format(saved(RING)), "mine")
+
+
+PROGRAM = """
+import os, sys, numpy as np, torch, torch.distributed as dist
+x = torch.from_numpy(np.load("in.npy")[rank := int(os.environ["RANK"])])
+os.chdir("..")
+dist.init_process_group()
+dist.all_reduce(x)
+np.save(f"{sys.argv[1]}/{rank}.npy", x)
+"""
+
+
+@pytest.mark.torch
+def test_a_program_under_exec_sums_in_a_files_order(saved, tmp_path):
+    path, xs = saved(RING), payloads(3, (6, 64), "float32")
+    np.save(tmp_path / "in.npy", np.stack(xs))
+    (tmp_path / "sum.py").write_text(PROGRAM)
+    command = MC2EMU, "exec", "--algorithm", path.name, "--", *TORCHRUN, 3, "sum.py", tmp_path
+    done = run(*command, cwd=tmp_path, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert_same(np.load(tmp_path / "1.npy"), reference.all_reduce(xs, algorithm=path)[1])

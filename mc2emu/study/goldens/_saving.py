@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -163,7 +164,9 @@ def _machine(call: Call) -> Any:
         return None
     if machine.name in BUILTIN_MACHINES and machine == parse_machine(machine.name):
         return machine.name
-    return {"name": machine.name, "toml": as_toml(machine, "", {})}
+    # The case holds any MSCCL file that the call ran, so no rule need name one.
+    rules = (x._replace(algorithm=None) if is_msccl(x.algorithm) else x for x in machine.auto)
+    return {"name": machine.name, "toml": as_toml(replace(machine, auto=tuple(rules)), "", {})}
 
 
 def _as_json(value: Any) -> Any:
