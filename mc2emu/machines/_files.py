@@ -78,13 +78,13 @@ def _builtin(name: str) -> Machine:
     return _read(BUILTIN_MACHINES[name])
 
 
-def machine_from(text: str, name: str, folder: Path | None = None) -> Machine:
-    """Read a machine's TOML. `name` is its name unless it gives one, and `folder` is its file's."""
+def machine_from(text: str, name: str, locate: Callable[[str], Path]) -> Machine:
+    """Read a machine's TOML. `name` is its name unless it gives one; `locate` finds its files."""
     table = {"name": name, **migrated(tomllib.loads(text))}
     scopes.check_keys(table, [*_KEYS, "base", "version"], "")
     _refuse_booleans(table, "")
     table |= {key: parse_int(table[key]) for key in COUNTS if key in table}
-    readers = _READERS | {"auto": partial(scopes.read_auto, folder=folder)}
+    readers = _READERS | {"auto": partial(scopes.read_auto, locate=locate)}
     table |= {key: read(table[key]) for key, read in readers.items() if key in table}
     if table.get("dimensions"):
         table.setdefault("ranks_per_server", math.prod(torus_sides(table["dimensions"])))
@@ -96,9 +96,11 @@ def machine_from(text: str, name: str, folder: Path | None = None) -> Machine:
 
 
 def _read(path: Path) -> Machine:
-    raw = read_small(path)
+    raw, folder = read_small(path), path.resolve().parent
     try:
-        return machine_from(raw.decode("utf-8-sig"), path.stem, path.absolute().parent)
+        return machine_from(
+            raw.decode("utf-8-sig"), path.stem, lambda x: folder / Path(x).expanduser()
+        )
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8, as TOML must be: {error}") from None
     except (ValueError, TypeError, OverflowError, RecursionError) as error:

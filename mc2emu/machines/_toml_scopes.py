@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +68,8 @@ def read_measured(table: Any) -> tuple[Scope, ...]:
     return tuple(scopes)
 
 
-def read_auto(tables: Any, folder: Path | None) -> tuple[AutoRule, ...]:
-    """Read `auto`, which is a list of rules. They may name files only relative to a `folder`."""
+def read_auto(tables: Any, locate: Callable[[str], Path]) -> tuple[AutoRule, ...]:
+    """Read `auto`, which is a list of rules. `locate` finds an MSCCL file that one names."""
     if not isinstance(tables, list):
         raise TypeError("auto must be a list of tables; begin each with [[auto]]")
     facts = [name for name in NAMES + NUMBERS if name not in ("input", *AutoRule._fields)]
@@ -79,10 +79,7 @@ def read_auto(tables: Any, folder: Path | None) -> tuple[AutoRule, ...]:
         if not isinstance(ops := own.get("ops"), list) or not ops:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
         check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")
-        if is_msccl(spec := own.get("algorithm")):
-            if folder is None:
-                raise ValueError(f"auto.algorithm cannot be a file here, got {spec!r}")
-            spec = folder / Path(str(spec)).expanduser()
+        spec = locate(str(spec)) if is_msccl(spec := own.get("algorithm")) else spec
         algorithm = None if spec is None else parse_algorithm(spec).name
         engine = str(own["engine"]).lower() if "engine" in own else None
         slices, mode, order = (

@@ -10,7 +10,6 @@ import mc2emu
 from mc2emu import reference
 from mc2emu.algorithms import ScheduleError, Send
 from mc2emu.algorithms._builtin import parse_algorithm
-from mc2emu.machines._files import machine_from
 
 from support import MC2EMU, TORCHRUN, assert_same, bound, payloads, run
 
@@ -233,16 +232,13 @@ def test_in_a_comparison_a_machines_rule_and_a_command(saved, tmp_path):
 @pytest.mark.parametrize("flag", ["--algorithm mine.xml", "--machine mine.toml"])
 def test_a_case_holds_its_file(report, tmp_path, flag):
     (path := tmp_path / "mine.xml").write_text(RING)
-    path.with_suffix(".toml").write_text(RULE.format(path.name))
-    report(f"all_reduce --ranks 3 --shape 6,64 {flag} --save-case case")
+    path.with_suffix(".toml").write_text(RULE.format(path.name) + 'slices = "paged"')
+    first = report(f"all_reduce --ranks 3 --shape 6,640 {flag} --save-case case")
     path.unlink()
     done = report("all_reduce --case case")
     assert (done["algorithm"], done["expect"]["mismatches"]) == ("case/algorithm.xml", 0)
-
-
-def test_a_machine_within_a_case_names_no_file(saved):
-    with pytest.raises(ValueError, match=r"auto\.algorithm cannot be a file here"):
-        machine_from(RULE.format(saved(RING)), "mine")
+    assert done["predicted"]["time_us"] == first["predicted"]["time_us"]
+    assert len(done["predicted"]["refusals"]) == flag.endswith("xml")
 
 
 PROGRAM = """

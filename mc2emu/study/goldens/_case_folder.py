@@ -156,15 +156,17 @@ def open_case(
         scalars = sorted({*known, "algorithm"} - {*specs, *operator.family.tensors, "msg"})
         written = _checked_object(manifest.get("options", {}), "options", (), scalars)
         options = {name: _option(name, x, codecs) for name, x in written.items() if x is not None}
-        if is_msccl(options.get("algorithm")):  # a case names no file outside its folder
-            options["algorithm"] = str(path_of(folder, 0) / SCHEDULE)
+        schedule = path_of(folder, 0) / SCHEDULE  # a case names no file outside its folder
+        if is_msccl(options.get("algorithm")):
+            options["algorithm"] = str(schedule)
         if lacking := [name for name in needed if name not in {**specs, **options}]:
             raise ValueError(f"{operator.name} needs {lacking[0]!r}, under inputs or options")
         if manifest.get("msg") is not None:
             operator.check_options(["msg"])
             options["msg"] = Mc2Msg.from_json(manifest["msg"])
         by_rank = [{name: own[rank] for name, own in specs.items()} for rank in range(ranks)]
-        machine, saved_by = _machine(manifest.get("machine")), manifest.get("mc2emu_version")
+        machine = _machine(manifest.get("machine"), schedule)
+        saved_by = manifest.get("mc2emu_version")
         return CaseFolder(folder, operator, by_rank, options, machine, saved_by and str(saved_by))
 
 
@@ -240,11 +242,11 @@ def _option(name: str, value: Any, codecs: Sequence[Codec]) -> Any:
     return parse_deterministic(value, name) if name == "deterministic" else parse_int(value)
 
 
-def _machine(entry: Any) -> Machine | None:
+def _machine(entry: Any, schedule: Path) -> Machine | None:
     """Read a built-in machine's name, or another's name and TOML. A case names no other file."""
     if isinstance(entry, dict):
         own = _checked_object(entry, "machine", ("name", "toml"), ())
-        return machine_from(str(own["toml"]), str(own["name"]))
+        return machine_from(str(own["toml"]), str(own["name"]), lambda _: schedule)
     return None if entry is None else parse_machine(one_of(entry, "machine", [*BUILTIN_MACHINES]))
 
 

@@ -164,8 +164,12 @@ def _machine(call: Call) -> Any:
         return None
     if machine.name in BUILTIN_MACHINES and machine == parse_machine(machine.name):
         return machine.name
-    # The case holds any MSCCL file that the call ran, so no rule need name one.
-    rules = (x._replace(algorithm=None) if is_msccl(x.algorithm) else x for x in machine.auto)
+    # The case holds only the MSCCL file that the call ran.
+    held = {call.turn.algorithm.name: SCHEDULE}
+    rules = (
+        x._replace(algorithm=held.get(str(x.algorithm))) if is_msccl(x.algorithm) else x
+        for x in machine.auto
+    )
     return {"name": machine.name, "toml": as_toml(replace(machine, auto=tuple(rules)), "", {})}
 
 
