@@ -206,6 +206,31 @@ def test_two_streams_fill_their_own_slots_of_one_cache(side):
     assert caches[1, ..., 0].flatten().tolist() == [1, 1, 0, 0, 1, 1]
 
 
+def test_an_expanded_index_counts_once_and_too_many_race_only_with_the_whole(side):
+    x, rows = torch.zeros(256, 4096).npu(), torch.arange(128).npu()[:, None].expand(-1, 4096)
+    with torch.npu.stream(side):
+        x.scatter_(0, rows, 1), x[rows[:1, 0]]
+    with races("scatter_ writes"):
+        x[5].sum()
+    torch.npu.synchronize()
+    with torch.npu.stream(side):
+        x.scatter_(0, rows.contiguous(), 1)
+    assert x[200].sum().item() == 0
+    with races("scatter_ writes"):
+        x.sum()
+
+
+def test_a_users_operator_with_an_index_accesses_everything(side):
+    library = torch.library.Library("users", "DEF")
+    library.define("scale_(Tensor(a!) x, int n, Tensor index) -> ()")
+    library.impl("scale_", lambda x, n, index: (x.mul_(n), None)[1], "CPU")
+    x, at = torch.ones(4).npu(), torch.tensor([0]).npu()
+    with torch.npu.stream(side):
+        torch.ops.users.scale_(x, 0, at)
+    with races("scale_ writes"):
+        x[2].neg()
+
+
 def test_indices_that_are_wrong_get_torchs_error(side):
     x, at = torch.zeros(4, 4).npu(), torch.arange(3).npu()
     with torch.npu.stream(side):
@@ -236,6 +261,9 @@ def test_another_storage_on_the_same_memory(side, kind):
         x[1].neg_()
     with torch.npu.stream(side), races("fill_ writes it on the default"):
         x[3].neg_()
+    torch.npu.synchronize()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        middle.resize_(16)
 
 
 def test_the_vendors_functions_are_named(side):

@@ -244,6 +244,25 @@ def test_a_dry_run_of_a_large_model_takes_little_memory(tmp_path):
     assert report["device_us"] == pytest.approx(report["compute_us"] + 2 * total.time_us)
 
 
+UNKNOWN_ROWS = """
+x, rows, side = empty(8, 4).zero_(), torch.tensor([3], device="npu"), torch.npu.Stream()
+(alias := torch.from_dlpack(rows)).sum()
+dist.broadcast(rows.zero_(), 1)
+side.wait_stream(torch.npu.current_stream())
+with torch.npu.stream(side):
+    x[alias] = 1
+x[0].sum(), x[rows]
+try:
+    x.sum()
+except RuntimeError as error:
+    said = str(error)[:9]
+"""
+
+
+def test_in_a_dry_run_unknown_indices_race_only_with_the_whole_tensor(tmp_path):
+    assert job(tmp_path, UNKNOWN_ROWS, 2, dry=True)[2] == ["data race"]
+
+
 MOE = """
 x, router, weights = empty(16, 7168), empty(7168, 64), empty(64 // size, 7168, 2048)
 chosen = torch.cat([(x[:1] @ router).topk(8).indices for _ in range(64)])

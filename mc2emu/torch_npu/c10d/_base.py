@@ -42,7 +42,7 @@ _EXIT_SECONDS = 10.0  # that a process which ends waits for the calls of its ope
 _STAMPS = -1  # the tag of what goes with each message of an NPU tensor
 _DEADLOCK = (
     "both ranks receive before they send, which hangs an NPU, as two ranks' messages run in order "
-    "on one stream. Let one rank send first, or use batch_isend_irecv"
+    "on one stream. Let one rank send first, or put both calls of both ranks in batch_isend_irecv"
 )
 
 _open_groups: weakref.WeakSet[GroupBase] = weakref.WeakSet()

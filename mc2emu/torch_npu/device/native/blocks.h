@@ -25,17 +25,13 @@ struct Usage {
 
 inline Usage usages[kMostDevices];
 
-// What a dry run knows of some values. Those that follow from a router's choice are unknown too,
-// but are computed at any usual size.
-enum class Values { kKnown, kUnknown, kRouted };
-
 // A storage on another's memory, as DLPack makes, has a block that shares the other's history.
 struct Block {
   Block(c10::Storage storage, c10::Device device, bool may_alias)
       : host(std::move(storage)), usage(usages[npu(device.index()).index()]) {
     const std::lock_guard lock(mutex);
     if (const Block* owner = may_alias ? holding(host) : nullptr) {
-      history = owner->history, values = owner->values;
+      history = owner->history;
       offset = owner->offset + start_of(host) - start_of(owner->host);
     } else {
       (history = std::make_shared<History>())->bytes = host.nbytes();
@@ -57,7 +53,6 @@ struct Block {
   Usage& usage;
   int64_t bytes = 0, offset = 0;  // what it adds to the usage, and where it begins in its history
   std::shared_ptr<History> history;
-  Values values = Values::kKnown;
 
  private:
   static intptr_t start_of(const c10::Storage& x) { return reinterpret_cast<intptr_t>(x.data()); }
@@ -78,8 +73,8 @@ inline c10::DataPtr as_block(c10::Storage host, c10::Device device, bool may_ali
   return {data, new Block(std::move(host), device, may_alias), &Block::release, device};
 }
 
-inline c10::Storage host_storage(size_t size, c10::DataPtr data) {
-  return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), true};
+inline c10::Storage host_storage(size_t size, c10::DataPtr data, bool grows = true) {
+  return {c10::Storage::use_byte_size_t(), size, std::move(data), c10::GetCPUAllocator(), grows};
 }
 
 // Memory that we did not allocate, such as DLPack's, becomes a block at its first use.
@@ -88,7 +83,8 @@ inline Block& block_of(const c10::Storage& storage) {
   if (data.get_deleter() != &Block::release) {
     const c10::Device device = data.device();
     data.unsafe_set_device(c10::kCPU);
-    data = as_block(host_storage(storage.nbytes(), std::move(data)), device, /*may_alias=*/true);
+    data = as_block(host_storage(storage.nbytes(), std::move(data), storage.resizable()), device,
+                    /*may_alias=*/true);
   }
   return *static_cast<Block*>(data.get_context());
 }

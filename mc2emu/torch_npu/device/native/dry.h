@@ -38,11 +38,11 @@ inline bool is_large_for_routing(const at::Tensor& x) {
 }
 
 inline Values values_of(const at::Tensor& x) {
-  return is_dry && x.is_privateuseone() ? block_of(x.storage()).values : Values::kKnown;
+  return is_dry && x.is_privateuseone() ? block_of(x.storage()).history->values : Values::kKnown;
 }
 
 inline void mark(const at::Tensor& x, Values values) {
-  block_of(x.storage()).values = std::max(values_of(x), values);
+  block_of(x.storage()).history->values = std::max(values_of(x), values);
 }
 
 // Zeroed host memory, which a large block takes only where it is written.

@@ -29,15 +29,18 @@ struct Access {
   std::shared_ptr<Picks> picks;  // if it touches only some parts of the region
 };
 
+// Parts that are not known overlap only what has all of them.
 inline bool overlap(const Access& a, const Region& b) {
   auto meets = [&](const Region& part) { return overlap(part, b); };
+  if (a.picks && !a.picks->are_known()) return covers(b, a.region);
   return meets(a.region) && (!a.picks || a.picks->any(a.region, b, meets));
 }
 
 inline bool overlap(const Access& a, const Access& b) {
+  if (!a.picks || !b.picks) return a.picks ? overlap(a, b.region) : overlap(b, a.region);
   auto meets = [&](const Region& part) { return overlap(b, part); };
-  return a.picks ? overlap(a.region, b.region) && a.picks->any(a.region, b.region, meets)
-                 : meets(a.region);
+  return a.picks->are_known() && overlap(a.region, b.region) &&
+         a.picks->any(a.region, b.region, meets);
 }
 
 // What made an access, and its time on its stream.
@@ -74,8 +77,8 @@ struct Track {
 
   // Accesses by indices are seldom alike, so only the latest are kept.
   void add_picked(const Access& access, const Origin& origin) {
-    constexpr int64_t kLeast = 64, kMost = 1 << 18;  // the indices of one, and of all
-    while (indices > kMost) indices -= of_picks.front().indices, of_picks.pop_front();
+    constexpr int64_t kLeast = 64;  // the indices that one counts as
+    while (indices > Picks::kMostIndices) indices -= of_picks.front().indices, of_picks.pop_front();
     indices +=
         of_picks.emplace_back(access, origin, std::max(access.picks->keep(), kLeast)).indices;
   }
@@ -94,8 +97,13 @@ struct Track {
   int64_t indices = 0;
 };
 
+// What a dry run knows of some values. Those that follow from a router's choice are unknown too,
+// but are computed at any usual size.
+enum class Values { kKnown, kUnknown, kRouted };
+
 struct History : c10::SmallVector<Track, 1> {
   int64_t bytes = 0;  // of the memory
+  Values values = Values::kKnown;
 };
 
 }  // namespace mc2emu

@@ -43,14 +43,12 @@ inline bool blocks_host(const c10::OperatorHandle& op, std::span<c10::IValue> ar
 inline std::shared_ptr<Picks> picks_of(const c10::FunctionSchema& schema,
                                        std::span<c10::IValue> arguments) {
   std::vector<Picks::Index> indices = indices_of(schema, arguments);
-  if (indices.empty() || !arguments[0].toTensor().is_privateuseone()) return nullptr;
-  for (auto& [axis, x] : indices) {
-    if (values_of(x) != Values::kKnown || (is_dry && is_large(x))) {
-      x = at::empty({0}, at::kLong);  // a dry run cannot tell which parts
-    } else if (x.is_privateuseone()) {
-      x = tensor_on(block_of(x.storage()).host, x);
-    }
-  }
+  if (!checks_races || indices.empty() || !arguments[0].toTensor().is_privateuseone())
+    return nullptr;
+  auto is_unknown = [](const Picks::Index& x) { return values_of(x.values) != Values::kKnown; };
+  if (std::ranges::any_of(indices, is_unknown)) indices.clear();
+  for (auto& [axis, x] : indices)
+    if (x.is_privateuseone()) x = tensor_on(block_of(x.storage()).host, x);
   return std::make_shared<Picks>(arguments[0].toTensor(), std::move(indices));
 }
 

@@ -1,6 +1,8 @@
 // The parts of a tensor that an operator picks by indices, such as some rows of a cache.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <memory>
 #include <span>
 
@@ -16,19 +18,31 @@ class Picks {
     at::Tensor values;  // on the CPU
   };
 
+  static constexpr int64_t kMostIndices = 1 << 18;
+
+  // With no indices, or with too many, it is not known which parts are picked.
   Picks(const at::Tensor& x, std::vector<Index> indices)
       : sizes_(x.sizes().vec()), strides_(x.strides().vec()), indices_(std::move(indices)) {
     std::vector<int64_t> sizes = sizes_;
-    for (const Index& index : indices_) sizes[index.axis] = 1;
+    for (auto& [axis, values] : indices_) {
+      std::vector<int64_t> stored = values.sizes().vec();
+      for (int64_t at = 0; at < values.dim(); ++at)
+        if (stored[at] && !values.stride(at)) stored[at] = 1;
+      values = at::native::as_strided_tensorimpl(values, stored, values.strides());
+      sizes[axis] = 1, count_ += values.numel();
+    }
+    if (count_ > kMostIndices) indices_.clear(), count_ = 0;
     for (int64_t& stride : strides_) stride *= x.itemsize();
     part_ = Region(x, sizes);
   }
 
+  bool are_known() const { return !indices_.empty(); }
+
   // Copy the indices, which the program may change, and return their number.
   int64_t keep() {
-    int64_t count = 0;
-    for (Index& index : indices_) count += (index.values = index.values.clone()).numel();
-    return count;
+    const at::DisableRecordFunctionGuard unprofiled;
+    for (Index& index : indices_) index.values = index.values.clone();
+    return count_;
   }
 
   // Tell if any part meets `test`, among those in reach of `other`. `whole` is the tensor's region.
@@ -46,6 +60,7 @@ class Picks {
 
  private:
   std::vector<int64_t> offsets() const try {
+    const at::DisableRecordFunctionGuard unprofiled;
     at::Tensor sum = at::zeros({}, at::kLong);
     for (const auto& [axis, values] : indices_)
       sum = sum.add(values.to(at::kLong).remainder(sizes_[axis]), strides_[axis]);
@@ -57,6 +72,7 @@ class Picks {
 
   std::vector<int64_t> sizes_, strides_;
   std::vector<Index> indices_;
+  int64_t count_ = 0;
   Region part_{0, 0};
   std::optional<std::vector<int64_t>> offsets_;
 };
@@ -75,7 +91,7 @@ inline std::vector<Picks::Index> indices_of(const c10::FunctionSchema& schema,
       axis += is_mask ? index.dim() : 1;
     }
   } else if (arguments.size() > 2 && schema.arguments()[2].name() == "index" &&
-             arguments[1].isInt() && arguments[2].isTensor() &&
+             name.starts_with("aten::") && arguments[1].isInt() && arguments[2].isTensor() &&
              (name.ends_with('_') || name == "aten::index_select" || name == "aten::gather")) {
     const int64_t axis = arguments[1].toInt();
     found.push_back({axis + (axis < 0) * arguments[0].toTensor().dim(), arguments[2].toTensor()});

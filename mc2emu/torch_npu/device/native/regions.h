@@ -40,6 +40,12 @@ struct Region {
   std::vector<Axis> axes;  // the largest stride is last
 };
 
+// Tell if `a` is the same as `b`, or one run around it.
+inline bool covers(const Region& a, const Region& b) {
+  return a.begin <= b.begin && a.begin + a.extent >= b.begin + b.extent &&
+         (a.axes.empty() || (a.axes == b.axes && a.width == b.width));
+}
+
 // This is exact. It cuts the coarser region along its outer axis, and tries the parts in reach.
 inline bool overlap(const Region& a, const Region& b) {
   if (a.begin >= b.begin + b.extent || b.begin >= a.begin + a.extent) return false;
