@@ -78,7 +78,7 @@ def _builtin(name: str) -> Machine:
     return _read(BUILTIN_MACHINES[name])
 
 
-def machine_from(text: str, name: str, locate: Callable[[str], Path]) -> Machine:
+def machine_from(text: str, name: str, locate: Callable[[str], Path] = Path) -> Machine:
     """Read a machine's TOML. `name` is its name unless it gives one; `locate` finds its files."""
     table = {"name": name, **migrated(tomllib.loads(text))}
     scopes.check_keys(table, [*_KEYS, "base", "version"], "")
