@@ -79,7 +79,8 @@ def read_auto(tables: Any, locate: Callable[[str], Path]) -> tuple[AutoRule, ...
         if not isinstance(ops := own.get("ops"), list) or not ops:
             raise TypeError(f"auto.ops must be a list of operators, got {ops!r}")
         check_keys(dict.fromkeys(map(str, ops)), OPS, "auto.ops.")
-        spec = locate(str(spec)) if is_msccl(spec := own.get("algorithm")) else spec
+        if is_msccl(spec := own.get("algorithm")):
+            spec = locate(str(spec))
         algorithm = None if spec is None else parse_algorithm(spec).name
         engine = str(own["engine"]).lower() if "engine" in own else None
         slices, mode, order = (

@@ -220,8 +220,9 @@ class GroupBase(distributed.ProcessGroup):
         def wait() -> None:
             post.work.join()
             stamp.work.join()
-            arrival, ahead = words.tolist()
-            rule(post.sends or not is_alone or ahead <= sends_before, _DEADLOCK)
+            arrival, senders_ahead = words.tolist()
+            if is_alone and not post.sends:
+                rule(senders_ahead <= sends_before, _DEADLOCK)
             pace = work.pace
             pace.now, pace.last_arrival = max(pace.now, self._link_free[link]), lambda: arrival
             self._calls.ledger.note_message(peer, post.x.nbytes, post.sends, pace)

@@ -21,14 +21,18 @@ inline at::Tensor tensor_on(c10::Storage storage, const at::Tensor& x) {
   return other;
 }
 
+// Return a CPU tensor on the memory of an NPU tensor. This is no access, and waits for nothing.
+inline at::Tensor host_memory(const at::Tensor& x) {
+  return tensor_on(block_of(x.storage()).host, x);
+}
+
 // The aliases for one call of a CPU kernel. If tensors share a storage, so do their aliases.
 class Aliases {
  public:
   at::Tensor on_host(const at::Tensor& x) {
     for (auto& pair : tensors_)
       if (pair.npu.is_same(x)) return pair.host;
-    const c10::Storage& host = block_of(x.storage()).host;
-    return tensors_.emplace_back(Pair{x, tensor_on(host, x)}).host;
+    return tensors_.emplace_back(Pair{x, host_memory(x)}).host;
   }
 
   // If the kernel has resized an alias, give its NPU tensor the new memory and shape.

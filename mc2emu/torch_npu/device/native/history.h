@@ -75,8 +75,14 @@ struct Track {
         visit(at->origin, at->access.writes());
   }
 
-  // Accesses by indices are seldom alike, so only the latest are kept.
-  void add_picked(const Access& access, const Origin& origin) {
+  void forget_parts() { of_parts.clear(), of_picks.clear(), indices = 0; }
+
+  void add_part(const Access& access, const Origin& origin) {
+    if (!access.picks) {
+      of_parts.insert_or_assign(access, origin);
+      return;
+    }
+    // Accesses by indices are seldom alike, so only the latest are kept.
     constexpr int64_t kLeast = 64;  // the indices that one counts as
     while (indices > Picks::kMostIndices) indices -= of_picks.front().indices, of_picks.pop_front();
     indices +=
@@ -94,7 +100,7 @@ struct Track {
   Origin of_all[2];  // the last read and the last write of the whole block, as most are
   std::map<Access, Origin> of_parts;
   std::list<Picked> of_picks;
-  int64_t indices = 0;
+  int64_t indices = 0;  // the sum over `of_picks`
 };
 
 // What a dry run knows of some values. Those that follow from a router's choice are unknown too,

@@ -48,7 +48,7 @@ inline std::shared_ptr<Picks> picks_of(const c10::FunctionSchema& schema,
   auto is_unknown = [](const Picks::Index& x) { return values_of(x.values) != Values::kKnown; };
   if (std::ranges::any_of(indices, is_unknown)) indices.clear();
   for (auto& [axis, x] : indices)
-    if (x.is_privateuseone()) x = tensor_on(block_of(x.storage()).host, x);
+    if (x.is_privateuseone()) x = host_memory(x);
   return std::make_shared<Picks>(arguments[0].toTensor(), std::move(indices));
 }
 

@@ -126,10 +126,8 @@ class Launch {
     } else {
       // What the host has waited for can race with nothing.
       const bool is_finished = !stream_->is_queue || own->last <= stream_->finished;
-      if (is_finished && own->last <= order.host.of(own->slot))
-        own->of_parts.clear(), own->of_picks.clear(), own->indices = 0;
-      access.picks ? own->add_picked(access, origin_)
-                   : void(own->of_parts.insert_or_assign(access, origin_));
+      if (is_finished && own->last <= order.host.of(own->slot)) own->forget_parts();
+      own->add_part(access, origin_);
     }
     own->last = std::max(own->last, origin_.time);
   }

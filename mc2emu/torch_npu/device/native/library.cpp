@@ -277,8 +277,7 @@ TORCH_LIBRARY(mc2emu, library) {
       "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float p, bool is_causal, "
       "float? scale, bool enable_gqa) -> Tensor");
   library.def("host_alias", &host_alias);
-  library.def("host_memory(Tensor x) -> Tensor",
-              [](const at::Tensor& x) { return tensor_on(block_of(x.storage()).host, x); });
+  library.def("host_memory(Tensor x) -> Tensor", &host_memory);
   library.def("lacks_float64() -> bool");
   library.def("name_function", [](std::optional<std::string> name) {
     const auto* outer = std::exchange(function_name, name ? lasting(*name) : nullptr);
